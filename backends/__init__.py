@@ -1,0 +1,1 @@
+"""Backends: the numpy interpreter, the emitters and the codec kernels."""

@@ -1,0 +1,1 @@
+"""The IR: topologies, specs, ops, step programs, and their text and explicit forms."""

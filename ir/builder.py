@@ -1,0 +1,142 @@
+"""Building and rewriting bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from schedc.ir import ops
+from schedc.ir.dtypes import widened
+from schedc.ir.inference import infer
+from schedc.ir.module import Body, Compression, Keep, Module, Type
+from schedc.ir.specs import Broadcast, Reduction, Spec
+from schedc.ir.topology import Topology
+
+
+class Builder:
+    """Appends ops under fresh names. The shorthands leave out ops that would do nothing."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.ops: dict[str, ops.Op] = {}
+        self.types: dict[str, Type] = {}
+        self.keeps: list[Keep] = []
+
+    def add(self, op: ops.Op) -> str:
+        op = replace(op, name=str(len(self.ops)))
+        self.types[op.name] = infer(self.module, op, self.types, self.ops)
+        self.ops[op.name] = op
+        return op.name
+
+    def size(self, value: str) -> int:
+        return self.types[value].size
+
+    def cast(self, value: str, dtype: str) -> str:
+        same = self.types[value].dtype == dtype
+        return value if same else self.add(ops.Cast((value,), dtype=dtype))
+
+    def pad(self, value: str, multiple: int, rows: int = 1) -> str:
+        """Pad each row to a multiple of `multiple`."""
+        row = self.size(value) // rows
+        length = -(-row // multiple) * multiple
+        return value if length == row else self.add(ops.Pad((value,), length=length, rows=rows))
+
+    def slice(self, value: str, start: int, stop: int, rows: int = 1) -> str:
+        whole = (stop - start) * rows == self.size(value)
+        return value if whole else self.add(ops.Slice((value,), start=start, stop=stop, rows=rows))
+
+    def split(self, value: str, lengths: Sequence[int], rows: int = 1) -> list[str]:
+        parts, start = [], 0
+        for length in lengths:
+            parts.append(self.slice(value, start, start + length, rows))
+            start += length
+        return parts
+
+    def concat(self, values: Sequence[str], rows: int = 1) -> str:
+        return values[0] if len(values) == 1 else self.add(ops.Concat(tuple(values), rows=rows))
+
+    def transpose(self, value: str, shape: Sequence[int], order: Sequence[int]) -> str:
+        if list(order) == sorted(order):
+            return value
+        return self.add(ops.Transpose((value,), shape=tuple(shape), order=tuple(order)))
+
+    def body(self, outputs: Sequence[str]) -> Body:
+        return Body(tuple(self.ops.values()), tuple(outputs), tuple(self.keeps))
+
+
+Rule = Callable[[Builder, ops.Op], str | None]
+
+
+def rewrite(module: Module, rule: Rule) -> Body:
+    """`module.body` with `rule` applied to each op, in order.
+
+    The rule sees the op under its old name, with its operands already rewritten. It returns the
+    value that replaces the op, or None to keep it.
+    """
+    builder = Builder(module)
+    renamed: dict[str, str] = {}
+    for op in module.body.ops:
+        op = replace(op, args=tuple(renamed[arg] for arg in op.args))
+        renamed[op.name] = rule(builder, op) or builder.add(op)
+    builder.keeps += [keep._replace(value=renamed[keep.value]) for keep in module.body.keeps]
+    return builder.body([renamed[name] for name in module.body.outputs])
+
+
+def map_stages(module: Module, change: Callable[[Module], Body]) -> Module:
+    """The module with each of its bodies changed."""
+    *early, last = map(change, module.stages())
+    steps = (until for until, _ in module.warmup)
+    return replace(module, body=last, warmup=tuple(zip(steps, early, strict=True)))
+
+
+def rewrite_stages(module: Module, rule: Rule) -> Module:
+    return map_stages(module, lambda stage: rewrite(stage, rule))
+
+
+def collective_of(spec: Spec, topology: Topology, value: str) -> ops.Collective:
+    """The one op that a spec asks for; for a mean, its sum."""
+    op = ops.OPS[spec.kind]
+    attributes: dict[str, object] = {"axes": spec.axes_in(topology)}
+    if isinstance(spec, Reduction):
+        attributes["op"] = spec.combiner
+    elif isinstance(spec, Broadcast):
+        attributes["root"] = spec.root
+    assert issubclass(op, ops.Collective)
+    return op((value,), **attributes)  # type: ignore[arg-type]
+
+
+def from_specs(
+    specs: Sequence[Spec],
+    topology: Topology,
+    algorithm: str,
+    compression: Compression | None = None,
+    listed: bool = False,
+) -> Module:
+    """The module that every pipeline starts from: one collective per spec, in its casts."""
+    empty = Body((), ())
+    module = Module(topology, tuple(specs), empty, algorithm, (), compression, listed=listed)
+    builder = Builder(module)
+    return replace(module, body=builder.body([_stated(builder, i) for i in range(len(specs))]))
+
+
+def _stated(builder: Builder, index: int) -> str:
+    module = builder.module
+    spec, topology = module.specs[index], module.topology
+    spec.result_shape(topology)
+    value = builder.add(ops.Input(index=index))
+    if module.compression:
+        value = builder.cast(value, widened(spec.dtype))
+    elif isinstance(spec, Reduction):
+        value = builder.cast(value, spec.partial_dtype)
+    is_mean = isinstance(spec, Reduction) and spec.op == "mean"
+    axes, headroom = spec.axes_in(topology), 1
+    if is_mean and builder.types[value].dtype == "float16":
+        # The sum may overflow where the mean does not. Dividing by a power of two loses no bits.
+        headroom = 1 << (topology.groups(axes).shape[1] - 1).bit_length()
+        value = builder.add(ops.Scale((value,), over=headroom))
+    value = builder.add(collective_of(spec, topology, value))
+    if is_mean:
+        if spec.result_dtype != spec.dtype:
+            value = builder.cast(value, spec.result_dtype)
+        value = builder.add(ops.Scale((value,), times=headroom, axes=axes))
+    return builder.cast(value, spec.result_dtype)

@@ -1,0 +1,108 @@
+"""Well-formedness: that a module has a meaning. Whether it is the right one is for the verifier."""
+
+from __future__ import annotations
+
+import math
+
+from schedc.ir import dtypes, limits, ops, specs
+from schedc.ir.codec import Codec, LowRank
+from schedc.ir.errors import SchedcError
+from schedc.ir.inference import BadOpError, require
+from schedc.ir.module import Compression, Module, Type
+from schedc.ir.topology import Topology
+
+
+def check(module: Module) -> None:
+    """Raise a SchedcError that names the first broken rule."""
+    require(module.specs, "a module needs at least one spec")
+    require(module.listed or len(module.specs) == 1, "several specs must be a list")
+    names = [program.name for program in module.programs]
+    require(len(set(names)) == len(names), "two programs have the same name")
+    steps = [0, *(until for until, _ in module.warmup)]
+    require(steps == sorted(set(steps)), "warm-up stages must end at ascending steps above 0")
+    require(steps[-1] < 2**31, "a warm-up must end before step 2^31")
+    require(module.compression or not module.warmup, "only compression has a warm-up")
+    for spec in module.specs:
+        spec.result_shape(module.topology)
+        if module.compression:
+            check_compression(module.compression, spec, module.topology)
+    for stage in module.stages():
+        check_body(stage)
+
+
+def check_compression(compression: Compression, spec: specs.Spec, topology: Topology) -> None:
+    codec = compression.codec
+    topology.groups(compression.axes or ())
+    if spec.dtype not in dtypes.FLOATS:
+        raise SchedcError(f"{codec.name} compresses floats, not {spec.dtype}; drop compression")
+    if isinstance(spec, specs.Reduction) and spec.combiner != "sum":
+        raise SchedcError(f"compression works for sum and mean, not {spec.op}; drop compression")
+    if isinstance(spec, specs.AllToAll | specs.Broadcast):
+        raise SchedcError(
+            f"{type(spec).__name__} cannot be compressed; "
+            "AllReduce, ReduceScatter and AllGather can"
+        )
+    if not isinstance(spec, specs.AllReduce) and (not isinstance(codec, Codec) or codec.per_tensor):
+        raise SchedcError(
+            f"{codec.name} is for AllReduce alone; for {type(spec).__name__} use a block "
+            "quantiser such as int8"
+        )
+    if isinstance(codec, LowRank) and compression.axes is not None:
+        along = [axis for axis in spec.axes_in(topology) if topology.length(axis) > 1]
+        if not set(along) <= set(compression.axes):
+            raise SchedcError(f"{codec.name} compresses along every axis; drop compress_axes")
+    if compression.error_feedback and (objection := codec.feedback_objection()):
+        raise SchedcError(f"error feedback diverges with {codec}: {objection}")
+    if isinstance(codec, Codec) and codec.momentum_decay and not compression.error_feedback:
+        raise SchedcError("momentum correction needs error feedback; drop error_feedback=False")
+
+
+def check_body(module: Module) -> None:
+    """Check `module.body` alone."""
+    body, types = module.body, module.types
+    for op in body.collectives:
+        try:
+            _check_collective(module, op)
+        except SchedcError as error:
+            raise BadOpError(f"%{op.name} = {op.opcode}: {error}", op.name) from error
+    for name in body.results:
+        require(name in types, f"%{name} is not defined")
+    wanted = len(module.specs)
+    require(len(body.outputs) == wanted, f"{wanted} specs need {wanted} values to return")
+    for spec, name in zip(module.specs, body.outputs, strict=True):
+        result = Type(spec.result_dtype, math.prod(spec.result_shape(module.topology)))
+        require(types[name] == result, f"%{name} is {types[name]}, but {spec} gives {result}")
+    require(len({keep[:2] for keep in body.keeps}) == len(body.keeps), "state is kept twice")
+    for kind, index, name in body.keeps:
+        state = module.state_type(kind, index)
+        require(state, f"the compression keeps no {kind} for spec {index}")
+        require(types[name] == state, f"%{name} is {types[name]}, but the {kind} is {state}")
+
+
+def _check_collective(module: Module, op: ops.Collective) -> None:
+    topology = module.topology
+    counts = op.after or 0, op.phase or 0, op.pieces - 1
+    require(min(counts) >= 0, "after and phase count from 0, and pieces from 1")
+    limits.enforce("rounds or pieces", max(counts), limits.ROUNDS)
+    codec = op.codec if isinstance(op, ops.Reducing) else None
+    if codec:
+        require(module.types[op.name].dtype in ("float32", "float64"), "a codec needs float32")
+        require(op.using != ops.NATIVE, "XLA's collectives cannot compress each hop")
+    if op.program is None:
+        return
+    names = [program.name for program in module.programs]
+    require(op.program in names, f"there is no program {op.program!r}")
+    require(op.using is None, "an op has either `using` or `program`")
+    program = module.programs[names.index(op.program)]
+    members = topology.size if program.mesh else topology.group_size(op.axes)
+    require(program.members == members, f"it has {members} members, not {program.members}")
+    sharded = isinstance(op, ops.ReduceScatter | ops.AllGather)
+    require(sharded or not program.shifts, "only shards can be shifted")
+    if not program.shifts and (sharded or isinstance(op, ops.AllToAll)):
+        shards = topology.group_size(op.axes)
+        require(program.slots % shards == 0, f"{program.slots} slots do not make {shards} shards")
+    slots, width = program.slots * program.lanes, module.width(op)
+    require(width > 0 and width % slots == 0, f"{width} elements do not fill {slots} equal slots")
+    limits.enforce("elements", program.extent * program.unit(width), 2 * limits.ELEMENTS)
+    require(codec or not program.lossy, f"{program.name} encodes, so the op needs a codec")
+    require(isinstance(op, ops.ReduceScatter) or not codec, "only reduce_scatter can encode hops")

@@ -1,0 +1,165 @@
+"""What the compiler knows of a codec, and the names under which codecs are stored."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from schedc.ir.errors import SchedcError, unknown
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """Anything that `compression=` takes. Its fields are its arguments: numbers, text, booleans."""
+
+    name: ClassVar[str]
+    error_feedback: ClassVar[bool] = False
+    """Whether error feedback is on unless the user says otherwise."""
+
+    def feedback_objection(self) -> str | None:
+        """Why error feedback would diverge with these arguments, if it would."""
+        return None
+
+    def warmup_stages(self) -> tuple[tuple[int, Self | None], ...]:
+        """Pairs of a step and what is used before that step (None: no compression), in order."""
+        return ()
+
+    def __str__(self) -> str:
+        """The name with every argument, so that a stored schedule outlives a change of default."""
+        fields = sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
+        values = {field.name: getattr(self, field.name) for field in fields}
+        arguments = [
+            f"{key}={str(value).lower() if isinstance(value, bool) else repr(value)}"
+            for key, value in values.items()
+            if value is not None
+        ]
+        return f"{self.name}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Codec(Compressor):
+    """A lossy map from rows of float32 to rows of bytes, and back.
+
+    Subclass it as a frozen dataclass with a `name`, `encode` and `decode`. The two kernels may
+    use only their arguments and the class's own fields and methods: `emit` copies their source,
+    and passes numpy or jax.numpy as `xp`.
+    """
+
+    recompress: bool = dataclasses.field(default=False, kw_only=True)
+    """Compress partial sums for each hop, rather than each chip's input once."""
+
+    stochastic: ClassVar[bool] = False
+    """Whether `encode` uses its noise."""
+    per_tensor: ClassVar[bool] = False
+    """Whether the arguments refer to a whole tensor, so that tensors cannot share a payload."""
+
+    def encode(self, xp: Any, x: Any, noise: Any) -> Any:
+        """float32[rows, length] to uint8[rows, bytes]. `noise` is uniform in [0, 1) and shaped
+        like `x` if the codec is stochastic, and None otherwise."""
+        raise NotImplementedError
+
+    def decode(self, xp: Any, payload: Any, length: int) -> Any:
+        """uint8[rows, bytes] to float32[rows, length]."""
+        raise NotImplementedError
+
+    def payload_bytes(self, length: int) -> int:
+        """The bytes that a row of `length` elements encodes to. By default, found by trying."""
+        row = np.ones((1, length), np.float32)
+        return int(self.encode(np, row, row / 2 if self.stochastic else None).shape[1])
+
+    @property
+    def alignment(self) -> int:
+        """Chunks start at multiples of this many elements of a tensor, which keeps blocks whole."""
+        return int(getattr(self, "block", 1))
+
+    @property
+    def momentum_decay(self) -> float:
+        """The decay of momentum correction, or 0 for none."""
+        return 0.0
+
+    def for_chunk(self, length: int, total: int) -> Self:
+        """The codec for a chunk of `length` elements out of a tensor of `total`."""
+        return self
+
+
+@dataclass(frozen=True)
+class LowRank(Compressor):
+    """A compressor that AllReduces the two thin factors of each matrix, and has no payload."""
+
+    rank: int = 4
+
+    def matrix(self, shape: tuple[int, ...]) -> tuple[int, int] | None:
+        """The rows and columns that a tensor is seen as, or None if factors would not pay."""
+        rows, columns = (shape[0] if shape else 1), int(np.prod(shape[1:]))
+        return (rows, columns) if 2 * self.rank * (rows + columns) < rows * columns else None
+
+
+REGISTRY: dict[str, type[Compressor]] = {}
+
+C = TypeVar("C", bound=type[Compressor])
+
+
+def register(cls: C) -> C:
+    """Make a codec class known by its `name`. Works as a decorator."""
+    if not (isinstance(cls, type) and issubclass(cls, Codec | LowRank)):
+        raise SchedcError(f"{cls!r} is not a codec; derive it from schedc.codecs.Codec")
+    name = getattr(cls, "name", None)
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
+        raise SchedcError(f"{cls.__name__} needs a lower-case name, like name = 'my_codec'")
+    if issubclass(cls, Codec) and (cls.encode is Codec.encode or cls.decode is Codec.decode):
+        raise SchedcError(f"{cls.__name__} must define encode and decode")
+    holder = REGISTRY.get(name, cls)
+    # Running a definition again, as a notebook does, may replace the class that it made before.
+    if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise SchedcError(f"the name {name!r} belongs to {holder.__name__}; choose another")
+    REGISTRY[name] = cls
+    return cls
+
+
+def resolve(compression: Any) -> Compressor:
+    """A registered compressor, given as itself or as text such as "int8(block=128)"."""
+    if isinstance(compression, Compressor):
+        if REGISTRY.get(getattr(compression, "name", "")) is not type(compression):
+            name = type(compression).__name__
+            raise SchedcError(f"{name} is not registered; call schedc.codecs.register({name})")
+        return compression
+    match = isinstance(compression, str) and re.fullmatch(
+        r"\s*(\w+)\s*(?:\((.{0,1000})\))?\s*", compression
+    )
+    if not match:
+        raise SchedcError(f"cannot read {compression!r} as a codec; write it like int8(block=128)")
+    cls = REGISTRY.get(match[1].lower())
+    if cls is None:
+        error = unknown("codec", match[1], REGISTRY)
+        raise SchedcError(f"{error} A codec of your own needs schedc.codecs.register first.")
+    arguments = _arguments(match[2] or "", compression)
+    known = [field.name for field in dataclasses.fields(cls)]
+    for key in arguments:
+        if key not in known:
+            raise unknown(f"{cls.name} argument", key, known)
+    try:
+        return cls(**arguments)
+    except (TypeError, ValueError) as error:
+        raise SchedcError(f"cannot make the codec {compression!r}: {error}") from error
+
+
+def _arguments(text: str, whole: str) -> dict[str, Any]:
+    """Keyword arguments, read as literals and never run."""
+    words = {"true": True, "false": False, "none": None}
+    try:
+        call = ast.parse(f"f({text})", mode="eval").body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
+            return {
+                str(key.arg): words.get(key.value.id.lower(), key.value.id)
+                if isinstance(key.value, ast.Name)
+                else ast.literal_eval(key.value)
+                for key in call.keywords
+            }
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        pass
+    raise SchedcError(f"cannot read the arguments of {whole!r}; name each, like topk(k=10)")

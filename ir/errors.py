@@ -1,0 +1,78 @@
+"""The errors that bad input raises, and the checks of plain values that raise them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+class SchedcError(Exception):
+    """Bad input. The message names the value, the rule and the way out."""
+
+
+class ParseError(SchedcError):
+    """Broken text, with the line and a caret under the column. Both count from 1."""
+
+    def __init__(self, message: str, line: int, column: int, text: str = "") -> None:
+        super().__init__(message, line, column, text)
+        self.message, self.line, self.column, self.text = message, line, column, text
+
+    def __str__(self) -> str:
+        first = max(0, self.column - 60)
+        shown = self.text[first : first + 100].replace("\t", " ")
+        caret = " " * (self.column - 1 - first) + "^"
+        return f"line {self.line}, column {self.column}: {self.message}\n  {shown}\n  {caret}"
+
+
+class NotProvedError(SchedcError):
+    """A schedule that had to be proved was refuted, or the solver gave up on it."""
+
+    def __init__(self, message: str, verdict: Any = None) -> None:
+        super().__init__(message)
+        self.verdict = verdict
+
+
+class SchedcWarning(UserWarning):
+    """A request that works, but probably not as its author hopes."""
+
+
+def nearest(name: object, choices: Iterable[str]) -> str:
+    """A suggestion to append to a message, or nothing if no choice is close."""
+    close = difflib.get_close_matches(str(name).lower(), list(choices), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> SchedcError:
+    """The error for a name that is not among the choices."""
+    known = list(choices)
+    return SchedcError(f"unknown {kind} {name!r} (known: {', '.join(known)}){nearest(name, known)}")
+
+
+def whole_number(what: str, value: Any, least: int = 0) -> int:
+    """`value` as a Python integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise SchedcError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def real_number(what: str, value: Any, *, zero: bool = False) -> float:
+    """`value` as a finite float above zero, or from zero up."""
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and 0 <= value < 1e300 and math.isfinite(value) and (zero or value > 0)):
+        rule = "zero or more" if zero else "above zero"
+        raise SchedcError(f"{what} must be a finite number, {rule}, not {value!r}")
+    return float(value)
+
+
+def sequence(what: str, value: Any) -> tuple[Any, ...]:
+    """`value` as a tuple. Text and sets are refused: neither is an ordered list of values."""
+    if not isinstance(value, str | bytes | set | frozenset):
+        try:
+            return tuple(value)
+        except TypeError:
+            pass
+    raise SchedcError(f"{what} must be a tuple or a list, not {value!r}")

@@ -1,0 +1,149 @@
+"""A module: a request, and the program that answers it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from schedc.ir import dtypes
+from schedc.ir.codec import Codec, Compressor, LowRank
+from schedc.ir.ops import Collective, Op
+from schedc.ir.program import Program
+from schedc.ir.specs import Spec
+from schedc.ir.topology import Axes, Topology
+
+
+class Type(NamedTuple):
+    """A flat array on every chip."""
+
+    dtype: str
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{self.size}]"
+
+
+class Keep(NamedTuple):
+    """Store `value` as the state `kind` of spec `index`, with zeros for what is not finite."""
+
+    kind: str
+    spec: int
+    value: str
+
+
+@dataclass(frozen=True)
+class Body:
+    """Ops in an order that defines before use, one output per spec, and the state to keep.
+
+    State that is not kept stays as it was.
+    """
+
+    ops: tuple[Op, ...]
+    outputs: tuple[str, ...]
+    keeps: tuple[Keep, ...] = ()
+
+    def __getitem__(self, name: str) -> Op:
+        return self._by_name[name]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [op for op in self.ops if isinstance(op, Collective)]
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The values that leave the body: outputs, then kept state."""
+        return (*self.outputs, *(keep.value for keep in self.keeps))
+
+    @cached_property
+    def users(self) -> dict[str, list[Op]]:
+        """The ops that read each value, once per operand."""
+        users: dict[str, list[Op]] = {op.name: [] for op in self.ops}
+        for op in self.ops:
+            for arg in op.args:
+                users[arg].append(op)
+        return users
+
+    @cached_property
+    def _by_name(self) -> dict[str, Op]:
+        return {op.name: op for op in self.ops}
+
+
+@dataclass(frozen=True)
+class Compression:
+    """What the user asked for. `axes=None` compresses along every axis."""
+
+    codec: Compressor
+    error_feedback: bool = False
+    axes: Axes | None = None
+
+
+@dataclass(frozen=True)
+class Module:
+    """`listed` says that the specs came as a list, so that inputs and outputs are lists too.
+
+    Each pair in `warmup` is a step and the body that runs before that step, in place of `body`.
+    """
+
+    topology: Topology
+    specs: tuple[Spec, ...]
+    body: Body
+    algorithm: str = "custom"
+    programs: tuple[Program, ...] = ()
+    compression: Compression | None = None
+    warmup: tuple[tuple[int, Body], ...] = ()
+    listed: bool = False
+
+    def program(self, op: Collective) -> Program | None:
+        """The op's step program, once it has one."""
+        return None if op.program is None else self._programs[op.program]
+
+    @cached_property
+    def types(self) -> dict[str, Type]:
+        """The type of each value of `body`. Raises if an op is ill-formed."""
+        from schedc.ir.inference import infer_all
+
+        return infer_all(self)
+
+    def width(self, op: Collective) -> int:
+        """The elements in the op's data slots: its operand or its result, whichever is longer."""
+        return max(self.types[op.args[0]].size, self.types[op.name].size)
+
+    def stages(self) -> Iterator[Module]:
+        """A module without warm-up for each body, in the order in which they run."""
+        for _, body in self.warmup:
+            yield replace(self, body=body, warmup=())
+        yield replace(self, warmup=()) if self.warmup else self
+
+    def state_type(self, kind: str, index: int) -> Type | None:
+        """The type of one piece of state, or None if this module's compression has no such."""
+        if self.compression is None or not 0 <= index < len(self.specs):
+            return None
+        spec, codec = self.specs[index], self.compression.codec
+        dtype = dtypes.widened(spec.dtype)
+        match kind, codec:
+            case "residual", _ if self.compression.error_feedback:
+                return Type(dtype, spec.size)
+            case "momentum", Codec() if codec.momentum_decay:
+                return Type(dtype, spec.size)
+            case "basis", LowRank() if matrix := codec.matrix(spec.shape):
+                return Type(dtype, matrix[1] * codec.rank)
+        return None
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a step depends on the ones before it, be it only through random keys."""
+        if self.compression is None:
+            return False
+        codec = self.compression.codec
+        stateless = isinstance(codec, Codec) and not (codec.stochastic or codec.momentum_decay)
+        return self.compression.error_feedback or bool(self.warmup) or not stateless
+
+    @cached_property
+    def _programs(self) -> dict[str, Program]:
+        return {program.name: program for program in self.programs}

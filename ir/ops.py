@@ -1,0 +1,241 @@
+"""The ops of the collective level: an SSA program that every chip runs on flat arrays.
+
+Several ops see their operand as `rows` equal rows, and work on each row.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from schedc.ir.codec import Codec
+from schedc.ir.topology import Axes
+
+COMBINERS = ("sum", "max", "min", "prod")
+STATE_KINDS = ("residual", "momentum", "basis")
+NATIVE = "xla"
+"""The `using` of a collective that XLA carries out."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """`args` name the operands and `name` the one result."""
+
+    args: tuple[str, ...] = ()
+    name: str = ""
+
+    opcode: ClassVar[str]
+    arity: ClassVar[int | None] = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input(Op):
+    """The flattened input of spec `index`."""
+
+    index: int = 0
+    opcode, arity = "input", 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class State(Op):
+    """What the previous step kept for spec `index`."""
+
+    kind: str
+    index: int = 0
+    opcode, arity = "state", 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cast(Op):
+    dtype: str
+    opcode = "cast"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Op):
+    """Multiply by `times`; divide by `over` and by the size of the chip's group along `axes`."""
+
+    times: int = 1
+    over: int = 1
+    axes: Axes = ()
+    opcode = "scale"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pad(Op):
+    """Lengthen each row to `length`, with unspecified contents."""
+
+    length: int
+    rows: int = 1
+    opcode = "pad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice(Op):
+    """Elements [start:stop] of each row."""
+
+    start: int
+    stop: int
+    rows: int = 1
+    opcode = "slice"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concat(Op):
+    """Join the operands row by row."""
+
+    rows: int = 1
+    opcode, arity = "concat", None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transpose(Op):
+    """Reshape to (*shape, -1), put the leading dimensions in `order`, and flatten."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    opcode = "transpose"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fold(Op):
+    """Combine the rows into one, first to last.
+
+    `axes` is a hint for the verifier: row i stems from member i along those axes.
+    """
+
+    rows: int
+    op: str = "sum"
+    axes: Axes = ()
+    opcode = "fold"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Add(Op):
+    opcode, arity = "add", 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Op):
+    """Zeros for every member along `axes`, with the operand as the chip's own shard."""
+
+    axes: Axes
+    opcode = "embed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compress(Op):
+    """Encode each row of `length` elements to a payload of bytes."""
+
+    codec: Codec
+    length: int
+    opcode = "compress"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decompress(Op):
+    """Decode each payload to `length` elements of `dtype`."""
+
+    codec: Codec
+    length: int
+    dtype: str = "float32"
+    opcode = "decompress"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Error(Op):
+    """What the op that it names lost on this chip, shaped like that op's first operand.
+
+    For `compress`, the operand less its decoded payload. For `reduce_scatter`, what its entries
+    banked. For `expand`, the matrix less this chip's equal share of the result.
+    """
+
+    opcode = "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Apply(Op):
+    """A local kernel, of which the verifier knows only that it is deterministic.
+
+    momentum(g, u)      decay * u + g
+    mask(u, sent)       u, with zeros where `sent` is not zero
+    project(M, Q)       M Q, where Q has `rank` columns
+    orthogonalise(P)    orthonormal columns that span those of P
+    coproject(M, P)     the transpose of M, times P
+    warm_start(Q, old)  the columns of Q rescaled, or those of `old` where zero or not finite
+    """
+
+    function: str
+    rank: int = 0
+    decay: float = 0.0
+    opcode, arity = "apply", None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expand(Op):
+    """From (M, P, Q), P times the transpose of Q: a low-rank sum of the M along `axes`."""
+
+    rank: int
+    axes: Axes
+    opcode, arity = "expand", 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(Op):
+    """Communication within each group along `axes`.
+
+    Decomposing sets `using` and `pieces`, which say what table to write, and the hint `phase`.
+    Lowering replaces the first two by `program`. Scheduling replaces `phase` by `after`: round r
+    of the program is round `after + r` of the schedule.
+    """
+
+    axes: Axes
+    using: str | None = None
+    pieces: int = 1
+    phase: int | None = None
+    program: str | None = None
+    after: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reducing(Collective):
+    """`codec` compresses each hop."""
+
+    op: str = "sum"
+    codec: Codec | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduce(Reducing):
+    opcode = "all_reduce"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceScatter(Reducing):
+    opcode = "reduce_scatter"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllGather(Collective):
+    opcode = "all_gather"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllToAll(Collective):
+    opcode = "all_to_all"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Broadcast(Collective):
+    root: int = 0
+    opcode = "broadcast"
+
+
+OPS: dict[str, type[Op]] = {
+    cls.opcode: cls
+    for cls in (
+        *(Input, State, Cast, Scale, Pad, Slice, Concat, Transpose, Fold, Add, Embed),
+        *(Compress, Decompress, Error, Apply, Expand),
+        *(AllReduce, ReduceScatter, AllGather, AllToAll, Broadcast),
+    )
+}

@@ -1,0 +1,196 @@
+"""The five collectives, as users ask for them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from schedc.ir import dtypes, limits
+from schedc.ir.errors import SchedcError, sequence, unknown, whole_number
+from schedc.ir.topology import Axes, Topology
+
+REDUCTIONS = ("sum", "mean", "max", "min", "prod")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What every collective has. `shape` is one chip's input; `axes=None` means all chips."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    _: KW_ONLY
+    axes: Axes | None = None
+
+    kind: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        given: Any = (self.shape,) if isinstance(self.shape, int | np.integer) else self.shape
+        shape = tuple(whole_number("a length in shape", n) for n in sequence("shape", given))
+        limits.enforce("dimensions", len(shape), 32)
+        limits.enforce("elements", math.prod(n or 1 for n in shape), limits.ELEMENTS)
+        self._set(shape=shape, dtype=dtypes.canonical(self.dtype), axes=axis_tuple(self.axes))
+
+    @property
+    def size(self) -> int:
+        """The number of elements in one chip's input."""
+        return math.prod(self.shape)
+
+    @property
+    def result_dtype(self) -> str:
+        return self.dtype
+
+    def axes_in(self, topology: Topology) -> Axes:
+        return topology.names if self.axes is None else self.axes
+
+    def result_shape(self, topology: Topology) -> tuple[int, ...]:
+        """The shape of one chip's output. Raises if the spec does not fit the topology."""
+        topology.groups(self.axes_in(topology))
+        return self.shape
+
+    def __str__(self) -> str:
+        along = "" if self.axes is None else f" along {', '.join(self.axes) or 'no axis'}"
+        op = f" ({self.op})" if isinstance(self, Reduction) else ""
+        return f"{type(self).__name__}{op} of {self.dtype}{list(self.shape)}{along}"
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _members(self, topology: Topology, *, dividing: bool) -> int:
+        name = type(self).__name__
+        if not self.shape:
+            raise SchedcError(f"{name} works on dimension 0, which a scalar lacks; use shape (1,)")
+        members = topology.group_size(self.axes_in(topology))
+        if dividing and self.shape[0] % members:
+            raise SchedcError(
+                f"{name} splits dimension 0 among {members} chips, which do not divide "
+                f"{self.shape[0]}; pad it to {-(-self.shape[0] // members) * members}"
+            )
+        return members
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction(Spec):
+    """A collective that combines its inputs with `op`.
+
+    Partial results travel in the input's type, unless `accumulate` names a wider float.
+    """
+
+    op: str = "sum"
+    accumulate: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.op, str) or self.op not in REDUCTIONS:
+            raise unknown("op", self.op, REDUCTIONS)
+        if self.dtype in dtypes.COMPLEX and self.op in ("max", "min"):
+            raise SchedcError(f"{self.dtype} has no order, so no {self.op}; use sum, mean or prod")
+        if self.accumulate is not None:
+            wide = dtypes.canonical(self.accumulate)
+            self._set(accumulate=wide)
+            holds = self.dtype in dtypes.FLOATS and wide in (dtypes.widened(self.dtype), "float64")
+            if not (holds or wide == self.dtype or wide == self.result_dtype):
+                raise SchedcError(
+                    f"{wide} cannot accumulate {self.dtype} without loss; "
+                    "accumulate is for summing bfloat16 or float16 in float32"
+                )
+
+    @property
+    def combiner(self) -> str:
+        """The op that joins two partial results."""
+        return "sum" if self.op == "mean" else self.op
+
+    @property
+    def partial_dtype(self) -> str:
+        """The type in which partial results travel."""
+        if self.dtype == "bool" and self.combiner == "sum":
+            return "int32"
+        return self.accumulate or self.dtype
+
+    @property
+    def result_dtype(self) -> str:
+        if self.op == "mean" and self.dtype not in dtypes.FLOATS + dtypes.COMPLEX:
+            return "float32"
+        return "int32" if (self.dtype, self.op) == ("bool", "sum") else self.dtype
+
+
+@dataclass(frozen=True)
+class AllReduce(Reduction):
+    """Every chip ends with the reduction of its group's inputs, as with `jax.lax.psum`."""
+
+    kind = "all_reduce"
+
+
+@dataclass(frozen=True)
+class ReduceScatter(Reduction):
+    """Member i ends with part i of the reduction, as with a tiled `jax.lax.psum_scatter`."""
+
+    kind = "reduce_scatter"
+
+    def result_shape(self, topology: Topology) -> tuple[int, ...]:
+        members = self._members(topology, dividing=True)
+        return (self.shape[0] // members, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class AllGather(Spec):
+    """Every chip ends with its group's inputs end to end, as with a tiled `jax.lax.all_gather`."""
+
+    kind = "all_gather"
+
+    def result_shape(self, topology: Topology) -> tuple[int, ...]:
+        members = self._members(topology, dividing=False)
+        return (self.shape[0] * members, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class AllToAll(Spec):
+    """Member i ends with part i of every member's input, as with a tiled `jax.lax.all_to_all`."""
+
+    kind = "all_to_all"
+
+    def result_shape(self, topology: Topology) -> tuple[int, ...]:
+        self._members(topology, dividing=True)
+        return self.shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Broadcast(Spec):
+    """Every chip ends with the input of member `root` of its group."""
+
+    root: int = 0
+
+    kind = "broadcast"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(root=whole_number("root", self.root))
+
+    def result_shape(self, topology: Topology) -> tuple[int, ...]:
+        smallest = int(topology.group_sizes(self.axes_in(topology)).min())
+        if self.root >= smallest:
+            raise SchedcError(
+                f"root {self.root} is not in a group of {smallest} chips; "
+                f"it counts members, from 0 to {smallest - 1}"
+            )
+        return self.shape
+
+
+SPECS: dict[str, type[Spec]] = {
+    cls.kind: cls for cls in (AllReduce, ReduceScatter, AllGather, AllToAll, Broadcast)
+}
+
+
+def axis_tuple(axes: Any) -> Axes | None:
+    """Axes given as None, one name or several."""
+    if axes is None:
+        return None
+    names = (axes,) if isinstance(axes, str) else sequence("axes", axes)
+    if not all(isinstance(name, str) for name in names):
+        raise SchedcError(f"axes are given by name, such as ('x', 'y'), not {axes!r}")
+    if len(set(names)) < len(names):
+        raise SchedcError(f"axes {names} name an axis twice; name each once")
+    return names
