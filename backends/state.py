@@ -1,0 +1,47 @@
+"""What a compressed schedule carries from one step to the next."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schedc.backends import kernels
+from schedc.ir import dtypes
+from schedc.ir.errors import SchedcError, whole_number
+from schedc.ir.module import Module
+
+
+class State(NamedTuple):
+    """A pytree of arrays, each with one leading row per chip. Users store it: keep the layout."""
+
+    residual: Any
+    """Shaped like the inputs and in their units; zero without error feedback."""
+    step: Any
+    """int32: the number of steps taken."""
+    seed: Any
+    """uint32: with `step`, the key of all random rounding."""
+    memory: dict[str, Any]
+    """Flat arrays named "momentum0", "basis3" and so on, by kind and spec."""
+
+
+def init_state(module: Module, seed: int = 0) -> State:
+    if whole_number("seed", seed) >= 2**32:
+        raise SchedcError(f"seed must be below 2^32, not {seed}")
+    chips = len(module.topology.chips)
+    residuals = [
+        np.zeros((chips, *spec.shape), dtypes.widened(spec.dtype)) for spec in module.specs
+    ]
+    memory = {}
+    for index in range(len(module.specs)):
+        if momentum := module.state_type("momentum", index):
+            memory[f"momentum{index}"] = np.zeros((chips, momentum.size), momentum.dtype)
+        if basis := module.state_type("basis", index):
+            shared = kernels.initial_basis(np, seed, index, basis.size).astype(basis.dtype)
+            memory[f"basis{index}"] = np.tile(shared, (chips, 1))
+    return State(
+        residuals if module.listed else residuals[0],
+        np.zeros(chips, np.int32),
+        np.full(chips, seed, np.uint32),
+        memory,
+    )
