@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from schedc.backends.codecs.packing import pack, packed_bytes, pieces, unpack
+from schedc.ir import limits
 from schedc.ir.codec import Codec
 from schedc.ir.errors import SchedcError, whole_number
 
@@ -42,6 +43,7 @@ class BlockQuantiser(Codec):
     def __post_init__(self) -> None:
         check_recompress(self)
         object.__setattr__(self, "block", whole_number("block", self.block, 1))
+        limits.enforce("elements in a block", self.block, limits.ELEMENTS)
 
     def bits(self) -> int:
         """The width of a code."""

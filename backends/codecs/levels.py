@@ -15,9 +15,9 @@ NORMS = ("max", "l2")
 
 @dataclass(frozen=True)
 class Uniform(BlockQuantiser):
-    """Whole numbers from -top to top, stored from 0 up. A block's scale is the step between two."""
+    """Whole numbers from -highest to highest, stored from 0 up. A block's scale is the step between two."""
 
-    def top(self) -> int:
+    def highest(self) -> int:
         raise NotImplementedError
 
     def span(self, xp: Any, blocks: Any) -> Any:
@@ -25,10 +25,10 @@ class Uniform(BlockQuantiser):
         return peak(xp, blocks)
 
     def bits(self) -> int:
-        return (2 * self.top()).bit_length()
+        return (2 * self.highest()).bit_length()
 
     def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
-        top = self.top()
+        top = self.highest()
         scales = step_size(xp, self.span(xp, blocks), top)
         exact = blocks * (1 / scales)
         if noise is None:
@@ -39,7 +39,7 @@ class Uniform(BlockQuantiser):
         return xp.clip(level, -top, top).astype("int32") + top, scales
 
     def values(self, xp: Any, codes: Any) -> Any:
-        return (codes.astype("int32") - self.top()).astype("float32")
+        return (codes.astype("int32") - self.highest()).astype("float32")
 
 
 @register
@@ -51,7 +51,7 @@ class Int8(Uniform):
 
     name = "int8"
 
-    def top(self) -> int:
+    def highest(self) -> int:
         return 127
 
 
@@ -64,7 +64,7 @@ class Int4(Uniform):
 
     name = "int4"
 
-    def top(self) -> int:
+    def highest(self) -> int:
         return 7
 
 
@@ -76,7 +76,7 @@ class TernGrad(Uniform):
     name = "terngrad"
     stochastic = True
 
-    def top(self) -> int:
+    def highest(self) -> int:
         return 1
 
     def feedback_objection(self) -> str | None:
@@ -108,7 +108,7 @@ class QSGD(Uniform):
         if not isinstance(self.norm, str) or self.norm not in NORMS:
             raise unknown("norm", self.norm, NORMS)
 
-    def top(self) -> int:
+    def highest(self) -> int:
         return self.levels
 
     def span(self, xp: Any, blocks: Any) -> Any:
