@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from schedc.ir import ops
@@ -10,7 +10,11 @@ from schedc.ir.dtypes import widened
 from schedc.ir.inference import infer
 from schedc.ir.module import Body, Compression, Keep, Module, Type
 from schedc.ir.specs import Broadcast, Reduction, Spec
-from schedc.ir.topology import Topology
+from schedc.ir.topology import Axes, Topology
+
+
+def _keep(builder: Builder, op: ops.Op) -> None:
+    return None
 
 
 class Builder:
@@ -60,6 +64,24 @@ class Builder:
             return value
         return self.add(ops.Transpose((value,), shape=tuple(shape), order=tuple(order)))
 
+    def reorder(self, value: str, old: Axes, new: Axes) -> str:
+        """Rows that are listed row-major along the axes `old`, listed along `new` instead."""
+        lengths = [self.module.topology.length(axis) for axis in old]
+        return self.transpose(value, lengths, [old.index(axis) for axis in new])
+
+    def copy(self, body: Body, rule: Rule = _keep) -> dict[str, str]:
+        """Append a body's ops through `rule`, as `rewrite` describes. Returns their new names."""
+        renamed: dict[str, str] = {}
+        for op in body.ops:
+            op = replace(op, args=tuple(renamed[arg] for arg in op.args))
+            renamed[op.name] = rule(self, op) or self.add(op)
+        return renamed
+
+    def finish(self, old: Body, renamed: Mapping[str, str]) -> Body:
+        """The ops so far, with the outputs and kept state of `old` under their new names."""
+        self.keeps += [keep._replace(value=renamed[keep.value]) for keep in old.keeps]
+        return self.body([renamed[name] for name in old.outputs])
+
     def body(self, outputs: Sequence[str]) -> Body:
         return Body(tuple(self.ops.values()), tuple(outputs), tuple(self.keeps))
 
@@ -67,19 +89,14 @@ class Builder:
 Rule = Callable[[Builder, ops.Op], str | None]
 
 
-def rewrite(module: Module, rule: Rule) -> Body:
+def rewrite(module: Module, rule: Rule = _keep) -> Body:
     """`module.body` with `rule` applied to each op, in order.
 
     The rule sees the op under its old name, with its operands already rewritten. It returns the
     value that replaces the op, or None to keep it.
     """
     builder = Builder(module)
-    renamed: dict[str, str] = {}
-    for op in module.body.ops:
-        op = replace(op, args=tuple(renamed[arg] for arg in op.args))
-        renamed[op.name] = rule(builder, op) or builder.add(op)
-    builder.keeps += [keep._replace(value=renamed[keep.value]) for keep in module.body.keeps]
-    return builder.body([renamed[name] for name in module.body.outputs])
+    return builder.finish(module.body, builder.copy(module.body, rule))
 
 
 def map_stages(module: Module, change: Callable[[Module], Body]) -> Module:

@@ -7,7 +7,9 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class SchedcError(Exception):
@@ -46,10 +48,29 @@ def nearest(name: object, choices: Iterable[str]) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
+def listing(numbers: Iterable[int], most: int = 8) -> str:
+    """Ascending numbers in short, like "0-3, 7, 9-11"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = [f"{a}" if a == b else f"{a}{', ' if b == a + 1 else '-'}{b}" for a, b in runs[:most]]
+    return ", ".join(shown) + ", ..." * (len(runs) > most)
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> SchedcError:
     """The error for a name that is not among the choices."""
     known = list(choices)
     return SchedcError(f"unknown {kind} {name!r} (known: {', '.join(known)}){nearest(name, known)}")
+
+
+def instance(what: str, value: Any, cls: type[T], example: str) -> T:
+    """`value`, if it is of this class."""
+    if not isinstance(value, cls):
+        raise SchedcError(f"{what} must be a {cls.__name__}, like {example}, not {value!r:.80}")
+    return value
 
 
 def whole_number(what: str, value: Any, least: int = 0) -> int:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from schedc.ir import dtypes, limits
-from schedc.ir.errors import SchedcError, sequence, unknown, whole_number
+from schedc.ir.errors import SchedcError, instance, sequence, unknown, whole_number
 from schedc.ir.topology import Axes, Topology
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod")
@@ -37,6 +37,10 @@ class Spec:
     def size(self) -> int:
         """The number of elements in one chip's input."""
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
 
     @property
     def result_dtype(self) -> str:
@@ -182,6 +186,10 @@ class Broadcast(Spec):
 SPECS: dict[str, type[Spec]] = {
     cls.kind: cls for cls in (AllReduce, ReduceScatter, AllGather, AllToAll, Broadcast)
 }
+
+
+def require_spec(spec: Any) -> Spec:
+    return instance("spec", spec, Spec, "schedc.AllReduce((1024,), 'float32')")
 
 
 def axis_tuple(axes: Any) -> Axes | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from schedc.ir import limits, presets
-from schedc.ir.errors import SchedcError, nearest, real_number, sequence, whole_number
+from schedc.ir.errors import SchedcError, listing, nearest, real_number, sequence, whole_number
 from schedc.ir.links import Edge, Links, edges_of_graph, torus_edges
 from schedc.ir.shifts import Shifts, Twist
 
@@ -217,6 +217,24 @@ class Topology:
         groups = self.groups(axes)
         sizes = (groups >= 0).sum(axis=1)
         return np.repeat(sizes, sizes)[np.argsort(groups[groups >= 0])]
+
+    def require_connected(self, axes: Axes) -> None:
+        """Raise, naming the parts, if members of a group along `axes` cannot reach each other."""
+        groups = self.groups(axes)
+        if self.edges is None and not self.has_failures:
+            return
+        labels = self.links.parts
+        if ((labels[groups] == labels[groups[:, :1]]) | (groups < 0)).all():
+            return
+        parts: dict[int, list[int]] = {}
+        for chip in self.chips:
+            parts.setdefault(labels[chip], []).append(chip)
+        shown = [f"chips {listing(part)}" for part in sorted(parts.values(), key=len)[:4]]
+        raise SchedcError(
+            f"the {self} is cut into {len(parts)} parts that cannot all reach each other "
+            f"({'; '.join(shown)}{'; ...' * (len(parts) > 4)}); restore a link between them, or "
+            "drop the smaller parts with without_chips"
+        )
 
     def __repr__(self) -> str:
         return f"<Topology {self}>"

@@ -1,1 +1,1 @@
-"""Passes."""
+"""From a request to a schedule: passes, algorithms, the cost model and its bounds."""

@@ -1,0 +1,55 @@
+"""Everyone sends everything to everyone, in one round, and the hardware routes it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from schedc.ir import ops
+from schedc.ir.program import WRITE, Program, reversed_table
+from schedc.ir.shifts import Shifts
+from schedc.ir.topology import Topology
+from schedc.passes.algorithms.plan import Algorithm, Colour, DoesNotApplyError, Plan, Request, Step
+
+MOST_CHIPS = 1024
+
+
+def plan(request: Request) -> Plan:
+    if request.members > MOST_CHIPS:
+        raise DoesNotApplyError(f"its messages grow with the square of over {MOST_CHIPS} chips")
+    _needs_routing(request.topology, request.op)
+    return Plan((Colour((Step(request.op.axes, "direct"),)),), "gather")
+
+
+def direct(topology: Topology, op: ops.Collective) -> Program:
+    n, routed = topology.group_size(op.axes), _needs_routing(topology, op)
+    if isinstance(op, ops.AllToAll):
+        table = [(1, a, b, b, b + 1, a, WRITE) for a in range(n) for b in range(n) if a != b]
+        return Program("direct", n, n, table, routed=routed)
+    root = op.root if isinstance(op, ops.Broadcast) else 0
+    table = [(1, root, member, 0, 1, 0, WRITE) for member in range(n) if member != root]
+    shifts = None if isinstance(op, ops.Broadcast) else Shifts((n,))
+    entries = reversed_table(table) if isinstance(op, ops.ReduceScatter) else table
+    return Program("direct", n, 1, entries, shifts, routed=routed)
+
+
+def floor(request: Request) -> float:
+    """Some link out of the best-linked chip carries its share of the messages, one by one."""
+    links, others = request.topology.links, request.members - 1
+    splits = isinstance(request.op, ops.ReduceScatter | ops.AllToAll)
+    nbytes = request.nbytes / (request.members if splits else 1)
+    messages = -(-others // np.bincount(links.src).max())
+    return float(messages * (links.latency.min() + nbytes / links.bandwidth.max()))
+
+
+def _needs_routing(topology: Topology, op: ops.Collective) -> bool:
+    groups = topology.groups(op.axes)
+    if groups.min() < 0:
+        raise DoesNotApplyError("failed chips leave groups of unequal size")
+    offsets = range(1, groups.shape[1])
+    apart = any((topology.links.find(groups, np.roll(groups, k, 1)) < 0).any() for k in offsets)
+    if apart and topology.has_failures:
+        raise DoesNotApplyError("the hardware does not route round failures")
+    return apart
+
+
+ALGORITHM = Algorithm("naive", "everything to everyone at once", plan, {"direct": direct}, floor)

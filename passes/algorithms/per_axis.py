@@ -1,0 +1,22 @@
+"""ReduceScatter axis by axis and AllGather back, on one-way rings or two-way lines."""
+
+from __future__ import annotations
+
+from schedc.passes.algorithms import chains
+from schedc.passes.algorithms.plan import Algorithm, Colour, Plan, Request, Step
+
+
+def axis_step(request: Request, axis: str, backward: bool = False, share: float = 1.0) -> Step:
+    """The step along one axis, for a colour with this share of the payload."""
+    topology = request.topology
+    length = topology.length(axis)
+    ring = "ring_back" if backward and length > 2 else "ring"
+    using = ring if chains.closes(topology, axis) else "line"
+    return Step((axis,), using, chains.pipeline_depth(request, length - 1, share))
+
+
+def plan(request: Request) -> Plan:
+    return Plan((Colour(tuple(axis_step(request, axis) for axis in request.op.axes)),))
+
+
+ALGORITHM = Algorithm("per_axis", "one axis after another", plan, chains.TABLES)

@@ -1,0 +1,67 @@
+"""Put independent collectives of one kind into a bucket, so that they share their rounds."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from schedc.ir import ops
+from schedc.ir.builder import Builder, map_stages
+from schedc.ir.module import Body, Module
+
+
+def combine(module: Module) -> Module:
+    return map_stages(module, _combined)
+
+
+def _combined(module: Module) -> Body:
+    builder = Builder(module)
+    renamed: dict[str, str] = {}
+    for layer in _layers(module.body):
+        buckets: dict[object, list[ops.Collective]] = defaultdict(list)
+        for op in layer:
+            op = replace(op, args=tuple(renamed[arg] for arg in op.args))
+            if isinstance(op, ops.Collective) and _may_share(module.body, op):
+                kind = replace(op, args=(), name=""), builder.types[op.args[0]].dtype
+                buckets[kind].append(op)
+            else:
+                renamed[op.name] = builder.add(op)
+        for bucket in buckets.values():
+            renamed.update(zip((op.name for op in bucket), _merged(builder, bucket), strict=True))
+    return builder.finish(module.body, renamed)
+
+
+def _layers(body: Body) -> list[list[ops.Op]]:
+    """The ops by how many collectives lie before them. Collectives of a layer are independent."""
+    after: dict[str, int] = {}
+    layers: dict[int, list[ops.Op]] = defaultdict(list)
+    for op in body.ops:
+        depth = max((after[arg] for arg in op.args), default=0)
+        layers[depth].append(op)
+        after[op.name] = depth + isinstance(op, ops.Collective)
+    return [layers[depth] for depth in sorted(layers)]
+
+
+def _may_share(body: Body, op: ops.Collective) -> bool:
+    codec = op.codec if isinstance(op, ops.Reducing) else None
+    banked = any(isinstance(user, ops.Error) for user in body.users[op.name])
+    return not (op.using or op.program or banked or (codec and codec.per_tensor))
+
+
+def _merged(builder: Builder, bucket: list[ops.Collective]) -> list[str]:
+    first = bucket[0]
+    if len(bucket) == 1:
+        return [builder.add(first)]
+    splits = isinstance(first, ops.ReduceScatter | ops.AllToAll)
+    joins = isinstance(first, ops.AllGather | ops.AllToAll)
+    members = builder.module.topology.group_size(first.axes) if splits or joins else 1
+    rows_in, rows_out = (members if splits else 1), (members if joins else 1)
+    # Padding each tensor to whole blocks keeps a block from spanning two of them.
+    alignment = first.codec.alignment if isinstance(first, ops.Reducing) and first.codec else 1
+    padded = [builder.pad(op.args[0], alignment, rows_in) for op in bucket]
+    result = builder.add(replace(first, args=(builder.concat(padded, rows_in),)))
+    parts = builder.split(result, [builder.size(value) // rows_in for value in padded], rows_out)
+    return [
+        builder.slice(part, 0, builder.size(op.args[0]) // rows_in, rows_out)
+        for op, part in zip(bucket, parts, strict=True)
+    ]

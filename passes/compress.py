@@ -1,0 +1,122 @@
+"""Put the requested compression into each collective.
+
+Compressing once and low-rank factors are spelt out here. Recompression only marks the op with its
+codec, since where the hops are is not known before decomposing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from schedc.ir import ops
+from schedc.ir.builder import Builder, rewrite
+from schedc.ir.codec import Codec, Compressor, LowRank
+from schedc.ir.errors import SchedcError
+from schedc.ir.module import Body, Keep, Module
+from schedc.ir.topology import Axes
+from schedc.passes.payloads import around_fast_axes, compressed_axes, once
+
+
+def compress(module: Module) -> Module:
+    if module.compression is None:
+        return module
+    codec = module.compression.codec
+    plain = ops.Input | ops.Cast | ops.Scale | ops.Collective
+    if module.warmup or not all(isinstance(op, plain) for op in module.body.ops):
+        return module
+    if any(op.using or op.program or getattr(op, "codec", None) for op in module.body.collectives):
+        return module
+    warmup = tuple((until, _stage(module, early)) for until, early in codec.warmup_stages())
+    return replace(module, body=_stage(module, codec), warmup=warmup)
+
+
+def _stage(module: Module, codec: Compressor | None) -> Body:
+    def rule(builder: Builder, op: ops.Op) -> str | None:
+        if not isinstance(op, ops.Collective) or not (slow := compressed_axes(module, op)):
+            return None
+        tensor = _Tensor(builder, op, _spec_index(builder, op.args[0]))
+        match codec:
+            case LowRank():
+                return tensor.low_rank(codec)
+            case Codec():
+                return tensor.encoded(codec, slow)
+        return None
+
+    return rewrite(module, rule)
+
+
+def _spec_index(builder: Builder, value: str) -> int:
+    while not isinstance(op := builder.ops[value], ops.Input):
+        if len(op.args) != 1:
+            raise SchedcError(f"cannot compress a collective of {op.opcode}; compress first")
+        value = op.args[0]
+    return op.index
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """The collective of spec `index`."""
+
+    builder: Builder
+    op: ops.Collective
+    index: int
+
+    def encoded(self, codec: Codec, slow: Axes) -> str:
+        builder, (value,) = self.builder, self.op.args
+        if decay := codec.momentum_decay:
+            operands = value, self.state("momentum")
+            value = momentum = builder.add(ops.Apply(operands, function="momentum", decay=decay))
+        op = replace(self.op, args=(self.with_residual(value),))
+        total, first = builder.size(value), len(builder.ops)
+        if isinstance(op, ops.Reducing) and codec.recompress:
+            result = builder.add(replace(op, codec=codec))
+        else:
+            result = around_fast_axes(
+                builder,
+                op,
+                slow,
+                codec.alignment,
+                lambda inner: once(builder, inner, codec, total, builder.add),
+                builder.add,
+            )
+        if decay:
+            sent = self.own_share(first) or result
+            masked = builder.add(ops.Apply((momentum, sent), function="mask"))
+            builder.keeps.append(Keep("momentum", self.index, masked))
+        return result
+
+    def own_share(self, first: int) -> str | None:
+        """What the chip itself sent, if an op from `first` on compressed its whole tensor."""
+        builder = self.builder
+        for op in list(builder.ops.values())[first:]:
+            if isinstance(op, ops.Compress) and op.length == builder.size(self.op.args[0]):
+                dtype = builder.types[op.args[0]].dtype
+                own = ops.Decompress((op.name,), codec=op.codec, length=op.length, dtype=dtype)
+                return builder.add(own)
+        return None
+
+    def low_rank(self, codec: LowRank) -> str | None:
+        """PowerSGD (Vogels, Karimireddy and Jaggi, 2019), with a warm start."""
+        builder, rank = self.builder, codec.rank
+        if codec.matrix(builder.module.specs[self.index].shape) is None:
+            return None
+
+        def apply(function: str, *operands: str) -> str:
+            return builder.add(ops.Apply(operands, function=function, rank=rank))
+
+        def summed(value: str) -> str:
+            return builder.add(replace(self.op, args=(value,)))
+
+        matrix, basis = self.with_residual(self.op.args[0]), self.state("basis")
+        left = apply("orthogonalise", summed(apply("project", matrix, basis)))
+        right = summed(apply("coproject", matrix, left))
+        builder.keeps.append(Keep("basis", self.index, apply("warm_start", right, basis)))
+        return builder.add(ops.Expand((matrix, left, right), rank=rank, axes=self.op.axes))
+
+    def with_residual(self, value: str) -> str:
+        if self.builder.module.state_type("residual", self.index) is None:
+            return value
+        return self.builder.add(ops.Add((value, self.state("residual"))))
+
+    def state(self, kind: str) -> str:
+        return self.builder.add(ops.State(kind=kind, index=self.index))

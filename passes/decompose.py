@@ -1,0 +1,221 @@
+"""Split each collective into colours and per-axis steps, as the module's algorithm plans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from schedc.ir import dtypes, ops
+from schedc.ir.builder import Builder, rewrite_stages
+from schedc.ir.codec import Codec
+from schedc.ir.errors import unknown
+from schedc.ir.inference import payload_bytes
+from schedc.ir.module import Module, Type
+from schedc.ir.topology import Axes
+from schedc.passes import payloads
+from schedc.passes.algorithms import ALGORITHMS
+from schedc.passes.algorithms.plan import Colour, Plan, Request, Step
+
+TILE = 1024
+"""TPUs move arrays in tiles of 8 x 128 elements."""
+
+
+def decompose(module: Module) -> Module:
+    if module.algorithm not in ALGORITHMS:
+        raise unknown("algorithm to decompose by", module.algorithm, ALGORITHMS)
+
+    def rule(builder: Builder, op: ops.Op) -> str | None:
+        if isinstance(op, ops.Collective) and not (op.using or op.program):
+            return _decomposed(builder, op)
+        return None
+
+    return rewrite_stages(module, rule)
+
+
+def request_for(module: Module, op: ops.Collective, operand: Type) -> Request:
+    request = Request(module.topology, op, operand.size, dtypes.itemsize(operand.dtype))
+    if not (isinstance(op, ops.Reducing) and op.codec):
+        return request
+    sample = min(operand.size, 2**16)
+    wire = payload_bytes(op.codec.for_chunk(sample, operand.size), sample) / sample
+    return replace(request, compressed=payloads.compressed_axes(module, op), wire_itemsize=wire)
+
+
+def _decomposed(builder: Builder, op: ops.Collective, total: int = 0) -> str:
+    """`total` is the size of the tensor that the operand is a shard of, if it is one."""
+    module, total = builder.module, total or builder.size(op.args[0])
+    request = request_for(module, op, builder.types[op.args[0]])
+    plan = ALGORITHMS[module.algorithm].plan(request)
+    codec, slow = (op.codec if isinstance(op, ops.Reducing) else None), request.compressed
+
+    def again(part: ops.Collective) -> str:
+        return _decomposed(builder, part, total)
+
+    if codec and slow != op.axes and not _separates(plan, slow):
+        return payloads.around_fast_axes(builder, op, slow, codec.alignment, again, again)
+    if codec and plan.form == "gather" and isinstance(op, ops.AllReduce):
+        return payloads.once(builder, op, codec, total, again)
+    return _Splitter(builder, op, plan, codec, slow, total).run()
+
+
+def _separates(plan: Plan, slow: Axes) -> bool:
+    """Whether the plan has steps of their own for the slow axes."""
+    steps = (step for colour in plan.colours for step in colour.steps)
+    return plan.form == "scatter" and all(len({a in slow for a in s.axes}) == 1 for s in steps)
+
+
+@dataclass
+class _Splitter:
+    builder: Builder
+    op: ops.Collective
+    plan: Plan
+    codec: Codec | None
+    slow: Axes
+    total: int
+
+    def run(self) -> str:
+        builder, op, (value,) = self.builder, self.op, self.op.args
+        splits = isinstance(op, ops.ReduceScatter | ops.AllToAll)
+        joins = isinstance(op, ops.AllGather | ops.AllToAll)
+        rows_in = self.members(op.axes) if splits else 1
+        rows_out = self.members(op.axes) if joins else 1
+        row, first_phase = builder.size(value) // rows_in, _next_phase(builder, value)
+        colours = self.plan.colours
+        lengths = _lengths(row, [c.share for c in colours], [self.grain(c) for c in colours])
+        used = {number: length for number, length in enumerate(lengths) if length}
+        padded = builder.pad(value, sum(lengths), rows_in)
+        parts = builder.split(padded, list(used.values()), rows_in)
+        results = []
+        for number, part in zip(used, parts, strict=True):
+            self.phases = count(first_phase + colours[number].delay)
+            steps = sorted(colours[number].steps, key=self.is_lossy)
+            results.append(self.method()(part, steps))
+        return builder.slice(builder.concat(results, rows_out), 0, row, rows_out)
+
+    def grain(self, colour: Colour) -> int:
+        """What the length of a colour's part, or of each of its rows, must be a multiple of."""
+        grain = _pieces(colour.steps) * (self.codec.alignment if self.codec else 1)
+        scatters = isinstance(self.op, ops.AllReduce) and self.plan.form == "scatter"
+        return grain * (self.members(self.op.axes) if scatters else 1)
+
+    def method(self) -> Callable[[str, Sequence[Step]], str]:
+        match self.op, self.plan.form:
+            case ops.AllReduce(), "scatter":
+                return self.scatter_and_gather
+            case ops.AllReduce(), "gather":
+                return self.gather_and_fold
+            case ops.ReduceScatter(), _:
+                return self.reduce_scatter
+            case ops.AllGather(), _:
+                return self.all_gather
+            case ops.AllToAll(), _:
+                return self.all_to_all
+        return self.step_by_step
+
+    def scatter_and_gather(self, value: str, steps: Sequence[Step]) -> str:
+        value = self.scatter(value, steps)
+        lossy = [step for step in steps if self.is_lossy(step)]
+        if self.codec and lossy:
+            # The owner decodes its own payload like everyone else, so that replicas are identical.
+            length = self.builder.size(value) // _pieces(lossy)
+            codec = self.codec.for_chunk(length, self.total)
+            value = payloads.through_payloads(
+                self.builder, value, codec, length, lambda payload: self.gather(payload, lossy)
+            )
+        return self.gather(value, steps[: len(steps) - len(lossy)])
+
+    def gather_and_fold(self, value: str, steps: Sequence[Step]) -> str:
+        assert isinstance(self.op, ops.Reducing)
+        for step in steps:
+            rows, gathered = self.members(step.axes), self.gather(value, [step])
+            value = self.builder.add(
+                ops.Fold((gathered,), rows=rows, op=self.op.op, axes=step.axes)
+            )
+        return value
+
+    def reduce_scatter(self, value: str, steps: Sequence[Step]) -> str:
+        return self.scatter(self.builder.reorder(value, self.op.axes, _order(steps)), steps)
+
+    def all_gather(self, value: str, steps: Sequence[Step]) -> str:
+        return self.builder.reorder(self.gather(value, steps), _order(steps), self.op.axes)
+
+    def all_to_all(self, value: str, steps: Sequence[Step]) -> str:
+        layout = self.op.axes
+        for step in steps:
+            leading = step.axes + tuple(axis for axis in layout if axis not in step.axes)
+            value = self.add(self.op, self.builder.reorder(value, layout, leading), step)
+            layout = leading
+        return self.builder.reorder(value, layout, self.op.axes)
+
+    def step_by_step(self, value: str, steps: Sequence[Step]) -> str:
+        for step in steps:
+            op = self.op
+            if isinstance(op, ops.Broadcast) and step.axes != op.axes:
+                length = self.builder.module.topology.length
+                point = np.unravel_index(op.root, [*map(length, op.axes)])
+                along = [point[op.axes.index(axis)] for axis in step.axes]
+                op = replace(op, root=int(np.ravel_multi_index(along, [*map(length, step.axes)])))
+            value = self.add(op, value, step)
+        return value
+
+    def scatter(self, value: str, steps: Sequence[Step]) -> str:
+        assert isinstance(self.op, ops.Reducing)
+        for step in steps:
+            op = ops.ReduceScatter(axes=step.axes, op=self.op.op)
+            if self.codec and self.is_lossy(step):
+                slot = self.builder.size(value) // (self.members(step.axes) * step.pieces)
+                op = replace(op, codec=self.codec.for_chunk(slot, self.total))
+            value = self.add(op, value, step)
+        return value
+
+    def gather(self, value: str, steps: Sequence[Step]) -> str:
+        for step in reversed(steps):
+            value = self.add(ops.AllGather(axes=step.axes), value, step)
+        return value
+
+    def add(self, op: ops.Collective, value: str, step: Step) -> str:
+        op = replace(op, args=(value,), axes=step.axes, using=step.using, pieces=step.pieces)
+        return self.builder.add(replace(op, phase=next(self.phases)))
+
+    def members(self, axes: Axes) -> int:
+        return self.builder.module.topology.group_size(axes)
+
+    def is_lossy(self, step: Step) -> bool:
+        return step.axes[0] in self.slow
+
+
+def _lengths(size: int, shares: Sequence[float], grains: Sequence[int]) -> list[int]:
+    """Multiples of the grains, in proportion to the shares, that add up to `size` or just over."""
+    lengths: list[int] = []
+    for number, grain in enumerate(grains):
+        end = size
+        if number + 1 < len(grains):
+            end = min(size, round(size * sum(shares[: number + 1]) / sum(shares)))
+            # Whole tiles, as far as they unbalance the colours by less than one part in 500.
+            room = size // (500 * len(grains) * grain)
+            grain *= min(TILE, 1 << max(room.bit_length() - 1, 0))
+        lengths.append(max(0, -(-(end - sum(lengths)) // grain) * grain))
+    return lengths
+
+
+def _next_phase(builder: Builder, value: str) -> int:
+    """The first phase after those of all the collectives that a value waits for."""
+    phase, needed = 0, {value}
+    for op in reversed(builder.ops.values()):
+        if op.name in needed:
+            needed.update(op.args)
+            if isinstance(op, ops.Collective) and op.phase is not None:
+                phase = max(phase, op.phase + 1)
+    return phase
+
+
+def _pieces(steps: Sequence[Step]) -> int:
+    return math.lcm(*(step.pieces for step in steps))
+
+
+def _order(steps: Sequence[Step]) -> Axes:
+    return tuple(axis for step in steps for axis in step.axes)

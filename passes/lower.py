@@ -1,0 +1,56 @@
+"""Give each step the table that it asks for, and mark the entries that compress."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from schedc.ir import ops
+from schedc.ir.builder import Builder, rewrite_stages
+from schedc.ir.errors import unknown
+from schedc.ir.module import Module
+from schedc.ir.program import BANK, DST, ENCODE, FLAGS, SRC, STOP, Program
+from schedc.passes.algorithms import TABLES
+from schedc.passes.algorithms.plan import DoesNotApplyError
+
+_SHORT = {"reduce_scatter": "scatter", "all_gather": "gather", "all_reduce": "reduce"}
+
+
+def lower(module: Module) -> Module:
+    programs = {program.name: program for program in module.programs}
+    written: dict[ops.Collective, str] = {}
+
+    def rule(builder: Builder, op: ops.Op) -> str | None:
+        if not isinstance(op, ops.Collective) or op.using in (None, ops.NATIVE):
+            return None
+        kind = replace(op, args=(), name="", phase=None)
+        if kind not in written:
+            written[kind] = _registered(_program(module, op), programs)
+        return builder.add(replace(op, using=None, pieces=1, program=written[kind]))
+
+    lowered = rewrite_stages(module, rule)
+    return replace(lowered, programs=tuple(programs.values()))
+
+
+def _program(module: Module, op: ops.Collective) -> Program:
+    if op.using not in TABLES:
+        raise unknown("table", op.using, TABLES)
+    program = TABLES[op.using](module.topology, op)
+    name = f"{program.name}{program.members}_{_SHORT.get(op.opcode, op.opcode)}"
+    table = program.table.copy()
+    if isinstance(op, ops.Reducing) and op.codec:
+        banks = module.compression is not None and module.compression.error_feedback
+        hops = table[:, SRC] != table[:, DST]
+        if banks and (table[hops, STOP] > program.slots).any():
+            raise DoesNotApplyError("a chip that only relays has no residual to keep its error in")
+        table[hops, FLAGS] |= ENCODE | BANK * banks
+        name += "_lossy"
+    return replace(program, name=name, table=table)
+
+
+def _registered(program: Program, programs: dict[str, Program]) -> str:
+    """The name under which an equal table is, or now is, in `programs`."""
+    name, number = program.name, 1
+    while programs.setdefault(program.name, program) != program:
+        number += 1
+        program = replace(program, name=f"{name}_{number}")
+    return program.name

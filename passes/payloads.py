@@ -1,0 +1,72 @@
+"""Rewrites that make a collective carry payloads, shared by the passes that need them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from schedc.ir import ops
+from schedc.ir.builder import Builder
+from schedc.ir.codec import Codec
+from schedc.ir.module import Module
+from schedc.ir.topology import Axes
+
+Emit = Callable[[ops.Collective], str]
+"""Adds a collective, or what stands for it, and returns its result."""
+
+
+def compressed_axes(module: Module, op: ops.Collective) -> Axes:
+    """Those of the op's axes along which the user asked for compression."""
+    chosen = module.compression.axes if module.compression else None
+    return tuple(axis for axis in op.axes if chosen is None or axis in chosen)
+
+
+def through_payloads(
+    builder: Builder, value: str, codec: Codec, length: int, move: Callable[[str], str]
+) -> str:
+    """Compress rows of `length` elements, move the bytes, and decompress what arrives."""
+    payload = builder.add(ops.Compress((value,), codec=codec, length=length))
+    dtype = builder.types[value].dtype
+    return builder.add(ops.Decompress((move(payload),), codec=codec, length=length, dtype=dtype))
+
+
+def once(builder: Builder, op: ops.Collective, codec: Codec, total: int, emit: Emit) -> str:
+    """Each chip compresses its operand, part of a tensor of `total` elements, a single time.
+    Whoever needs a sum decodes the payloads and adds them in member order."""
+    (value,) = op.args
+    members = builder.module.topology.group_size(op.axes)
+    scatters = isinstance(op, ops.ReduceScatter)
+    length = builder.size(value) // (members if scatters else 1)
+    carrier = ops.AllToAll if scatters else ops.AllGather
+    decoded = through_payloads(
+        builder,
+        value,
+        codec.for_chunk(length, total),
+        length,
+        lambda payload: emit(carrier((payload,), axes=op.axes)),
+    )
+    if isinstance(op, ops.AllGather):
+        return decoded
+    return builder.add(ops.Fold((decoded,), rows=members, axes=op.axes))
+
+
+def around_fast_axes(
+    builder: Builder, op: ops.Collective, slow: Axes, alignment: int, inner: Emit, dense: Emit
+) -> str:
+    """`op` as `inner` along the slow axes and `dense` steps along the others, in the order in
+    which the least data crosses the slow ones."""
+    fast = tuple(axis for axis in op.axes if axis not in slow)
+    if not fast:
+        return inner(op)
+    topology, (value,) = builder.module.topology, op.args
+    if isinstance(op, ops.AllReduce):
+        padded = builder.pad(value, topology.group_size(fast) * alignment)
+        shard = dense(ops.ReduceScatter((padded,), axes=fast))
+        summed = inner(replace(op, args=(shard,), axes=slow))
+        return builder.slice(dense(ops.AllGather((summed,), axes=fast)), 0, builder.size(value))
+    if isinstance(op, ops.ReduceScatter):
+        value = builder.reorder(value, op.axes, fast + slow)
+        shard = dense(ops.ReduceScatter((value,), axes=fast))
+        return inner(replace(op, args=(shard,), axes=slow))
+    gathered = dense(ops.AllGather((inner(replace(op, axes=slow)),), axes=fast))
+    return builder.reorder(gathered, fast + slow, op.axes)

@@ -1,0 +1,42 @@
+"""Fuse and cancel slices and pads, and drop what nothing uses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from schedc.ir import ops
+from schedc.ir.builder import Builder, map_stages, rewrite, rewrite_stages
+from schedc.ir.module import Body, Module
+
+
+def simplify(module: Module) -> Module:
+    module = map_stages(rewrite_stages(module, _fused), _live)
+    used = {op.program for stage in module.stages() for op in stage.body.collectives}
+    return replace(module, programs=tuple(p for p in module.programs if p.name in used))
+
+
+def _fused(builder: Builder, op: ops.Op) -> str | None:
+    if not isinstance(op, ops.Slice | ops.Pad):
+        return None
+    inner = builder.ops[op.args[0]]
+    if not isinstance(inner, ops.Slice | ops.Pad | ops.Concat) or inner.rows != op.rows:
+        return None
+    rows = op.rows
+    match op, inner:
+        case ops.Pad(), ops.Pad():
+            return builder.add(replace(op, args=inner.args))
+        case ops.Slice(), ops.Slice():
+            return builder.slice(inner.args[0], inner.start + op.start, inner.start + op.stop, rows)
+        case ops.Slice(start=0), ops.Pad() if op.stop * rows == builder.size(inner.args[0]):
+            return inner.args[0]
+    return None
+
+
+def _live(module: Module) -> Body:
+    body = module.body
+    needed = set(body.results)
+    for op in reversed(body.ops):
+        if op.name in needed:
+            needed.update(op.args)
+    kept = replace(body, ops=tuple(op for op in body.ops if op.name in needed))
+    return rewrite(replace(module, body=kept))

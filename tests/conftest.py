@@ -1,0 +1,20 @@
+"""Virtual devices for the JAX tests, and property tests that repeat exactly."""
+
+import os
+
+from hypothesis import HealthCheck, settings
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=64"
+# With fewer threads than devices, queued collectives can deadlock on a small machine.
+os.environ["PJRT_NPROC"] = "64"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
