@@ -1,0 +1,82 @@
+"""What else could have been done: other algorithms, and no compression."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from schedc.ir.builder import from_specs
+from schedc.ir.errors import SchedcError
+from schedc.ir.module import Module
+from schedc.passes import search
+from schedc.passes.search import Candidate
+from schedc.reports import wording
+from schedc.reports.subject import Subject
+
+
+@dataclass(frozen=True)
+class Payoff:
+    """A compressed schedule against the best one without compression."""
+
+    seconds: float
+    bytes_per_chip: int
+    dense_algorithm: str
+    dense_seconds: float
+    dense_bytes_per_chip: int
+
+    @property
+    def pays(self) -> bool:
+        return self.seconds < self.dense_seconds
+
+    def __str__(self) -> str:
+        seconds, size = wording.seconds, wording.size
+        return (
+            f"Compression {'pays' if self.pays else 'does not pay'} here: "
+            f"{seconds(self.seconds)} against {seconds(self.dense_seconds)} for the best dense "
+            f"schedule ({self.dense_algorithm}), sending {size(self.bytes_per_chip)} per chip "
+            f"against {size(self.dense_bytes_per_chip)}."
+        )
+
+
+def runners_up(subject: Subject) -> list[Candidate]:
+    """The other algorithms: those priced, then those ruled out by a floor, then the rest."""
+    module = subject.module
+    if not module.body.collectives:
+        return []
+    choice = subject.choice if subject.choice and subject.choice.candidates else _best(module)
+    # A loaded file may bear an algorithm's name without being what that algorithm makes.
+    own = [] if subject.unpriced else [(module.algorithm, subject.cost.seconds)]
+    others = [
+        candidate
+        for candidate in (choice.candidates if choice else ())
+        if (candidate.algorithm, candidate.seconds) not in own
+        and not (candidate.algorithm == module.algorithm and own and candidate.skipped)
+    ]
+    return sorted(others, key=lambda c: (c.seconds is None, c.skipped, c.seconds or 0.0))
+
+
+def payoff(subject: Subject) -> Payoff | None:
+    """None without compression, or without a time on either side."""
+    module, cost = subject.module, subject.cost
+    if module.compression is None or subject.unpriced:
+        return None
+    if (dense := _best(replace(module, compression=None))) is None:
+        return None
+    return Payoff(
+        cost.seconds,
+        cost.bytes_per_chip,
+        dense.module.algorithm,
+        dense.cost.seconds,
+        dense.cost.bytes_per_chip,
+    )
+
+
+def _best(module: Module) -> search.Choice | None:
+    """What `auto` makes of the module's request. A file may ask for what nothing can deliver."""
+    topology = module.topology
+    try:
+        for spec in module.specs:
+            topology.require_connected(spec.axes_in(topology))
+        request = from_specs(module.specs, topology, "auto", module.compression, module.listed)
+        return search.choose(request)
+    except SchedcError:
+        return None

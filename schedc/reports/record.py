@@ -1,0 +1,64 @@
+"""Reports as plain data, for `--json`. Times are in seconds and sizes in bytes."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from schedc.ir.module import Module
+from schedc.ir.topology import Topology
+from schedc.reports import alternatives
+from schedc.reports.phases import phases
+from schedc.reports.subject import Subject
+from schedc.verifier import Verdict
+
+_FAULT = "kind", "message", "chip", "element", "spec", "missing", "repeated", "round", "link"
+_COST = "seconds", "memory_seconds", "lower_bound", "rounds", "bytes_per_chip"
+
+
+def explanation(subject: Subject) -> dict[str, Any]:
+    payoff = alternatives.payoff(subject)
+    return {
+        **request(subject.module),
+        "verdict": verdict(subject.verdict),
+        "phases": [asdict(phase) for phase in phases(subject.module)],
+        "cost": None if subject.unpriced else {name: getattr(subject.cost, name) for name in _COST},
+        "unpriced": subject.unpriced,
+        "bound": subject.bound and {**asdict(subject.bound), "ratio": subject.ratio},
+        "runners_up": [asdict(candidate) for candidate in alternatives.runners_up(subject)],
+        "payoff": payoff and {"pays": payoff.pays, **asdict(payoff)},
+    }
+
+
+def request(module: Module) -> dict[str, Any]:
+    compression = module.compression
+    return {
+        "specs": [{"collective": spec.kind, **asdict(spec)} for spec in module.specs],
+        "topology": topology(module.topology),
+        "algorithm": module.algorithm,
+        "compression": compression and {**vars(compression), "codec": str(compression.codec)},
+    }
+
+
+def topology(topology: Topology) -> dict[str, Any]:
+    return {
+        "name": str(topology),
+        "chips": len(topology.chips),
+        "links": len(topology.links),
+        "dims": topology.dims,
+        "axes": topology.names,
+        "wrap": topology.wrap,
+        "failed_chips": topology.failed_chips,
+        "failed_links": topology.failed_links,
+    }
+
+
+def verdict(verdict: Verdict) -> dict[str, Any]:
+    fault = verdict.counterexample
+    return {
+        "status": verdict.status,
+        "identical": verdict.identical,
+        "approximate": verdict.approximate,
+        "notes": verdict.notes,
+        "counterexample": fault and {name: getattr(fault, name) for name in _FAULT},
+    }

@@ -1,0 +1,61 @@
+"""The schedule that a report is about."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from schedc.ir import ops
+from schedc.ir.errors import SchedcError
+from schedc.ir.module import Module
+from schedc.passes import bounds
+from schedc.passes.cost import Cost
+from schedc.passes.search import Choice
+from schedc.verifier import Verdict
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`choice` is how the compiler got here; a schedule that was loaded has none."""
+
+    module: Module
+    cost: Cost
+    verdict: Verdict
+    choice: Choice | None
+
+    @property
+    def title(self) -> str:
+        specs = self.module.specs
+        what = str(specs[0]) if len(specs) == 1 else f"{len(specs)} collectives"
+        return f"{what} on {self.module.topology}"
+
+    @cached_property
+    def unpriced(self) -> str | None:
+        """Why the model has no time for this schedule, if it has none."""
+        waiting = [op for op in self.module.body.collectives if op.program is None]
+        if waiting and all(op.using == ops.NATIVE for op in waiting):
+            return "XLA chooses the rounds of its own collectives"
+        if waiting:
+            return f"%{waiting[0].name} has no rounds yet; `schedc opt` runs the remaining passes"
+        try:
+            self.cost.seconds  # noqa: B018
+        except SchedcError as error:
+            return str(error)
+        return None
+
+    @cached_property
+    def bound(self) -> bounds.Bound | None:
+        """None where the chips cannot reach each other, so that no schedule exists."""
+        try:
+            for spec in self.module.specs:
+                self.module.topology.require_connected(spec.axes_in(self.module.topology))
+        except SchedcError:
+            return None
+        return bounds.lower_bound(self.module)
+
+    @property
+    def ratio(self) -> float | None:
+        """The modelled time over the bound."""
+        if self.unpriced or not (self.bound and self.bound.seconds):
+            return None
+        return self.cost.seconds / self.bound.seconds

@@ -1,0 +1,120 @@
+"""A schedule explained in plain text. The page shows the same rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from schedc.ir.module import Module
+from schedc.passes.search import Candidate
+from schedc.reports import alternatives
+from schedc.reports.phases import phases
+from schedc.reports.subject import Subject
+from schedc.reports.wording import (
+    counted,
+    paragraph,
+    printable,
+    rate,
+    seconds,
+    size,
+    span,
+    table,
+    times,
+)
+
+MOST_ROWS = 16
+PHASE_ALIGNMENT = "><<><>"
+
+
+def explain(subject: Subject) -> str:
+    module = subject.module
+    sections = [[subject.title, *_labelled(setting(module))], str(subject.verdict).splitlines()]
+    if module.body.collectives:
+        sections.append(["Phases", *table(phase_rows(module), PHASE_ALIGNMENT)])
+    sections.append(["Cost (modelled, not measured)", *_labelled(cost_rows(subject))])
+    if payoff := alternatives.payoff(subject):
+        sections.append(["Against no compression", *paragraph(str(payoff))])
+    if others := alternatives.runners_up(subject):
+        rows = [(other.algorithm, standing(other, subject)) for other in others]
+        sections.append(["Runners-up", *_labelled(rows)])
+    return printable("\n\n".join("\n".join(lines) for lines in sections))
+
+
+def setting(module: Module) -> list[tuple[str, str]]:
+    """What the title leaves out."""
+    topology, links = module.topology, module.topology.links
+    network = counted(len(topology.chips), "chip")
+    if len(links):
+        rates = dict.fromkeys(map(rate, (links.bandwidth.min(), links.bandwidth.max())))
+        hops = dict.fromkeys(map(seconds, (links.latency.min(), links.latency.max())))
+        network += f", {counted(len(links), 'one-way link')} of {' to '.join(rates)}"
+        network += f" and {' to '.join(hops)}"
+    payload = f"{size(sum(spec.nbytes for spec in module.specs))} per chip"
+    if len(module.specs) > 1:
+        payload += ": " + "; ".join(map(str, module.specs[:3])) + "; ..." * (len(module.specs) > 3)
+    rows = [("algorithm", module.algorithm), ("payload", payload), ("network", network)]
+    if compression := module.compression:
+        words = [str(compression.codec)]
+        if compression.axes is not None:
+            words.append(f"along {', '.join(compression.axes)}")
+        if compression.error_feedback:
+            words.append("with error feedback")
+        if module.warmup:
+            words.append(f"after a warm-up of {counted(module.warmup[-1][0], 'step')}")
+        rows.append(("codec", " ".join(words)))
+    return rows
+
+
+def phase_rows(module: Module) -> list[tuple[str, ...]]:
+    """A heading and a row for each phase, with the middle of a long list left out."""
+    rows: list[tuple[str, ...]] = [
+        (
+            span(*phase.rounds) if phase.rounds else "-",
+            phase.collective,
+            phase.along,
+            str(phase.colours),
+            phase.wire,
+            "-" if phase.mean_bytes_per_chip is None else size(phase.mean_bytes_per_chip),
+        )
+        for phase in phases(module)
+    ]
+    if len(rows) > MOST_ROWS:
+        kept = MOST_ROWS // 2 - 1
+        rows[kept:-kept] = [("...", f"{len(rows) - 2 * kept} more", "", "", "", "")]
+    return [("rounds", "collective", "along", "colours", "wire", "mean per chip"), *rows]
+
+
+def cost_rows(subject: Subject) -> list[tuple[str, str]]:
+    return list(_cost_rows(subject))
+
+
+def standing(other: Candidate, subject: Subject) -> str:
+    """How another algorithm would do."""
+    if other.seconds is None:
+        return f"does not apply: {other.reason}"
+    words = "at least " * other.skipped + seconds(other.seconds)
+    if subject.unpriced or not subject.cost.seconds:
+        return words
+    ratio = other.seconds / subject.cost.seconds
+    faster = ", faster" * (ratio < 0.995 and not other.skipped)
+    return f"{words} ({times(ratio)} this time{faster})"
+
+
+def _cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:
+    cost, bound = subject.cost, subject.bound
+    if subject.unpriced:
+        yield "time", f"unknown: {subject.unpriced}"
+    else:
+        distance = "" if subject.ratio is None else f", {subject.ratio:.3f} times the lower bound"
+        yield "time", f"{seconds(cost.seconds)} in {counted(cost.rounds, 'round')}{distance}"
+        yield "sent", f"{size(cost.bytes_per_chip)} by the busiest chip"
+        if cost.memory_seconds:
+            yield "memory", f"{seconds(cost.memory_seconds)} of memory traffic, not in that time"
+    if bound is None:
+        yield "bound", "none: some chips cannot reach each other, so no schedule can be right"
+    else:
+        yield "bound", f"{seconds(bound.seconds)}: {bound.reason}"
+
+
+def _labelled(rows: list[tuple[str, str]]) -> list[str]:
+    width = max(len(label) for label, _ in rows) + 2
+    return [line for label, words in rows for line in paragraph(words, label.ljust(width))]

@@ -1,0 +1,59 @@
+"""Quantities and tables as people read them."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+WIDTH = 100
+
+
+def seconds(value: float) -> str:
+    return _scaled(value * 1e9, 1000, ("ns", "us", "ms", "s")) if value else "0 s"
+
+
+def size(nbytes: float) -> str:
+    return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def rate(bytes_per_second: float) -> str:
+    return _scaled(bytes_per_second, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.2f}x"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def span(first: int, last: int) -> str:
+    return f"{first}-{last}" if last > first else str(first)
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """Indented lines with aligned columns. `align` has a < or > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
+    return ["  " + "  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+
+def paragraph(text: str, label: str = "") -> list[str]:
+    """Indented and wrapped lines, hanging from a label."""
+    first = f"  {label}"
+    wrapper = textwrap.TextWrapper(WIDTH, first, " " * len(first), break_on_hyphens=False)
+    return wrapper.wrap(text)
+
+
+def _scaled(value: float, step: int, units: Sequence[str]) -> str:
+    """Three significant digits, in the largest unit that leaves at least 1."""
+    power = 0
+    while round(value) >= step and power + 1 < len(units):
+        value, power = value / step, power + 1
+    return f"{value:,.0f} {units[power]}" if value >= 999.5 else f"{value:.3g} {units[power]}"
