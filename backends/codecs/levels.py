@@ -15,7 +15,7 @@ NORMS = ("max", "l2")
 
 @dataclass(frozen=True)
 class Uniform(BlockQuantiser):
-    """Whole numbers from -highest to highest, stored from 0 up. A block's scale is the step between two."""
+    """Whole numbers from -highest to highest, stored from 0 up, times the scale of their block."""
 
     def highest(self) -> int:
         raise NotImplementedError

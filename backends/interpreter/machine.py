@@ -1,0 +1,222 @@
+"""What each op does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from schedc.backends import kernels, reference
+from schedc.backends.interpreter.coding import Coder
+from schedc.backends.interpreter.memory import Layout, Memory, enforce_room, junk, read_only
+from schedc.backends.interpreter.rounds import COMBINERS, Exchange, Hop
+from schedc.backends.state import State
+from schedc.ir import dtypes, ops
+from schedc.ir.codec import Codec
+from schedc.ir.program import DST, SRC, Program
+from schedc.ir.topology import Axes
+
+
+class Machine:
+    """One run of one body, on inputs and a state that have been checked."""
+
+    def __init__(self, layout: Layout, inputs: list[np.ndarray], state: State | None) -> None:
+        self.layout, self.inputs, self.state = layout, inputs, state
+        self.module, self.topology = layout.module, layout.module.topology
+        self.memory = Memory(layout)
+        self.chips = len(self.topology.chips)
+        self.number = 0
+        """The current op's index, which is part of its random key."""
+
+    def run(self) -> Iterator[ops.Op]:
+        """Carry out each op, and yield it while its value is still there."""
+        for number, op in enumerate(self.module.body.ops):
+            self.number = number
+            if op.name not in self.layout.early:
+                with np.errstate(all="ignore"):
+                    self.execute(op)
+            yield op
+            self.memory.free(number)
+
+    def execute(self, op: ops.Op) -> None:
+        memory = self.memory
+        match op:
+            case ops.Input() | ops.State():
+                given = read_only(self.given(op).reshape(self.chips, -1))
+                memory.store(op.name, given, lasting=True)
+            case ops.Collective():
+                self.communicate(op)
+            case ops.Pad() if op.name in self.layout.placement.views:
+                at, size = memory.places[op.name], memory.types[op.args[0]].size
+                filling = self.padding(op.length - size, memory.buffer(at.buffer).dtype)
+                memory.write(replace(at, offset=size), filling)
+            case _ if op.name not in self.layout.placement.views:
+                result = self.local(op, *map(memory.value, op.args))
+                memory.store(self.layout.folds.get(op.name, op).name, result)
+
+    def given(self, op: ops.Input | ops.State) -> np.ndarray:
+        if isinstance(op, ops.Input):
+            return self.inputs[op.index]
+        assert self.state is not None
+        if op.kind != "residual":
+            return self.state.memory[f"{op.kind}{op.index}"]
+        return self.state.residual[op.index] if self.module.listed else self.state.residual
+
+    def local(self, op: ops.Op, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        chips = self.chips
+        match op:
+            case ops.Cast():
+                drops_imaginary = self.module.types[op.name].dtype not in (*dtypes.COMPLEX, "bool")
+                return x.real if drops_imaginary and x.dtype.kind == "c" else x
+            case ops.Scale():
+                # One division in float32 or wider: a float16 product alone could overflow.
+                wide = "float64" if x.dtype in ("float64", "complex128") else "float32"
+                divisor = self.topology.group_sizes(op.axes)[:, None] * op.over / op.times
+                return np.divide(x, divisor.astype(wide), np.empty_like(x), casting="unsafe")
+            case ops.Pad():
+                filling = self.padding(op.rows * op.length - x.shape[1], x.dtype)
+                return _joined([x, filling], op.rows)
+            case ops.Slice():
+                return _rows(x, op.rows)[:, :, op.start : op.stop].reshape(chips, -1)
+            case ops.Concat():
+                return _joined([x, *others], op.rows)
+            case ops.Transpose():
+                blocks = x.reshape(chips, *op.shape, x.shape[1] // math.prod(op.shape))
+                return blocks.transpose(0, *(1 + a for a in op.order), -1).reshape(chips, -1)
+            case ops.Fold():
+                return reference.fold(x, op.rows, COMBINERS[op.op])
+            case ops.Add():
+                return x + others[0]
+            case ops.Embed():
+                return reference.embed(x, self.groups(op.axes))
+            case ops.Compress():
+                coder = self.coder(op.codec, op.length)
+                payloads = coder.compress(x)
+                if self.errors(op):
+                    self.lose(op, x - coder.decompress(payloads))
+                return payloads
+            case ops.Decompress():
+                fold = self.layout.folds.get(op.name, ops.Fold(rows=1))
+                coder = self.coder(op.codec, op.length)
+                return coder.decompress(x, fold.rows, COMBINERS[fold.op], op.dtype)
+            case ops.Apply():
+                extra = {"momentum": (op.decay,), "mask": ()}.get(op.function, (op.rank,))
+                return getattr(kernels, op.function)(np, x, *others, *extra)
+            case ops.Expand():
+                result = kernels.expand(np, others[0], others[1], op.rank)
+                members = self.topology.group_sizes(op.axes)[:, None].astype(x.dtype)
+                self.lose(op, x - result / members)
+                return result
+        raise NotImplementedError(op.opcode)
+
+    def communicate(self, op: ops.Collective) -> None:
+        memory, placement = self.memory, self.layout.placement
+        (operand,), program = op.args, self.module.program(op)
+        if program is None:
+            memory.store(op.name, self.direct(op, memory.value(operand)))
+            return
+        data, entry, width = (
+            placement.data[op.name],
+            placement.entry[op.name],
+            self.module.width(op),
+        )
+        dtype = memory.buffer(data.buffer).dtype
+        extent = program.extent * program.lanes * program.unit(width)
+        gathers = isinstance(op, ops.AllGather)
+        x = memory.value(operand) if gathers or entry != memory.places[operand] else None
+        unset = 0 if gathers else width
+        if extent > unset:
+            scratch = replace(data, offset=data.offset + unset)
+            memory.write(scratch, junk(self.chips, extent - unset, dtype))
+        if x is not None:
+            memory.write(entry, x)
+        live = list(self.topology.chips)
+        if program.mesh and np.isin(program.table[:, [SRC, DST]], live, invert=True).any():
+            # The verifier refutes this program. To run it, failed chips get memory too.
+            enforce_room(self.layout.peak_bytes + self.topology.size * extent * dtype.itemsize)
+            buffer = junk(self.topology.size, extent, dtype).copy()
+            buffer[: self.chips] = memory.read(data, extent)
+            self.exchange(op, program, buffer, np.arange(len(buffer)) * extent)
+            memory.write(data, buffer[: self.chips])
+        else:
+            self.exchange(op, program, memory.buffer(data.buffer), self.layout.origins(data))
+
+    def exchange(
+        self, op: ops.Collective, program: Program, buffer: np.ndarray, starts: np.ndarray
+    ) -> None:
+        """Row r of `buffer` has its slots at `starts[r]`. Failed chips come after live ones."""
+        topology, width = self.topology, self.module.width(op)
+        origins = np.zeros(topology.size, np.int64)
+        origins[[*topology.chips, *topology.failed_chips][: len(starts)]] = starts
+        combine = COMBINERS[op.op if isinstance(op, ops.Reducing) else "sum"]
+        unit, hop = program.unit(width), None
+        banked = np.zeros((len(buffer), width), buffer.dtype) if self.errors(op) else None
+        if isinstance(op, ops.Reducing) and op.codec:
+            hop = _lossy_hop(self.coder(op.codec, unit), buffer.shape[1], starts, banked)
+        groups, flat = topology.groups(op.axes), buffer.reshape(-1)
+        for _ in Exchange(program, groups, flat, origins, unit, combine, hop).rounds():
+            pass
+        if banked is not None:
+            self.lose(op, banked[: self.chips])
+
+    def direct(self, op: ops.Collective, x: np.ndarray) -> np.ndarray:
+        """An op without a program has no hops yet, so a codec on it loses nothing."""
+        groups = self.groups(op.axes)
+        if self.errors(op):
+            self.lose(op, np.zeros(x.shape, x.dtype))
+        match op:
+            case ops.AllReduce():
+                return reference.direct_all_reduce(x, groups, COMBINERS[op.op])
+            case ops.ReduceScatter():
+                return reference.direct_reduce_scatter(x, groups, COMBINERS[op.op])
+            case ops.AllGather():
+                return reference.direct_all_gather(x, groups)
+            case ops.Broadcast():
+                return reference.direct_broadcast(x, groups, op.root)
+        return reference.direct_all_to_all(x, groups)
+
+    def errors(self, op: ops.Op) -> list[ops.Op]:
+        return [user for user in self.module.body.users[op.name] if isinstance(user, ops.Error)]
+
+    def lose(self, op: ops.Op, lost: np.ndarray) -> None:
+        for error in self.errors(op):
+            self.memory.store(error.name, lost)
+            lost = read_only(lost)
+
+    def padding(self, size: int, dtype: np.dtype) -> np.ndarray:
+        """Under compression padding shares blocks with data, so it must be zero."""
+        if self.module.compression:
+            return np.zeros((self.chips, size), dtype)
+        return junk(self.chips, size, dtype)
+
+    def groups(self, axes: Axes) -> list[np.ndarray]:
+        live = np.array(self.topology.chips)
+        return [np.searchsorted(live, chips[chips >= 0]) for chips in self.topology.groups(axes)]
+
+    def coder(self, codec: Codec, length: int) -> Coder:
+        zero = np.zeros(self.chips, np.uint32)
+        seed, step = (self.state.seed, self.state.step) if self.state else (zero, zero)
+        return Coder(codec, length, self.number, seed, step)
+
+
+def _lossy_hop(coder: Coder, stride: int, starts: np.ndarray, banked: np.ndarray | None) -> Hop:
+    def hop(messages: np.ndarray, reads: np.ndarray, number: int, banks: bool) -> np.ndarray:
+        rows = reads // stride
+        offsets = reads - starts[rows]
+        arrived = coder.decode(coder.encode(messages, rows, offsets, number)).astype(messages.dtype)
+        if banks and banked is not None:
+            places = (rows * banked.shape[1] + offsets)[:, None] + np.arange(messages.shape[1])
+            np.add.at(banked.reshape(-1), places.ravel(), (messages - arrived).ravel())
+        return arrived
+
+    return hop
+
+
+def _rows(x: np.ndarray, rows: int) -> np.ndarray:
+    return x.reshape(len(x), rows, x.shape[1] // rows)
+
+
+def _joined(parts: list[np.ndarray], rows: int) -> np.ndarray:
+    return np.concatenate([_rows(part, rows) for part in parts], axis=2).reshape(len(parts[0]), -1)
