@@ -1,0 +1,159 @@
+"""What an MSCCL file says: `algo > gpu > tb > step`, under the format's own names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from schedc.ir.specs import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, Spec
+
+COLLECTIVES: dict[str, type[Spec]] = {
+    "allreduce": AllReduce,
+    "allgather": AllGather,
+    "reduce_scatter": ReduceScatter,
+    "reducescatter": ReduceScatter,
+    "alltoall": AllToAll,
+    "broadcast": Broadcast,
+}
+
+TYPES = ("s", "r", "rcs", "rrc", "rrs", "rrcs", "cpy", "re", "nop")
+SENDS = frozenset({"s", "rcs", "rrs", "rrcs"})
+RECEIVES = frozenset({"r", "rcs", "rrc", "rrs", "rrcs"})
+READS = frozenset({"s", "rrc", "rrs", "rrcs", "cpy", "re"})
+"""The types that use their source. The others may name anything there."""
+WRITES = frozenset({"r", "rcs", "rrc", "rrcs", "cpy", "re"})
+
+
+class Step(NamedTuple):
+    gpu: int
+    tb: int
+    s: int
+    type: str
+    srcbuf: str
+    srcoff: int
+    dstbuf: str
+    dstoff: int
+    cnt: int
+    depid: int = -1
+    deps: int = -1
+    hasdep: int = 0
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"gpu {self.gpu} tb {self.tb} step {self.s} (line {self.line})"
+
+
+class Block(NamedTuple):
+    """A thread block. Its steps run in order, and it has one peer each way, or -1."""
+
+    gpu: int
+    id: int
+    send: int
+    recv: int
+    chan: int
+    steps: list[Step]
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"gpu {self.gpu} tb {self.id} (line {self.line})"
+
+
+class Gpu(NamedTuple):
+    s_chunks: int
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """One GPU's input, output and scratch as one row of chunks, in which aliases coincide."""
+
+    collective: type[Spec]
+    ngpus: int
+    chunks: int
+    """In the larger of input and output: the file's `nchunksperloop`."""
+    inplace: bool
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.collective in (AllReduce, Broadcast) else self.ngpus
+
+    def size(self, buffer: str) -> int:
+        """The chunks in "i" or "o"."""
+        return self.chunks // self.ngpus if self._is_shard(buffer) else self.chunks
+
+    def start(self, gpu: int, buffer: str) -> int:
+        if buffer == "s":
+            return 2 * self.chunks
+        if not self.inplace:
+            return self.chunks if buffer == "o" else 0
+        return gpu * self.size(buffer) if self._is_shard(buffer) else 0
+
+    def span(self, gpu: int, buffer: str) -> range:
+        """The addresses of "i" or "o"."""
+        start = self.start(gpu, buffer)
+        return range(start, start + self.size(buffer))
+
+    def operands(self, step: Step) -> tuple[range, range]:
+        """The addresses of the source and the destination, empty if the step has no use for it."""
+        src = self.start(step.gpu, step.srcbuf) + step.srcoff
+        dst = self.start(step.gpu, step.dstbuf) + step.dstoff
+        return (
+            range(src, src + step.cnt * (step.type in READS)),
+            range(dst, dst + step.cnt * (step.type in WRITES)),
+        )
+
+    def _is_shard(self, buffer: str) -> bool:
+        return self.collective is (AllGather if buffer == "i" else ReduceScatter)
+
+
+@dataclass(frozen=True)
+class Algo:
+    """`root` is an attribute of our own, which the runtimes ignore."""
+
+    name: str
+    proto: str
+    buffers: Buffers
+    outofplace: bool
+    root: int | None
+    gpus: list[Gpu]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for gpu in self.gpus for block in gpu.blocks]
+
+
+def to_xml(algo: Algo, max_bytes: int, comment: str) -> str:
+    buffers = algo.buffers
+    attributes = {
+        "name": algo.name,
+        "proto": algo.proto,
+        "nchannels": 1 + max((block.chan for block in algo.blocks), default=0),
+        "nchunksperloop": buffers.chunks,
+        "ngpus": buffers.ngpus,
+        "coll": next(name for name, cls in COLLECTIVES.items() if cls is buffers.collective),
+        "inplace": int(buffers.inplace),
+        "outofplace": int(algo.outofplace),
+        "minBytes": 0,
+        "maxBytes": max_bytes,
+        "root": algo.root,
+    }
+    pairs = " ".join(f'{key}="{value}"' for key, value in attributes.items() if value is not None)
+    return "\n".join([f"<algo {pairs}>", f"  <!-- {comment} -->", *_gpus(algo), "</algo>\n"])
+
+
+def _gpus(algo: Algo) -> Iterator[str]:
+    sizes = f'i_chunks="{algo.buffers.size("i")}" o_chunks="{algo.buffers.size("o")}"'
+    for number, gpu in enumerate(algo.gpus):
+        yield f'  <gpu id="{number}" {sizes} s_chunks="{gpu.s_chunks}">'
+        for tb in gpu.blocks:
+            yield f'    <tb id="{tb.id}" send="{tb.send}" recv="{tb.recv}" chan="{tb.chan}">'
+            for step in tb.steps:
+                yield (
+                    f'      <step s="{step.s}" type="{step.type}" '
+                    f'srcbuf="{step.srcbuf}" srcoff="{step.srcoff}" '
+                    f'dstbuf="{step.dstbuf}" dstoff="{step.dstoff}" cnt="{step.cnt}" '
+                    f'depid="{step.depid}" deps="{step.deps}" hasdep="{step.hasdep}"/>'
+                )
+            yield "    </tb>"
+        yield "  </gpu>"
