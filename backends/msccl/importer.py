@@ -15,13 +15,13 @@ from schedc.backends.msccl.ordering import Order, order_of
 from schedc.backends.msccl.parser import parse
 from schedc.backends.msccl.races import check_races
 from schedc.ir import limits
-from schedc.ir.errors import SchedcError, SchedcWarning
+from schedc.ir.errors import SchedcError, SchedcWarning, instance
 from schedc.ir.explicit import from_program, width
 from schedc.ir.links import DEFAULT_BANDWIDTH, DEFAULT_LATENCY
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, WRITE, Program
 from schedc.ir.specs import Broadcast, Spec, require_spec
-from schedc.ir.topology import Topology, require_topology
+from schedc.ir.topology import Topology
 
 _FULLY_CONNECTED = 1024
 """The most GPUs for which the default topology lists every pair: a million links."""
@@ -33,7 +33,7 @@ def read(text: str, spec: Spec | None = None, topology: Topology | None = None) 
     By default a chunk is one float32 and the topology is fully connected.
     """
     if topology is not None:
-        require_topology(topology)
+        instance("topology", topology, Topology, "schedc.Topology.torus((8,))")
     algo = parse(text, None if spec is None else type(require_spec(spec)))
     spec, topology = spec or _default_spec(algo), topology or _default_topology(algo)
     groups = _fitting_groups(algo, spec, topology)
