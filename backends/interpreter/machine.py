@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -65,26 +64,21 @@ class Machine:
         return self.state.residual[op.index] if self.module.listed else self.state.residual
 
     def local(self, op: ops.Op, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
-        chips = self.chips
         match op:
             case ops.Cast():
                 drops_imaginary = self.module.types[op.name].dtype not in (*dtypes.COMPLEX, "bool")
                 return x.real if drops_imaginary and x.dtype.kind == "c" else x
             case ops.Scale():
-                # One division in float32 or wider: a float16 product alone could overflow.
-                wide = "float64" if x.dtype in ("float64", "complex128") else "float32"
-                divisor = self.topology.group_sizes(op.axes)[:, None] * op.over / op.times
-                return np.divide(x, divisor.astype(wide), np.empty_like(x), casting="unsafe")
+                return reference.divide(x, self.topology.group_sizes(op.axes) * op.over / op.times)
             case ops.Pad():
                 filling = self.padding(op.rows * op.length - x.shape[1], x.dtype)
-                return _joined([x, filling], op.rows)
+                return reference.join([x, filling], op.rows)
             case ops.Slice():
-                return _rows(x, op.rows)[:, :, op.start : op.stop].reshape(chips, -1)
+                return reference.cut(x, op.start, op.stop, op.rows)
             case ops.Concat():
-                return _joined([x, *others], op.rows)
+                return reference.join([x, *others], op.rows)
             case ops.Transpose():
-                blocks = x.reshape(chips, *op.shape, x.shape[1] // math.prod(op.shape))
-                return blocks.transpose(0, *(1 + a for a in op.order), -1).reshape(chips, -1)
+                return reference.transpose(x, op.shape, op.order)
             case ops.Fold():
                 return reference.fold(x, op.rows, COMBINERS[op.op])
             case ops.Add():
@@ -102,8 +96,7 @@ class Machine:
                 coder = self.coder(op.codec, op.length)
                 return coder.decompress(x, fold.rows, COMBINERS[fold.op], op.dtype)
             case ops.Apply():
-                extra = {"momentum": (op.decay,), "mask": ()}.get(op.function, (op.rank,))
-                return getattr(kernels, op.function)(np, x, *others, *extra)
+                return getattr(kernels, op.function)(np, x, *others, **settings(op))
             case ops.Expand():
                 result = kernels.expand(np, others[0], others[1], op.rank)
                 members = self.topology.group_sizes(op.axes)[:, None].astype(x.dtype)
@@ -201,6 +194,11 @@ class Machine:
         return Coder(codec, length, self.number, seed, step)
 
 
+def settings(op: ops.Apply) -> dict[str, float]:
+    """What the op's kernel takes besides its operands."""
+    return {"momentum": {"decay": op.decay}, "mask": {}}.get(op.function, {"rank": op.rank})
+
+
 def _lossy_hop(coder: Coder, stride: int, starts: np.ndarray, banked: np.ndarray | None) -> Hop:
     def hop(messages: np.ndarray, reads: np.ndarray, number: int, banks: bool) -> np.ndarray:
         rows = reads // stride
@@ -212,11 +210,3 @@ def _lossy_hop(coder: Coder, stride: int, starts: np.ndarray, banked: np.ndarray
         return arrived
 
     return hop
-
-
-def _rows(x: np.ndarray, rows: int) -> np.ndarray:
-    return x.reshape(len(x), rows, x.shape[1] // rows)
-
-
-def _joined(parts: list[np.ndarray], rows: int) -> np.ndarray:
-    return np.concatenate([_rows(part, rows) for part in parts], axis=2).reshape(len(parts[0]), -1)

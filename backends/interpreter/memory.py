@@ -46,8 +46,7 @@ class Layout:
     def __init__(self, module: Module, *, fused: bool = True) -> None:
         self.module, self.placement = module, place(module)
         body = module.body
-        folds = (op for op in body.ops if isinstance(op, ops.Fold))
-        self.folds = {op.args[0]: op for op in folds if fused and _can_fuse(module, op)}
+        self.folds = fusable_folds(module) if fused else {}
         self.early = {
             op.name
             for op in body.ops
@@ -89,6 +88,12 @@ class Layout:
 def layouts(module: Module) -> list[Layout]:
     """One for each stage. They are remembered, since a training loop steps one module often."""
     return [Layout(stage) for stage in module.stages()]
+
+
+def fusable_folds(module: Module) -> dict[str, ops.Fold]:
+    """For each `decompress` whose payloads can be combined one by one, the op that does so."""
+    folds = (op for op in module.body.ops if isinstance(op, ops.Fold))
+    return {op.args[0]: op for op in folds if _can_fuse(module, op)}
 
 
 def _can_fuse(module: Module, op: ops.Fold) -> bool:

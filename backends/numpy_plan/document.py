@@ -1,0 +1,117 @@
+"""The whole file: a header, the definitions, and the functions that users call."""
+
+from __future__ import annotations
+
+from schedc.backends import kernels
+from schedc.backends.numpy_plan import runtime
+from schedc.backends.numpy_plan.definitions import Definitions
+from schedc.backends.numpy_plan.statements import INDENT, Statements
+from schedc.backends.numpy_plan.text import comment, dtype_text, listing
+from schedc.ir import dtypes
+from schedc.ir.module import Module
+
+_DOCSTRING = '''"""A collective, carried out in numpy on all chips at once. Written by schedc.
+
+Call `run(inputs)`. Every array has one leading row for each live chip.
+"""'''
+
+_STATE = '''class State(tuple):
+    """What one step leaves for the next. A schedule's own state will do as well."""
+
+    residual = property(lambda self: self[0])
+    step = property(lambda self: self[1])
+    seed = property(lambda self: self[2])
+    memory = property(lambda self: self[3])
+
+
+def init_state(seed=0):
+{memory}
+    residuals = [np.zeros(shape, dtype) for shape, dtype in SHAPES]
+    steps, seeds = np.zeros(len(CHIPS), "int32"), np.full(len(CHIPS), seed, "uint32")
+    return State(({residuals}, steps, seeds, memory))
+
+
+def step(inputs, state):
+    """The outputs, and the state for the next step."""
+    residual, steps, seeds, memory = state
+    steps, seeds = np.asarray(steps, "int32"), np.asarray(seeds, "uint32")
+    kept = {{name: np.asarray(value) for name, value in memory.items()}}
+    for index, (given, kind) in enumerate(zip({given}, SHAPES, strict=True)):
+        kept[f"residual{{index}}"] = {flat}(given, *kind)
+{dispatch}
+    residuals = [kept.pop(f"residual{{i}}").reshape(shape) for i, (shape, _) in enumerate(SHAPES)]
+    return outputs, State(({residuals}, steps + 1, seeds, kept))
+
+
+def run(inputs):
+    """One step from a fresh state."""
+    return step(inputs, init_state())[0]'''
+
+
+def emit(module: Module) -> str:
+    """Source that defines `run(inputs)`, and with state `init_state(seed)` and `step`."""
+    definitions = Definitions(module)
+    if module.stateful:
+        names = [*(f"warm_up_{until}" for until, _ in module.warmup), "main_step"]
+        functions = [
+            _function(f"{name}(inputs, kept, key)", stage, definitions)
+            for name, stage in zip(names, module.stages(), strict=True)
+        ]
+        functions += _stepping(module, names, definitions)
+    else:
+        functions = [_function("run(inputs)", module, definitions)]
+    narrow = any(dtype_text("bfloat16") in function for function in functions)
+    imports = "import ml_dtypes\n" * narrow + "import numpy as np"
+    header = "\n\n".join([_DOCSTRING, _summary(module), imports])
+    top = definitions.text()
+    gap = "\n\n\n" if top.startswith(("def ", "class ")) else "\n\n"
+    return header + gap + "\n\n\n".join([top, *functions]) + "\n"
+
+
+def _summary(module: Module) -> str:
+    lines = [*map(str, module.specs), f"on the {module.topology}, by {module.algorithm}"]
+    if compression := module.compression:
+        feedback = " and error feedback" * compression.error_feedback
+        along = "" if compression.axes is None else f" along {', '.join(compression.axes)}"
+        lines.append(f"with {compression.codec}{along}{feedback}")
+    return "\n".join(map(comment, lines))
+
+
+def _function(signature: str, stage: Module, definitions: Definitions) -> str:
+    lines = ['@np.errstate(all="ignore")', f"def {signature}:"]
+    if stage.listed:
+        count = len(stage.specs)
+        lines += [
+            f"{INDENT}if len(inputs) != {count}:",
+            f'{INDENT * 2}raise ValueError(f"expected {count} arrays, not {{len(inputs)}}")\n',
+        ]
+    return "\n".join([*lines, *Statements(stage, definitions).lines()])
+
+
+def _stepping(module: Module, names: list[str], definitions: Definitions) -> list[str]:
+    chips = len(module.topology.chips)
+    shapes = [f'({(chips, *spec.shape)}, "{dtypes.widened(spec.dtype)}")' for spec in module.specs]
+    memory = [f"{INDENT}memory = {{}}"]
+    for index in range(len(module.specs)):
+        if kept := module.state_type("momentum", index):
+            zeros = f'np.zeros(({chips}, {kept.size}), "{kept.dtype}")'
+            memory.append(f'{INDENT}memory["momentum{index}"] = {zeros}')
+        if kept := module.state_type("basis", index):
+            basis = f"{definitions.function(kernels.initial_basis)}(np, seed, {index}, {kept.size})"
+            memory.append(f'{INDENT}shared = {basis}.astype("{kept.dtype}")')
+            memory.append(f'{INDENT}memory["basis{index}"] = np.tile(shared, ({chips}, 1))')
+    calls = [f"outputs = {name}(inputs, kept, (seeds, steps))" for name in names]
+    tests = [
+        f"{'el' * (i > 0)}if steps[0] < {until}:" for i, (until, _) in enumerate(module.warmup)
+    ]
+    if tests:
+        branches = zip([*tests, "else:"], calls, strict=True)
+        calls = [line for test, call in branches for line in (test, INDENT + call)]
+    state = _STATE.format(
+        memory="\n".join(memory),
+        residuals="residuals" if module.listed else "residuals[0]",
+        given="residual" if module.listed else "[residual]",
+        flat=definitions.function(runtime.flat),
+        dispatch="\n".join(INDENT + line for line in calls),
+    )
+    return ["# The residual of each input.\n" + listing("SHAPES = [", shapes, "]"), state]
