@@ -47,19 +47,20 @@ def literal(value: Any) -> str | None:
 
 
 class FunctionText:
-    """A function's source without its decorators and annotations. Comments and layout stay."""
+    """A definition's source without its annotations. Comments and layout stay."""
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._read(_source(function))
+    def __init__(self, source: str) -> None:
+        self._read(source)
         self._read(self._edited(list(self._annotations())))
 
-    def outside_names(self) -> dict[str, Any]:
+    def outside_names(self, function: Any) -> dict[str, Any]:
         """The names that the function takes from around it, builtins aside, with their values."""
-        function, names = self.function, {}
+        names = {}
         scope = dict(function.__globals__)
         scope.update(inspect.getclosurevars(function).nonlocals)
-        tables = [symtable.symtable(self.text, "kernel", "exec")]
+        # Python 3.11 takes any scope named `top` for the module's.
+        plain = self.renamed("kernel", {})
+        tables = [symtable.symtable(plain, "kernel", "exec")]
         for table in tables:
             tables += table.get_children()
             used = [
@@ -136,8 +137,8 @@ class FunctionText:
         return text.decode()
 
 
-def _source(function: Any) -> str:
-    """The `def` statement alone, starting in column 0."""
+def source_of(function: Any) -> str:
+    """The `def` statement without decorators, starting in column 0."""
     name = getattr(function, "__qualname__", repr(function))
     if hasattr(function, "__wrapped__"):
         raise SchedcError(f"{name} has a decorator, which cannot be copied; use a plain function")

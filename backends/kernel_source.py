@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
-from schedc.backends.function_text import FunctionText, literal
+from schedc.backends.function_text import FunctionText, literal, source_of
 from schedc.ir.codec import Codec
 from schedc.ir.errors import SchedcError
 
@@ -51,7 +51,7 @@ class KernelSource:
     def function(self, function: Callable[..., Any]) -> str:
         """Copy a plain function, and those that it calls."""
         if function not in self._names:
-            name = self._names[function] = self._fresh(function.__name__)
+            name = self._names[function] = self.fresh(function.__name__)
             self._functions.append(self._copy(function, name, ()))
         return self._names[function]
 
@@ -63,7 +63,7 @@ class KernelSource:
                 values = self._copy_class(codec)
             except SchedcError as error:
                 raise SchedcError(f"cannot emit the codec {codec}: {error}") from error
-            name = self._names[key] = self._fresh(codec.name.upper())
+            name = self._names[key] = self.fresh(codec.name.upper())
             call = f"{name} = {self._class(type(codec))}("
             arguments = [f"{field}={value}" for field, value in values.items()]
             line = f"{call}{', '.join(arguments)})"
@@ -119,10 +119,10 @@ class KernelSource:
         return self._attributes[function]
 
     def _copy(self, function: Any, name: str, lineage: tuple[type, ...]) -> str:
-        text = FunctionText(function)
+        text = FunctionText(source_of(function))
         reads = self._attributes[function] = text.attributes()
         renamed = {}
-        for outside, value in text.outside_names().items():
+        for outside, value in text.outside_names(function).items():
             if inspect.isfunction(value):
                 renamed[outside] = self.function(value)
                 reads += self._attributes[value]
@@ -131,7 +131,7 @@ class KernelSource:
                 reads += [f"super.{read}" for read in text.attributes(outside)]
             elif (constant := literal(value)) is not None:
                 if (outside, constant) not in self._names:
-                    fresh = self._names[outside, constant] = self._fresh(outside)
+                    fresh = self._names[outside, constant] = self.fresh(outside)
                     self._constants.append(f"{fresh} = {constant}")
                 renamed[outside] = self._names[outside, constant]
             else:
@@ -142,7 +142,7 @@ class KernelSource:
 
     def _class(self, cls: type) -> str:
         if cls not in self._names:
-            self._names[cls], self._members[cls] = self._fresh(cls.__name__), {}
+            self._names[cls], self._members[cls] = self.fresh(cls.__name__), {}
         return self._names[cls]
 
     def _class_text(self, cls: type) -> str:
@@ -153,7 +153,8 @@ class KernelSource:
         body = textwrap.indent("\n\n".join(members) or "pass", "    ")
         return f"class {self._names[cls]}{bases}:\n{body}"
 
-    def _fresh(self, wish: str) -> str:
+    def fresh(self, wish: str) -> str:
+        """A top-level name like `wish` that nothing else in the module has."""
         stem = wish if wish.isidentifier() else "kernel_" + re.sub(r"\W", "", wish, flags=re.ASCII)
         name, count = stem, 1
         while name in self._taken:

@@ -1,0 +1,67 @@
+"""Generated lines, laid out as a formatter would, and users' words made safe to stand in them."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+WIDTH = 100
+INDENT = "    "
+
+_TOKENS = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[()\[\]{},]""")
+
+
+def harmless(words: object) -> str:
+    """Text that can end neither a comment nor a docstring."""
+    return "".join(c if " " <= c <= "~" and c not in '"\\' else "?" for c in str(words))
+
+
+def comment(words: str) -> list[str]:
+    return [f"# {line}" for line in textwrap.wrap(harmless(words), WIDTH - len(INDENT) - 2)]
+
+
+def identifier(words: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", words).strip("_")[:40]
+
+
+def call(function: str, *arguments: object, **keywords: object) -> str:
+    """A call, less the keywords whose values are empty."""
+    named = [f"{key}={value}" for key, value in keywords.items() if value]
+    return f"{function}({', '.join([*map(str, arguments), *named])})"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line and INDENT + line for line in lines]
+
+
+def block(lines: Iterable[str]) -> str:
+    """The lines as text, with the long ones broken at their last brackets."""
+    return "\n".join(part for line in lines for part in _fitted(line))
+
+
+def _fitted(line: str) -> list[str]:
+    if len(line) <= WIDTH or line.lstrip().startswith(("#", '"""')):
+        return [line]
+    depth, opening, closing = 0, None, 0
+    commas: list[int] = []
+    for token in _TOKENS.finditer(line):
+        if token[0] in "([{":
+            depth += 1
+            if depth == 1:
+                opening, commas = token.end(), []
+        elif token[0] in ")]}":
+            depth, closing = depth - 1, token.start()
+        elif token[0] == "," and depth == 1:
+            commas.append(token.end())
+    if opening is None or opening == closing:
+        return [line]
+    margin = line[: len(line) - len(line.lstrip())]
+    is_call = line[opening - 1] == "(" and line[opening - 2] not in " ([="
+    inside = [margin + INDENT + line[opening:closing]]
+    if commas and (len(inside[0]) > WIDTH or not is_call):
+        items = zip([opening, *commas], [*commas, closing], strict=True)
+        stripped = [line[start:stop].strip().removesuffix(",") for start, stop in items]
+        inside = [f"{margin}{INDENT}{item}," for item in stripped if item]
+    body = [part for item in inside for part in _fitted(item)]
+    return [line[:opening], *body, margin + line[closing:]]

@@ -1,0 +1,43 @@
+"""The text of the runtime, and the parts of it that a piece of code needs."""
+
+from __future__ import annotations
+
+import ast
+import re
+from functools import cache
+from importlib import resources
+
+from schedc.backends.function_text import FunctionText
+
+FILES = ("mesh", "interface", "groups", "shards", "arithmetic", "native", "tables", "exchange")
+
+
+@cache
+def definitions() -> dict[str, str]:
+    """Each function and class of the runtime. It is read, not imported, to leave jax unloaded."""
+    folder, found = resources.files(__package__) / "runtime", {}
+    for name in FILES:
+        source = (folder / f"{name}.py").read_text("utf-8")
+        lines = re.sub(r" +# type: ignore.*", "", source).split("\n")
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+                found[node.name] = FunctionText(text).text
+    return found
+
+
+def needed_by(code: str) -> list[str]:
+    """The definitions that `code` reaches, in the runtime's own order."""
+    wanted = sorted(names_in(code) & definitions().keys())
+    for name in wanted:  # The list grows as definitions are read.
+        wanted += [other for other in _uses(name) if other not in wanted]
+    return [text for name, text in definitions().items() if name in wanted]
+
+
+def names_in(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+
+
+@cache
+def _uses(name: str) -> list[str]:
+    return sorted(names_in(definitions()[name]) & definitions().keys())
