@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from schedc.ir.errors import unknown
@@ -41,11 +40,15 @@ def canonical(dtype: Any) -> str:
 
 
 def to_numpy(name: str) -> np.dtype:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # Slow to import, and seldom needed.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def itemsize(name: str) -> int:
-    return to_numpy(name).itemsize
+    return 2 if name == "bfloat16" else np.dtype(name).itemsize
 
 
 def widened(name: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 import numbers
 import operator
 from collections.abc import Iterable
@@ -83,7 +82,8 @@ def whole_number(what: str, value: Any, least: int = 0) -> int:
 def real_number(what: str, value: Any, *, zero: bool = False) -> float:
     """`value` as a finite float above zero, or from zero up."""
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_real and 0 <= value < 1e300 and math.isfinite(value) and (zero or value > 0)):
+    number = value.item() if is_real and hasattr(value, "item") else value
+    if not (is_real and 0 <= number < 1e300 and (zero or number > 0)):
         rule = "zero or more" if zero else "above zero"
         raise SchedcError(f"{what} must be a finite number, {rule}, not {value!r}")
     return float(value)

@@ -22,13 +22,16 @@ def as_path(path: object) -> Path:
 
 
 def read_text(path: PathLike) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark. Other bytes are read as Latin-1."""
     try:
         with as_path(path).open("rb") as file:
             limits.enforce(f"bytes in {path}", os.fstat(file.fileno()).st_size, limits.FILE_BYTES)
-            data = file.read()
+            return decode(file.read())
     except OSError as error:
         raise SchedcError(f"cannot read {path}: {error.strerror}") from error
+
+
+def decode(data: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark. Other bytes are read as Latin-1."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     try:

@@ -104,6 +104,13 @@ class Topology:
         edges = edges_of_graph(graph)
         return replace(Topology.torus((len(graph),), wrap=False), edges=edges)
 
+    @staticmethod
+    def from_devices(devices: Any, **overrides: Any) -> Topology:
+        """The slices that these JAX TPU devices form. Keywords are those of `tpu`."""
+        from schedc.ir.devices import topology_of
+
+        return topology_of(devices, **overrides)
+
     def twisted(self, twist: Twist) -> Topology:
         """This torus, where wrapping round axis `a` also moves by `twist[a]`."""
         Shifts(self.dims, twist)
@@ -246,6 +253,8 @@ class Topology:
         elif self.tpu_name:
             slices = self.dims[0] if len(self.dims) > len(presets.shape_of(self.tpu_name)) else 1
             words = [f"{slices} slices of {self.tpu_name}" if slices > 1 else self.tpu_name]
+        elif len(self.dims) == 1:
+            words = [f"{'ring' if self.wrap[0] else 'line'} of {self.size}"]
         else:
             words = [f"{shape} {'torus' if any(self.wrap) else 'grid'}"]
         for count, what in (len(self.failed_chips), "chip"), (len(self.failed_links), "link"):

@@ -91,7 +91,7 @@ class _Splitter:
         parts = builder.split(padded, list(used.values()), rows_in)
         results = []
         for number, part in zip(used, parts, strict=True):
-            self.phases = count(first_phase + colours[number].delay)
+            self.phases = (first_phase + phase for phase in colours[number].phases or count())
             steps = sorted(colours[number].steps, key=self.is_lossy)
             results.append(self.method()(part, steps))
         return builder.slice(builder.concat(results, rows_out), 0, row, rows_out)

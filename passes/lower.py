@@ -7,41 +7,42 @@ from dataclasses import replace
 from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite_stages
 from schedc.ir.errors import unknown
-from schedc.ir.module import Module
+from schedc.ir.module import Module, Type
 from schedc.ir.program import BANK, DST, ENCODE, FLAGS, SRC, STOP, Program
 from schedc.passes.algorithms import TABLES
-from schedc.passes.algorithms.plan import DoesNotApplyError
+from schedc.passes.decompose import request_for
 
 _SHORT = {"reduce_scatter": "scatter", "all_gather": "gather", "all_reduce": "reduce"}
 
 
 def lower(module: Module) -> Module:
     programs = {program.name: program for program in module.programs}
-    written: dict[ops.Collective, str] = {}
+    written: dict[tuple[ops.Collective, Type], str] = {}
 
     def rule(builder: Builder, op: ops.Op) -> str | None:
         if not isinstance(op, ops.Collective) or op.using in (None, ops.NATIVE):
             return None
-        kind = replace(op, args=(), name="", phase=None)
+        kind = replace(op, args=(), name="", phase=None), builder.types[op.args[0]]
         if kind not in written:
-            written[kind] = _registered(_program(module, op), programs)
+            written[kind] = _registered(_program(module, *kind), programs)
         return builder.add(replace(op, using=None, pieces=1, program=written[kind]))
 
     lowered = rewrite_stages(module, rule)
     return replace(lowered, programs=tuple(programs.values()))
 
 
-def _program(module: Module, op: ops.Collective) -> Program:
+def _program(module: Module, op: ops.Collective, operand: Type) -> Program:
     if op.using not in TABLES:
         raise unknown("table", op.using, TABLES)
-    program = TABLES[op.using](module.topology, op)
+    program = TABLES[op.using](request_for(module, op, operand))
     name = f"{program.name}{program.members}_{_SHORT.get(op.opcode, op.opcode)}"
     table = program.table.copy()
     if isinstance(op, ops.Reducing) and op.codec:
         banks = module.compression is not None and module.compression.error_feedback
         hops = table[:, SRC] != table[:, DST]
-        if banks and (table[hops, STOP] > program.slots).any():
-            raise DoesNotApplyError("a chip that only relays has no residual to keep its error in")
+        if banks:
+            # A chip that only relays has no residual to keep an error in, so it makes none.
+            hops &= table[:, STOP] <= program.slots
         table[hops, FLAGS] |= ENCODE | BANK * banks
         name += "_lossy"
     return replace(program, name=name, table=table)

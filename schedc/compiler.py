@@ -1,0 +1,158 @@
+"""From a spec and a topology to a proved schedule."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from schedc.ir import files, specs
+from schedc.ir.builder import from_specs
+from schedc.ir.check import check, check_compression
+from schedc.ir.codec import Compressor, resolve
+from schedc.ir.errors import SchedcError, SchedcWarning, instance, unknown
+from schedc.ir.module import Compression, Module
+from schedc.ir.printer import to_text
+from schedc.ir.specs import Spec
+from schedc.ir.topology import Topology
+from schedc.passes import search
+from schedc.passes.algorithms import ALGORITHMS
+from schedc.passes.algorithms.plan import DoesNotApplyError
+from schedc.progress import status_line
+from schedc.schedule import Schedule
+
+
+def algorithms() -> list[str]:
+    """The names that `compile` takes as `algorithm`."""
+    return [*ALGORITHMS, "auto"]
+
+
+def compile(
+    spec: Spec | Sequence[Spec],
+    topology: Topology,
+    *,
+    algorithm: str = "auto",
+    compression: Compressor | str | None = None,
+    error_feedback: bool | None = None,
+    compress_axes: Sequence[str] | str | None = None,
+    dump: files.PathLike | None = None,
+    timeout: float | None = None,
+) -> Schedule:
+    """Lower a collective to rounds on a topology, and prove the result. Raises unless proved.
+
+    Args:
+        spec: A collective, or a list of them, which are combined into buckets.
+        algorithm: One of `algorithms()`; "auto" is the cheapest in the cost model.
+        compression: A codec from `schedc.codecs`, or its name, such as "int8(block=128)".
+        error_feedback: Whether to carry compression errors into the next step. By default, on
+            for sign, top-k and PowerSGD.
+        compress_axes: The axes to compress along; by default, all.
+        dump: A folder that receives the IR after each pass.
+        timeout: Seconds for the proof.
+    """
+    wanted = make_compression(compression, error_feedback, compress_axes)
+    request = make_request(spec, topology, wanted)
+    if algorithm not in algorithms():
+        raise unknown("algorithm", algorithm, algorithms())
+    with status_line() as show:
+        choice = _lowered(request, algorithm, lambda name: show(f"trying {name}"))
+        if dump is not None:
+            _dump(choice, dump)
+        show("proving")
+        schedule = Schedule(choice.module, choice)
+        schedule._require_proof("compile", timeout)
+        if wanted:
+            show("comparing with no compression")
+            _warn_if_larger(choice, algorithm)
+    return schedule
+
+
+def make_request(
+    spec: Spec | Sequence[Spec], topology: Topology, compression: Compression | None = None
+) -> Module:
+    """The checked module that the passes start from."""
+    listed = isinstance(spec, list | tuple)
+    given = list(spec) if isinstance(spec, list | tuple) else [spec]
+    instance("topology", topology, Topology, "Topology.torus((4, 4)) or Topology.tpu('v5p-128')")
+    if not given:
+        raise SchedcError("the list of specs is empty; give at least one")
+    checked = [specs.require_spec(item) for item in given]
+    for item in checked:
+        topology.require_connected(item.axes_in(topology))
+        if compression:
+            check_compression(compression, item, topology)
+    if compression and compression.axes is not None:
+        reached = {axis for item in checked for axis in item.axes_in(topology)}
+        if reached.isdisjoint(compression.axes):
+            raise SchedcError(
+                f"compress_axes={compression.axes} names no axis that the collective runs along "
+                f"({', '.join(sorted(reached))}); name one, or drop compression"
+            )
+    request = from_specs(checked, topology, "auto", compression, listed)
+    check(request)
+    return request
+
+
+def make_compression(
+    codec: Compressor | str | None, error_feedback: bool | None, axes: Sequence[str] | str | None
+) -> Compression | None:
+    if error_feedback not in (None, True, False):
+        raise SchedcError(f"error_feedback must be True, False or None, not {error_feedback!r}")
+    if codec is None:
+        if error_feedback or axes is not None:
+            given = "error_feedback" if error_feedback else "compress_axes"
+            raise SchedcError(f"{given} needs compression, such as compression='int8'")
+        return None
+    resolved = resolve(codec)
+    feedback = resolved.error_feedback if error_feedback is None else bool(error_feedback)
+    return Compression(resolved, feedback, specs.axis_tuple(axes))
+
+
+def _lowered(
+    request: Module, algorithm: str, progress: Callable[[str], None] = lambda name: None
+) -> search.Choice:
+    if algorithm == "auto":
+        return search.choose(request, progress)
+    progress(algorithm)
+    try:
+        return search.lower_with(request, algorithm)
+    except DoesNotApplyError as error:
+        others = ", ".join(search.applicable(request)) or "none"
+        raise SchedcError(
+            f"{algorithm} does not apply on the {request.topology}: {error}; "
+            f"algorithms that do: {others}"
+        ) from None
+
+
+def _dump(choice: search.Choice, folder: files.PathLike) -> None:
+    path = files.as_path(folder)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SchedcError(f"cannot make the folder {path}: {error.strerror}") from error
+    for number, (name, module) in enumerate(choice.stages):
+        files.write(path / f"{number:02}-{name}.sched", to_text(module))
+
+
+def _warn_if_larger(choice: search.Choice, algorithm: str) -> None:
+    module, sent = choice.module, choice.cost.bytes_per_chip
+    topology, least = module.topology, 0.0
+    for spec in module.specs:
+        n = topology.groups(spec.axes_in(topology)).shape[1]
+        payloads = {
+            "all_reduce": 2 * (n - 1) / n,
+            "reduce_scatter": (n - 1) / n,
+            "all_gather": n - 1,
+        }
+        least += payloads[spec.kind] * spec.nbytes
+    if sent <= least:
+        return
+    request = from_specs(module.specs, topology, algorithm, listed=module.listed)
+    dense = _lowered(request, algorithm).cost.bytes_per_chip
+    if module.compression and sent > dense > 0:
+        warnings.warn(
+            f"{module.compression.codec} sends {sent / dense:.3g} times the bytes of no "
+            f"compression on {len(topology.chips)} chips ({sent:,} against {dense:,} per chip); "
+            "choose a sparser codec, recompress=true or larger tensors, or drop compression",
+            SchedcWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,42 @@
+"""A line on the terminal that says what a slow job is doing."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+PATIENCE = 1.5
+"""Seconds before anything is shown."""
+
+_CLEAR = "\r\x1b[K"
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Gives a function that sets the text. Writes nothing unless stderr is a terminal."""
+    stream, texts = sys.stderr, ["starting"]
+    if stream is None or not stream.isatty():
+        yield lambda text: None
+        return
+    began, finished = time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        if finished.wait(PATIENCE):
+            return
+        while not finished.is_set():
+            stream.write(f"{_CLEAR}schedc: {texts[-1]} ({time.monotonic() - began:.0f} s)")
+            stream.flush()
+            finished.wait(0.25)
+        stream.write(_CLEAR)
+        stream.flush()
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield texts.append
+    finally:
+        finished.set()
+        ticker.join()

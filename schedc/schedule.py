@@ -1,0 +1,188 @@
+"""Schedules, and all that can be done with one."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import linecache
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from schedc import verifier
+from schedc.backends import interpreter
+from schedc.backends.state import State, init_state
+from schedc.ir import explicit, files
+from schedc.ir.errors import NotProvedError, SchedcError, instance, unknown
+from schedc.ir.module import Module
+from schedc.ir.printer import to_text
+from schedc.ir.specs import Spec, require_spec
+from schedc.ir.topology import Topology
+from schedc.passes import pipeline
+from schedc.passes.cost import Cost
+from schedc.passes.search import Choice
+from schedc.verifier import Verdict
+
+if TYPE_CHECKING:
+    from schedc.reports.subject import Subject
+
+TARGETS = {"jax": "jax_emitter", "numpy": "numpy_plan", "msccl": "msccl"}
+"""The module in `backends` whose `emit` writes each."""
+
+
+class Schedule:
+    """A collective, lowered to rounds on a topology. `print` shows its IR.
+
+    Get one from `schedc.compile`, `schedc.load`, `schedc.parse` or `Schedule.from_rounds`.
+    """
+
+    def __init__(self, module: Module, choice: Choice | None = None) -> None:
+        self._module = instance("a schedule's IR", module, Module, "what schedc.compile makes")
+        self._choice = choice
+        self._verdict: Verdict | None = None
+
+    @staticmethod
+    def from_rounds(
+        spec: Spec, topology: Topology, rounds: Iterable[Iterable[explicit.Send]]
+    ) -> Schedule:
+        """A schedule, right or wrong, from explicit sends between flat buffers.
+
+        >>> from schedc import AllReduce, Send
+        >>> swap = [Send(0, 1, 0, 4, reduce=True), Send(1, 0, 0, 4, reduce=True)]
+        >>> verify(Schedule.from_rounds(AllReduce((4,)), Topology.torus((2,)), [swap])).status
+        'proved'
+        """
+        instance("topology", topology, Topology, "Topology.torus((4, 4))")
+        return Schedule(explicit.from_rounds(require_spec(spec), topology, rounds))
+
+    @property
+    def spec(self) -> Any:
+        """What was asked for: a spec, or a list of them."""
+        return list(self._module.specs) if self._module.listed else self._module.specs[0]
+
+    @property
+    def topology(self) -> Topology:
+        return self._module.topology
+
+    @property
+    def algorithm(self) -> str:
+        """The algorithm that was chosen."""
+        return self._module.algorithm
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self._choice.cost if self._choice else Cost(self._module)
+
+    def run(self, inputs: Any) -> Any:
+        """Interpret it in numpy, proved or not. Inputs and outputs have one row per chip."""
+        return interpreter.step(self._module, inputs)[0]
+
+    def init_state(self, seed: int = 0) -> State:
+        """Residuals, warm starts and random keys for the first `step`."""
+        return init_state(self._module, seed)
+
+    def step(self, inputs: Any, state: State) -> tuple[Any, State]:
+        """`run`, with state. Returns the outputs and the state for the next step."""
+        if state is None:
+            raise SchedcError("step needs a state; start from schedule.init_state()")
+        outputs, following = interpreter.step(self._module, inputs, state)
+        assert following is not None
+        return outputs, following
+
+    def rounds(self) -> list[list[explicit.Send]]:
+        """Every send of every round, between one flat buffer per chip."""
+        return explicit.to_rounds(self._module)
+
+    def emit(self, target: str = "jax", *, native: bool = False) -> str:
+        """Source text for "jax", "numpy" or "msccl". Refuses a schedule that is not proved.
+
+        With `native`, JAX code uses XLA's collectives for each step, in place of `ppermute`.
+        """
+        if not isinstance(target, str) or target not in TARGETS:
+            raise unknown("target", target, TARGETS)
+        if native and target != "jax":
+            raise SchedcError(f"native=True is for the jax target, not {target}")
+        self._require_proof("emit")
+        if native:
+            return self._native.emit("jax")
+        return importlib.import_module(f"schedc.backends.{TARGETS[target]}").emit(self._module)
+
+    def to_jax(self, mesh: Any = None, *, native: bool = False) -> Any:
+        """The emitted module's jitted function, on `mesh` or else on the first devices."""
+        emitted = self._jax_module(native=native)
+        return emitted["build"](emitted["make_mesh"]() if mesh is None else mesh)
+
+    def explain(self) -> str:
+        """Phases, cost, the distance from the bound and the runners-up, for a person."""
+        from schedc.reports import text
+
+        return text.explain(self._subject())
+
+    def save(self, path: files.PathLike) -> None:
+        """Write the IR as text; or JAX source to a `.py` path, and MSCCL XML to a `.xml` one."""
+        target = {".py": "jax", ".xml": "msccl"}.get(files.as_path(path).suffix.lower())
+        files.write(path, self.emit(target) if target else str(self))
+
+    def __str__(self) -> str:
+        return to_text(self._module)
+
+    def __repr__(self) -> str:
+        specs = self._module.specs
+        what = specs[0] if len(specs) == 1 else f"{len(specs)} collectives"
+        return f"<Schedule: {what} on {self.topology}, by {self.algorithm}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self._module == other._module
+
+    def __hash__(self) -> int:
+        return hash(self._module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the IR alone: a stored verdict is never trusted."""
+        return Schedule, (self._module,)
+
+    def _repr_html_(self) -> str:
+        from schedc.reports import page
+
+        return page.compact(self._subject())
+
+    def _subject(self) -> Subject:
+        from schedc.reports.subject import Subject
+
+        verdict = verify(self) if self._verdict is None else self._verdict
+        return Subject(self._module, self.cost, verdict, self._choice)
+
+    def _require_proof(self, action: str, timeout: float | None = None) -> Verdict:
+        verdict = verify(self, timeout=timeout) if self._verdict is None else self._verdict
+        if not verdict:
+            raise NotProvedError(
+                f"cannot {action} a schedule that is not proved\n{verdict}", verdict
+            )
+        return verdict
+
+    @cached_property
+    def _native(self) -> Schedule:
+        return Schedule(pipeline.run(self._module, ["native", "simplify"]))
+
+    def _jax_module(self, *, native: bool = False) -> dict[str, Any]:
+        """The namespace of the emitted text, which is thereby the very code that runs."""
+        source = self.emit("jax", native=native)
+        name = f"<schedc {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        # The text cannot import schedc, so it raises ValueError; here that is a SchedcError too.
+        namespace = {"__name__": __name__, "ValueError": _EmittedError}
+        exec(compile(source, name, "exec", dont_inherit=True), namespace)
+        return namespace
+
+
+class _EmittedError(SchedcError, ValueError):
+    """Bad input to emitted code."""
+
+
+def verify(schedule: Schedule, timeout: float | None = None) -> Verdict:
+    """Prove or refute a schedule afresh. After `timeout` seconds the verdict is "unknown"."""
+    instance("schedule", schedule, Schedule, "what schedc.compile or schedc.load returns")
+    verdict = verifier.verify(schedule._module, timeout)
+    if verdict.status != "unknown":
+        schedule._verdict = verdict
+    return verdict

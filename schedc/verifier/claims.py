@@ -1,0 +1,198 @@
+"""What must be true of a body, read from the specs and the compression that was asked for.
+
+Results are sums of atoms. An atom is one element, on one chip, of something with a label: an
+input, an old residual, the error of a lossy op, or the result of a local kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from schedc.ir import dtypes, ops, specs
+from schedc.ir.builder import collective_of
+from schedc.ir.codec import Codec, LowRank
+from schedc.ir.module import Module
+from schedc.verifier.precision import Arithmetic
+from schedc.verifier.verdict import Counterexample, RefutedError
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`value` is the collective `wanted` of the atoms labelled `source`, which has `size` elements.
+
+    With error feedback, `old` labels the residual, and `kept` is its new value, unless it stays.
+    """
+
+    title: str
+    index: int
+    value: str
+    wanted: ops.Collective
+    source: str
+    size: int
+    arithmetic: Arithmetic
+    mean: bool = False
+    old: str | None = None
+    kept: str | None = None
+
+    @property
+    def has_replicas(self) -> bool:
+        return not isinstance(self.wanted, ops.ReduceScatter | ops.AllToAll)
+
+    @property
+    def residual_arithmetic(self) -> Arithmetic:
+        return self.arithmetic._replace(result=self.arithmetic.partial)
+
+
+def label(op: ops.Op) -> str:
+    """The label of the atoms that an op gives, if the verifier does not look inside it."""
+    match op:
+        case ops.Input():
+            return f"input {op.index}"
+        case ops.State():
+            return f"{op.kind} {op.index}"
+        case ops.Error():
+            return error_label(op.args[0])
+    return f"%{op.name}"
+
+
+def labelled(module: Module, atoms: str | None) -> ops.Op | None:
+    """The op that a label names, if it names one."""
+    return module.body[atoms[1:]] if atoms and atoms.startswith("%") else None
+
+
+def error_label(value: str) -> str:
+    return f"error %{value}"
+
+
+def is_error(atoms: str) -> bool:
+    return atoms.startswith("error ")
+
+
+def same_format(encoder: ops.Op, decoder: ops.Decompress) -> bool:
+    """Whether `decoder` reads what `encoder` writes. How a codec is carried changes no byte."""
+    return (
+        isinstance(encoder, ops.Compress)
+        and encoder.length == decoder.length
+        and replace(encoder.codec, recompress=False) == replace(decoder.codec, recompress=False)
+    )
+
+
+def claims_of(module: Module) -> list[Claim]:
+    """Raises if a lossy op or a kernel is not one that the compression allows."""
+    live = _live_ops(module)
+    for op in live:
+        _check_codec(module, op)
+    claims = [_output_claim(module, index) for index in range(len(module.specs))]
+    for op in live:
+        if isinstance(op, ops.Expand):
+            claims += _factor_claims(module, op)
+    for kind, index, value in module.body.keeps:
+        if kind == "basis":
+            _check_warm_start(module, index, module.body[value], live)
+    return claims
+
+
+def is_lossy(module: Module, op: ops.Op) -> bool:
+    if isinstance(op, ops.Reducing) and op.codec:
+        program = module.program(op)
+        return program is None or program.lossy
+    return isinstance(op, ops.Compress | ops.Expand)
+
+
+def _output_claim(module: Module, index: int) -> Claim:
+    spec, body = module.specs[index], module.body
+    op, partial = "sum", spec.dtype
+    if isinstance(spec, specs.Reduction):
+        op, partial = spec.combiner, spec.partial_dtype
+    kept = {kind: value for kind, number, value in body.keeps if number == index}
+    return Claim(
+        title=f"output {index}" if module.listed else "the output",
+        index=index,
+        value=body.outputs[index],
+        wanted=collective_of(spec, module.topology, ""),
+        source=_momentum(module, index, kept.get("momentum")) or f"input {index}",
+        size=spec.size,
+        arithmetic=Arithmetic(
+            op, dtypes.widened(spec.dtype) if module.compression else partial, spec.result_dtype
+        ),
+        mean=isinstance(spec, specs.Reduction) and spec.op == "mean",
+        old=f"residual {index}" if module.state_type("residual", index) else None,
+        kept=kept.get("residual"),
+    )
+
+
+def _momentum(module: Module, index: int, kept: str | None) -> str | None:
+    """Under momentum correction, u = decay * u + input stands in for the input."""
+    if kept is None:
+        return None
+    body, codec = module.body, module.compression and module.compression.codec
+    assert isinstance(codec, Codec)
+    if _applies(masked := body[kept], "mask") and _applies(u := body[masked.args[0]], "momentum"):
+        gradient, old = (body[arg] for arg in u.args)
+        if isinstance(gradient, ops.Cast):
+            gradient = body[gradient.args[0]]
+        sources = label(gradient), label(old), getattr(u, "decay", None)
+        if sources == (f"input {index}", f"momentum {index}", codec.momentum_decay):
+            return label(u)
+    raise _refuted("residual", f"%{kept} is not the masked momentum of input {index}", index)
+
+
+def _factor_claims(module: Module, op: ops.Expand) -> Iterator[Claim]:
+    """The two AllReduces inside PowerSGD: P from the sum of M Q, and Q as the sum of M' P."""
+    body, (matrix, left, right) = module.body, op.args
+    kernels = [k for k in body.ops if isinstance(k, ops.Apply) and k.args[0] == matrix]
+    kernels = [k for k in kernels if k.rank == op.rank]
+    project = [k for k in kernels if k.function == "project" and _is_basis(body[k.args[1]])]
+    coproject = [k for k in kernels if k.function == "coproject" and k.args[1] == left]
+    if not (project and coproject and _applies(body[left], "orthogonalise", op.rank)):
+        raise _refuted("codec", f"the factors of %{op.name} are not those of its matrix %{matrix}")
+    index = getattr(body[project[0].args[1]], "index", 0)
+    for name, value, source in ("P", body[left].args[0], project[0]), ("Q", right, coproject[0]):
+        dtype, size = module.types[source.name]
+        if module.types[value].size != size:
+            raise _refuted("codec", f"factor {name} of %{op.name} has the wrong size", index)
+        title, wanted = f"factor {name} of %{op.name}", ops.AllReduce(axes=op.axes)
+        yield Claim(
+            title, index, value, wanted, label(source), size, Arithmetic("sum", dtype, dtype)
+        )
+
+
+def _check_warm_start(module: Module, index: int, kept: ops.Op, live: list[ops.Op]) -> None:
+    """The basis stays identical if it is made from itself and from a Q that is proved identical."""
+    axes = module.specs[index].axes_in(module.topology)
+    shared = {axis for axis in axes if module.topology.length(axis) > 1}
+    factors = [op.args[2] for op in live if isinstance(op, ops.Expand) and shared <= set(op.axes)]
+    fresh = _applies(kept, "warm_start") and kept.args[0] in factors
+    if not (fresh and label(module.body[kept.args[1]]) == f"basis {index}"):
+        raise _refuted("replicas", f"the kept basis %{kept.name} may differ between chips", index)
+
+
+def _check_codec(module: Module, op: ops.Op) -> None:
+    if not is_lossy(module, op):
+        return
+    asked = module.compression.codec if module.compression else None
+    used = getattr(op, "codec", None)
+    if not (type(used) is type(asked) if used else isinstance(asked, LowRank)):
+        how, wish = used.name if used else "low rank", asked.name if asked else "an exact result"
+        raise _refuted("codec", f"%{op.name} compresses by {how}, but {wish} was asked for")
+
+
+def _live_ops(module: Module) -> list[ops.Op]:
+    needed = set(module.body.results)
+    for op in reversed(module.body.ops):
+        if op.name in needed:
+            needed.update(op.args)
+    return [op for op in module.body.ops if op.name in needed]
+
+
+def _applies(op: ops.Op, function: str, rank: int | None = None) -> bool:
+    return isinstance(op, ops.Apply) and op.function == function and rank in (None, op.rank)
+
+
+def _is_basis(op: ops.Op) -> bool:
+    return isinstance(op, ops.State) and op.kind == "basis"
+
+
+def _refuted(kind: str, message: str, index: int = 0) -> RefutedError:
+    return RefutedError(Counterexample(kind, message, spec=index))

@@ -1,0 +1,86 @@
+"""The one place that calls z3. Obligations are SMT-LIB text: that is faster than z3's Python
+terms, and is exactly what another solver can be given."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+from schedc.verifier.verdict import Obligation, UndecidedError
+
+
+class Solver:
+    """Keeps the clock, and the obligations that have been proved."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = math.inf if timeout is None else timeout
+        self.deadline = time.monotonic() + self.timeout
+        self.proved: list[Obligation] = []
+
+    def check_clock(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise UndecidedError(f"the proof timed out after {self.timeout:g} s; allow it longer")
+
+    def refute(
+        self, claim: str, logic: str, premises: Iterable[str], goals: Iterable[str]
+    ) -> dict[str, int] | None:
+        """None if the premises imply all the goals; otherwise the integers of a counter-model."""
+        import z3
+
+        self.check_clock()
+        lines = [f"; {' '.join(claim.split())}", f"(set-logic {logic})", *premises]
+        script = "\n".join([*lines, f"(assert (not {conjunction(goals)}))", ""])
+        solver = z3.Solver(ctx=self._context)
+        if math.isfinite(self.timeout):
+            left = self.deadline - time.monotonic()
+            solver.set("timeout", max(1, min(math.ceil(1000 * left), 2**31)))
+        try:
+            solver.from_string(script)
+            answer = solver.check()
+        except z3.Z3Exception as error:
+            raise UndecidedError(f"z3 failed on the claim that {claim}: {error}") from error
+        if answer == z3.unsat:
+            self.proved.append(Obligation(claim, script + "(check-sat)\n"))
+            return None
+        if answer == z3.sat:
+            model = solver.model()
+            return {d.name(): model[d].as_long() for d in model if z3.is_int_value(model[d])}
+        # z3 catches Ctrl-C itself while it works.
+        if "keyboard" in (reason := solver.reason_unknown()):
+            raise KeyboardInterrupt
+        self.check_clock()
+        raise UndecidedError(f"z3 gave up ({reason}) on the claim that {claim}")
+
+    @cached_property
+    def _context(self) -> Any:
+        """A context of its own, so that proofs can run in several threads."""
+        import z3
+
+        return z3.Context()
+
+
+def conjunction(terms: Iterable[str]) -> str:
+    return _folded("and", terms, "true")
+
+
+def total(terms: Iterable[str]) -> str:
+    return _folded("+", terms, "0")
+
+
+def numeral(value: int | Fraction) -> str:
+    if value < 0:
+        return f"(- {numeral(-value)})"
+    return str(value) if value.denominator == 1 else f"(/ {value.numerator} {value.denominator})"
+
+
+def declared(names: Iterable[str], sort: str) -> list[str]:
+    return [f"(declare-const {name} {sort})" for name in names]
+
+
+def _folded(function: str, terms: Iterable[str], empty: str) -> str:
+    listed = list(terms)
+    return f"({function} {' '.join(listed)})" if len(listed) > 1 else (*listed, empty)[0]

@@ -1,0 +1,95 @@
+"""What the verifier answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+LISTED = 12
+"""The most obligations that a verdict's text names."""
+
+
+@dataclass(frozen=True)
+class Obligation:
+    """A claim that z3 proved, and an SMT-LIB script that is unsatisfiable just if it holds."""
+
+    claim: str
+    smtlib: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """Where a schedule goes wrong.
+
+    `kind` is "wrong result", "unwritten scratch", "race", "missing link", "order", "codec",
+    "residual", "replicas" or "ill-formed". `element` counts in the flattened output of `spec`,
+    or for a race in the buffer. `missing` and `repeated` list the chips whose contribution does
+    not arrive, or arrives too often. `round` counts from 1, and `link` is a sender and a receiver.
+    """
+
+    kind: str
+    message: str
+    chip: int | None = None
+    element: int | None = None
+    spec: int = 0
+    missing: list[int] = field(default_factory=list)
+    repeated: list[int] = field(default_factory=list)
+    round: int | None = None
+    link: tuple[int, int] | None = None
+    _make_inputs: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def inputs(self) -> Any:
+        """Inputs on which `run` is wrong. None if one step in numpy cannot show the fault."""
+        return self._make_inputs() if self._make_inputs else None
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True only when proved.
+
+    `identical` says that replicas are proved equal bit for bit; it is None if there are none.
+    `approximate` says that the result is the exact one less compression errors.
+    """
+
+    status: Literal["proved", "refuted", "unknown"]
+    identical: bool | None = None
+    counterexample: Counterexample | None = None
+    approximate: bool = False
+    notes: tuple[str, ...] = ()
+    obligations: tuple[Obligation, ...] = field(default=(), repr=False)
+
+    def __bool__(self) -> bool:
+        return self.status == "proved"
+
+    def smtlib(self) -> str:
+        """One script for another solver, in which every `check-sat` must answer `unsat`."""
+        return "(reset)\n".join(obligation.smtlib for obligation in self.obligations)
+
+    def __str__(self) -> str:
+        if self.counterexample:
+            return f"refuted, {self.counterexample}"
+        lines = [f"{self.status}: " + "\n  ".join(self.notes)]
+        if self and self.obligations:
+            lines.append(f"  z3 discharged {len(self.obligations)} obligations:")
+            lines += [f"  - {obligation.claim}" for obligation in self.obligations[:LISTED]]
+            if len(self.obligations) > LISTED:
+                lines.append(f"  - and {len(self.obligations) - LISTED} more")
+        return "\n".join(lines)
+
+
+class RefutedError(Exception):
+    """Ends a proof with a counterexample."""
+
+    def __init__(self, counterexample: Counterexample) -> None:
+        super().__init__(str(counterexample))
+        self.counterexample = counterexample
+
+
+class UndecidedError(Exception):
+    """Ends a proof without an answer. The message says why."""

@@ -1,0 +1,121 @@
+"""Turning a finding into a counterexample that a person can act on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from schedc.ir import dtypes, limits
+from schedc.ir.errors import listing
+from schedc.ir.module import Module
+from schedc.verifier import claims
+from schedc.verifier.claims import Claim
+from schedc.verifier.diagnosis import first_fault
+from schedc.verifier.lemmas import Lemmas
+from schedc.verifier.mesh import Finding
+from schedc.verifier.terms import Atom
+from schedc.verifier.trace import Tracer
+from schedc.verifier.verdict import Counterexample
+
+
+def counterexample(
+    module: Module, claim: Claim, lemmas: Lemmas, finding: Finding
+) -> Counterexample:
+    excess, chip, element = finding.excess, finding.chip, finding.element
+    own = {atom.chip: off for atom, off in excess.items() if atom in finding.due}
+    missing = sorted(source for source, off in own.items() if off == -1)
+    repeated = sorted(source for source, off in own.items() if off >= 1)
+    message = f"element {element} of {claim.title} on chip {chip}"
+    if finding.kind == "residual":
+        message += ", with the new residuals, does not add up to the inputs and the old ones"
+    message += ": " + "; ".join(_clauses(claim, finding))
+    tracer = Tracer(module, lemmas)
+    tracer.at(claim.value, chip, element)
+    if moment := first_fault(module, lemmas, tracer.doubtful):
+        message += f". It first shows in round {moment.round}: {moment.words}"
+    only_repeats = bool(excess) and all(a in finding.due and off > 0 for a, off in excess.items())
+    idempotent = claim.arithmetic.op in ("max", "min") or claim.arithmetic.partial == "bool"
+    hidden = finding.kind == "residual" or (only_repeats and idempotent)
+    return Counterexample(
+        finding.kind,
+        message,
+        chip,
+        element,
+        claim.index,
+        missing,
+        repeated,
+        moment.round if moment else None,
+        moment.link if moment else None,
+        None if hidden else partial(_inputs, module, claim, finding),
+    )
+
+
+def _clauses(claim: Claim, finding: Finding) -> Iterator[str]:
+    if finding.words:
+        yield finding.words
+    alike: dict[tuple[str, Any], list[Atom]] = {}
+    for atom, off in finding.excess.items():
+        alike.setdefault((atom.label, off if atom in finding.due else off > 0), []).append(atom)
+    for atoms in list(alike.values())[:6]:
+        atom, off = atoms[0], finding.excess[atoms[0]]
+        chips = sorted({atom.chip for atom in atoms})
+        whose = f"chip{'s' * (len(chips) > 1)} {listing(chips)}"
+        if atom.fault:
+            yield f"it reads {atom.fault}"
+        elif claims.is_error(atom.label):
+            how = "counted too often" if off > 0 or finding.kind != "residual" else "lost"
+            yield f"the compression error of {atom.label.split()[1]} is {how}"
+        elif atom not in finding.due:
+            yield f"it wrongly holds element {atom.element} of {atom.label} from {whose}"
+        else:
+            what = "old residual" if atom.label == claim.old else "contribution"
+            times = "twice" if off == 1 else f"{off + 1} times"
+            how = "is missing" if off == -1 else f"is counted {times}"
+            yield f"the {what} of {whose} {how}"
+
+
+def _inputs(module: Module, claim: Claim, finding: Finding) -> Any:
+    """Neutral elements everywhere but on one atom whose weight is wrong, if there is such a one."""
+    chips = module.topology.chips
+    needed = len(chips) * sum(spec.nbytes for spec in module.specs)
+    limits.enforce("bytes of inputs", needed, limits.INTERPRETER_BYTES, "try a smaller shape")
+    op = claim.arithmetic.op
+    junk = any(atom.label == "unwritten scratch" for atom in finding.excess)
+    numbers = {f"input {number}": number for number in range(len(module.specs))}
+    numbers.setdefault(claim.source, claim.index if claim.value in module.body.outputs else -1)
+    visible = [
+        atom
+        for atom, off in finding.excess.items()
+        if numbers.get(atom.label, -1) >= 0 and (op == "sum" or atom not in finding.due or off < 0)
+    ] or [atom for atom in finding.excess if op == "prod" and atom in finding.due]
+    if not (junk or visible):
+        arrays = [_varied(module, number) for number in range(len(module.specs))]
+        return arrays if module.listed else arrays[0]
+    # `run` fills scratch with numbers from 3 to 99, which these backgrounds leave in view.
+    background, marked = {"sum": (0, 1), "max": (0, 1), "min": (120, 0), "prod": (1, 2)}[op]
+    arrays = [np.zeros((len(chips), *s.shape), dtypes.to_numpy(s.dtype)) for s in module.specs]
+    for array in arrays if background else ():
+        array[...] = background
+    if visible and not (junk and op == "sum"):
+        array = arrays[numbers[visible[0].label]].reshape(len(chips), -1)
+        marked = not background if array.dtype == bool else marked
+        array[chips.index(visible[0].chip), visible[0].element] = marked
+    return arrays if module.listed else arrays[0]
+
+
+def _varied(module: Module, index: int) -> np.ndarray:
+    """Values that tell the ops apart, and that a narrower type cannot hold."""
+    spec, topology = module.specs[index], module.topology
+    places = topology.positions(spec.axes_in(topology))[:, None]
+    if spec.dtype == "bool":
+        values = places % 3 > 0
+    elif spec.dtype in dtypes.INTEGERS:
+        values = np.iinfo(spec.dtype).max // 256 * 2 + 3 + 2 * (places % 3)
+    else:
+        fractions = np.random.default_rng(0).random((len(places), spec.size))
+        values = 1 + (places % 3 + fractions) / 3 + (1j if spec.dtype in dtypes.COMPLEX else 0)
+    values = np.broadcast_to(values, (len(places), spec.size))
+    return values.astype(dtypes.to_numpy(spec.dtype)).reshape(len(places), *spec.shape)
