@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from schedc.ir import ops
 from schedc.ir.errors import SchedcError
+from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
 from schedc.passes import pipeline
 from schedc.passes.algorithms import ALGORITHMS
-from schedc.passes.algorithms.plan import DoesNotApplyError
+from schedc.passes.algorithms.plan import DoesNotApplyError, Request
+from schedc.passes.bounds import lower_bound
 from schedc.passes.cost import Cost
 from schedc.passes.decompose import request_for
+
+TIE = 1.004
+"""Within this factor the simpler algorithm wins. It can apply twice, once to skip an algorithm and
+once to choose, which keeps `auto` within 1% of the best."""
 
 _SHARED = pipeline.PIPELINE[: pipeline.PIPELINE.index("decompose")]
 
@@ -48,32 +55,75 @@ def lower_with(request: Module, algorithm: str) -> Choice:
 
 
 def choose(request: Module, progress: Callable[[str], None] = lambda name: None) -> Choice:
-    """The cheapest schedule. `progress` hears the name of each algorithm before it is tried."""
-    shared = pipeline.run(request, _SHARED)
-    asked = [request_for(shared, op, shared.types[op.args[0]]) for op in shared.body.collectives]
-    floors = {
-        name: max(map(algorithm.floor, asked), default=0.0)
-        for name, algorithm in ALGORITHMS.items()
-    }
-    best: Choice | None = None
-    candidates = []
+    """The cheapest schedule, or a simpler one that ties with it. `progress` hears the name of each
+    algorithm before it is tried."""
+    floors, candidates = _floors(request)
+    built: list[Choice] = []
     for name in sorted(floors, key=floors.__getitem__):
-        if best and floors[name] >= best.cost.seconds:
+        if any(_settles(choice, name, floors[name]) for choice in built):
             candidates.append(Candidate(name, floors[name], skipped=True))
             continue
         progress(name)
         try:
-            tried = lower_with(request, name)
+            built.append(lower_with(request, name))
         except DoesNotApplyError as error:
             candidates.append(Candidate(name, None, reason=str(error)))
-            continue
-        candidates.append(Candidate(name, tried.cost.seconds))
-        if best is None or tried.cost.seconds < best.cost.seconds:
-            best = tried
-    if best is None:
+        else:
+            candidates.append(Candidate(name, built[-1].cost.seconds))
+    candidates.sort(key=lambda candidate: list(ALGORITHMS).index(candidate.algorithm))
+    if not built:
         reasons = "; ".join(f"{c.algorithm}: {c.reason}" for c in candidates)
-        raise SchedcError(f"no algorithm applies on {request.topology} ({reasons})")
+        raise SchedcError(f"no algorithm applies on the {request.topology} ({reasons})")
+    least = min(choice.cost.seconds for choice in built)
+    best = min((choice for choice in built if choice.cost.seconds <= least * TIE), key=_rank)
     return replace(best, candidates=tuple(candidates))
+
+
+def _rank(choice: Choice) -> tuple[bool, int]:
+    """Lower is simpler: sends between neighbours only, and then the order of `ALGORITHMS`."""
+    module = choice.module
+    routed = any(program.routed for program in module.programs)
+    return routed, list(ALGORITHMS).index(module.algorithm)
+
+
+def _settles(choice: Choice, name: str, floor: float) -> bool:
+    """Whether an algorithm that takes at least `floor` cannot displace this choice."""
+    if _rank(choice) < (False, list(ALGORITHMS).index(name)):
+        return choice.cost.seconds <= floor * TIE
+    return choice.cost.seconds * TIE < floor
+
+
+def _floors(request: Module) -> tuple[dict[str, float], list[Candidate]]:
+    """A time that each algorithm cannot beat, and those that have already refused."""
+    shared = pipeline.run(request, _SHARED)
+    asked = [_readings(shared, op) for op in shared.body.collectives]
+    if not asked:
+        return dict.fromkeys(ALGORITHMS, 0.0), []
+    bound = lower_bound(shared, thorough=False).seconds
+    floors, refused = {}, []
+    for name, algorithm in ALGORITHMS.items():
+        try:
+            own = max(min(map(algorithm.floor, readings)) for readings in asked)
+        except DoesNotApplyError as error:
+            refused.append(Candidate(name, None, reason=str(error)))
+        else:
+            floors[name] = max(own, bound) + request.topology.overhead
+    return floors, refused
+
+
+def _readings(module: Module, op: ops.Collective) -> list[Request]:
+    """Requests of which an algorithm has to answer one. With compression along only some axes,
+    it may be asked for the others first, on their own."""
+    request = request_for(module, op, module.types[op.args[0]])
+    if not (isinstance(op, ops.Reducing) and op.codec):
+        return [request]
+    if op.codec.per_tensor:
+        nbytes = payload_bytes(op.codec.for_chunk(request.size, request.size), request.size)
+        request = replace(request, wire_itemsize=nbytes / request.size)
+    if not (dense := tuple(axis for axis in op.axes if axis not in request.compressed)):
+        return [request]
+    first = Request(module.topology, ops.ReduceScatter(axes=dense), request.size, request.itemsize)
+    return [request, first]
 
 
 def applicable(request: Module) -> list[str]:

@@ -1,12 +1,25 @@
 """The algorithms, one to a file. Each makes plans and writes tables; none touches a backend."""
 
-from schedc.passes.algorithms import naive, per_axis, ring, torus
-from schedc.passes.algorithms.plan import Algorithm, TableWriter
+from schedc.passes.algorithms import (
+    breadth_first,
+    colours,
+    hierarchy,
+    low_latency,
+    naive,
+    per_axis,
+    ring,
+    torus,
+    trees,
+)
+from schedc.passes.algorithms.plan import Algorithm, Request, TableWriter
 
-ALGORITHMS: dict[str, Algorithm] = {
-    file.ALGORITHM.name: file.ALGORITHM for file in (naive, ring, per_axis, torus)
-}
+_FILES = naive, ring, per_axis, torus, colours, low_latency, breadth_first, hierarchy, trees
+
+ALGORITHMS: dict[str, Algorithm] = {file.ALGORITHM.name: file.ALGORITHM for file in _FILES}
+"""Simplest first, which is how `auto` breaks ties."""
 
 TABLES: dict[str, TableWriter] = {
-    using: writer for algorithm in ALGORITHMS.values() for using, writer in algorithm.tables.items()
+    using: (lambda *a, w=writer: w(a[0] if len(a) == 1 else Request(*a, 2**26, 4)))
+    for algorithm in ALGORITHMS.values()
+    for using, writer in algorithm.tables.items()
 }

@@ -91,12 +91,13 @@ def _runs(members: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def _writer(name: str) -> TableWriter:
-    def write(topology: Topology, op: ops.Collective) -> Program:
-        n = topology.group_size(op.axes)
+    def write(request: Request) -> Program:
+        n, op = request.members, request.op
         chains = {
             "ring": Chain(range(n), n - 1, 0),
             "ring_back": Chain(range(n), 0, n - 1),
             "two_way": Chain(range(n), n // 2, (n - 1) // 2),
+            "two_way_back": Chain(range(n), (n - 1) // 2, n // 2),
             "line": Chain(range(n), n - 1, n - 1, closed=False),
         }
         return chains[name].program(name, op)
@@ -104,7 +105,7 @@ def _writer(name: str) -> TableWriter:
     return write
 
 
-TABLES = {name: _writer(name) for name in ("ring", "ring_back", "two_way", "line")}
+TABLES = {name: _writer(name) for name in ("ring", "ring_back", "two_way", "two_way_back", "line")}
 
 
 def closes(topology: Topology, axis: str) -> bool:
@@ -121,6 +122,14 @@ def closes(topology: Topology, axis: str) -> bool:
     return bool(linked.all())
 
 
+def shape(topology: Topology, axis: str) -> str | None:
+    """What every group along the axis is: "ring", "line", or None where failures are in the way."""
+    try:
+        return "ring" if closes(topology, axis) else "line"
+    except DoesNotApplyError:
+        return None
+
+
 def pipeline_depth(request: Request, hops: int, share: float = 1.0) -> int:
     """The pieces for a Broadcast: (hops - 1 + p) (latency + time / p) is least near this p."""
     if not isinstance(request.op, ops.Broadcast):
@@ -131,10 +140,23 @@ def pipeline_depth(request: Request, hops: int, share: float = 1.0) -> int:
     return max(1, min(round(best), 64, int(share * request.size)))
 
 
-def chain_floor(request: Request, members: int, share: float = 1.0) -> float:
-    """The least time in which a share of the payload passes through a one-way chain."""
+def chain_floor(request: Request, members: int) -> float:
+    """The least time in which the payload passes through a one-way chain."""
     links = request.topology.links
     laps = 2 if isinstance(request.op, ops.AllReduce) else 1
-    whole = request.nbytes * (members if isinstance(request.op, ops.AllGather) else 1)
-    hop = links.latency.min() + share * whole / members / links.bandwidth.max()
+    hop = links.latency.min() + request.whole_bytes / members / links.bandwidth.max()
     return float(laps * (members - 1) * hop)
+
+
+def axes_floor(request: Request) -> float:
+    """The latency of taking the axes one by one, there and back for an AllReduce."""
+    topology, op = request.topology, request.op
+    if topology.failed_chips:
+        raise DoesNotApplyError("it cannot go round failed chips")
+    if isinstance(op, ops.Broadcast) or topology.edges is not None:
+        return 0.0
+    hops = sum(
+        length - 1 if shape(topology, axis) == "line" else length // 2
+        for axis, length in zip(op.axes, map(topology.length, op.axes), strict=True)
+    )
+    return float((2 if isinstance(op, ops.AllReduce) else 1) * hops * topology.links.latency.min())

@@ -20,7 +20,8 @@ def plan(request: Request) -> Plan:
     return Plan((Colour((Step(request.op.axes, "direct"),)),), "gather")
 
 
-def direct(topology: Topology, op: ops.Collective) -> Program:
+def direct(request: Request) -> Program:
+    topology, op = request.topology, request.op
     n, routed = topology.group_size(op.axes), _needs_routing(topology, op)
     if isinstance(op, ops.AllToAll):
         table = [(1, a, b, b, b + 1, a, WRITE) for a in range(n) for b in range(n) if a != b]
@@ -34,6 +35,7 @@ def direct(topology: Topology, op: ops.Collective) -> Program:
 
 def floor(request: Request) -> float:
     """Some link out of the best-linked chip carries its share of the messages, one by one."""
+    plan(request)
     links, others = request.topology.links, request.members - 1
     splits = isinstance(request.op, ops.ReduceScatter | ops.AllToAll)
     nbytes = request.nbytes / (request.members if splits else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from schedc.ir import ops
 from schedc.passes.algorithms import chains
 from schedc.passes.algorithms.plan import Algorithm, Colour, Plan, Request, Step
 
@@ -19,4 +20,13 @@ def plan(request: Request) -> Plan:
     return Plan((Colour(tuple(axis_step(request, axis) for axis in request.op.axes)),))
 
 
-ALGORITHM = Algorithm("per_axis", "one axis after another", plan, chains.TABLES)
+def floor(request: Request) -> float:
+    """The first step carries the whole payload."""
+    (first, *_), topology = plan(request).colours[0].steps, request.topology
+    if isinstance(request.op, ops.Broadcast) or 0 < len(request.compressed) < len(request.op.axes):
+        return 0.0
+    whole = chains.chain_floor(request, topology.length(first.axes[0]))
+    return max(whole, chains.axes_floor(request))
+
+
+ALGORITHM = Algorithm("per_axis", "one axis after another", plan, chains.TABLES, floor)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from schedc.ir import ops
 from schedc.ir.errors import SchedcError
 from schedc.ir.program import Program
 from schedc.ir.topology import Axes, Topology
+from schedc.passes.bounds import Job, cut_bound
 
 
 class DoesNotApplyError(SchedcError):
@@ -37,9 +38,47 @@ class Request:
         return self.topology.groups(self.op.axes).shape[1]
 
     @property
+    def ragged(self) -> bool:
+        """Whether failed chips leave groups of unequal size."""
+        return bool(self.topology.groups(self.op.axes)[:, -1].min() < 0)
+
+    @property
     def nbytes(self) -> float:
         """The operand's bytes in the narrowest format in which it travels."""
         return self.size * min(self.itemsize, self.wire_itemsize or self.itemsize)
+
+    @property
+    def shards(self) -> int:
+        """How many shards the op's data has: one for each member, or one in all."""
+        return 1 if isinstance(self.op, ops.AllReduce | ops.Broadcast) else self.members
+
+    @property
+    def whole_bytes(self) -> float:
+        """The bytes in all of the shards."""
+        return self.nbytes * (self.members if isinstance(self.op, ops.AllGather) else 1)
+
+    @property
+    def most_pieces(self) -> int:
+        """The pieces per shard past which padding them to one length could cost over 1%."""
+        codec = self.op.codec if isinstance(self.op, ops.Reducing) else None
+        shard = self.size // (1 if isinstance(self.op, ops.AllGather) else self.shards)
+        return max(1, shard // (100 * (codec.alignment if codec else 1)))
+
+    @property
+    def cut_seconds(self) -> float:
+        """The bandwidth bound."""
+        return cut_bound(Job.of(self.topology, self.op), self.nbytes).seconds
+
+    def along(self, axes: Axes, share: float = 1.0) -> Request:
+        """The same op along some of its axes, with a share of the payload."""
+        return replace(self, op=replace(self.op, axes=axes), size=max(1, int(self.size * share)))
+
+    def scattering(self) -> Request:
+        """For an AllReduce, the ReduceScatter that is its first half; otherwise the same."""
+        if not isinstance(self.op, ops.AllReduce):
+            return self
+        op = ops.ReduceScatter(axes=self.op.axes, op=self.op.op, codec=self.op.codec)
+        return replace(self, op=op)
 
 
 @dataclass(frozen=True)
@@ -57,10 +96,12 @@ class Step:
 @dataclass(frozen=True)
 class Colour:
     """A share of the payload, with steps that cover each of the op's axes once, in the order in
-    which a ReduceScatter takes them. It starts `delay` phases late."""
+    which a ReduceScatter takes them. `phases` has the phase of each op that they become; by
+    default these count up from 0."""
 
     steps: tuple[Step, ...]
     share: float = 1.0
+    phases: tuple[int, ...] = ()
     delay: int = 0
 
 
@@ -77,7 +118,8 @@ class Plan:
     form: Literal["scatter", "gather", "whole"] = "scatter"
 
 
-TableWriter = Callable[[Topology, ops.Collective], Program]
+TableWriter = Callable[[Request], Program]
+"""Writes the table for one step, whose op has `using` and `pieces`."""
 
 
 @dataclass(frozen=True)

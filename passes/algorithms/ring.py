@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from schedc.ir import ops
 from schedc.ir.program import Program
 from schedc.ir.topology import Axes, Topology
 from schedc.passes.algorithms import chains
@@ -15,13 +14,14 @@ SEARCH_STEPS = 50_000
 
 
 def plan(request: Request) -> Plan:
-    if request.topology.groups(request.op.axes).min() < 0:
+    if request.ragged:
         raise DoesNotApplyError("failed chips leave groups of unequal size")
     pieces = chains.pipeline_depth(request, request.members - 1)
     return Plan((Colour((Step(request.op.axes, "tour", pieces),)),))
 
 
-def tour(topology: Topology, op: ops.Collective) -> Program:
+def tour(request: Request) -> Program:
+    topology, op = request.topology, request.op
     groups = topology.groups(op.axes)
 
     def is_linked(order: list[int]) -> bool:
@@ -90,6 +90,7 @@ def _search(topology: Topology, groups: np.ndarray) -> list[int] | None:
 
 
 def floor(request: Request) -> float:
+    plan(request)
     return chains.chain_floor(request, request.members)
 
 

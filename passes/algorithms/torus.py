@@ -28,4 +28,6 @@ def plan(request: Request) -> Plan:
     )
 
 
-ALGORITHM = Algorithm("torus", "all axes and both directions at once", plan, chains.TABLES)
+ALGORITHM = Algorithm(
+    "torus", "all axes and both directions at once", plan, chains.TABLES, chains.axes_floor
+)

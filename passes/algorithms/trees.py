@@ -1,0 +1,96 @@
+"""Pipelined spanning trees, which come near the bandwidth bound on any graph.
+
+The payload is cut into hundreds of slots, and each is added up and copied down a tree of its own.
+Sums and copies share the links at all times. That matters where a chip has few links: apart, each
+of the two phases would keep those links busy in one direction only.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from schedc.ir import ops
+from schedc.ir.program import Program
+from schedc.passes.algorithms import measures, packing, routes, timetable
+from schedc.passes.algorithms.forest import Forest, Sweep
+from schedc.passes.algorithms.network import Network, owners, program
+from schedc.passes.algorithms.pace import pace_for, uniform
+from schedc.passes.algorithms.plan import Algorithm, Colour, Plan, Request, Step
+
+MOST_SLOTS = 768
+ENTRIES = 400_000
+"""Slots are rationed so that a table has about this many entries at most, for the proof's sake."""
+ROOM = 2
+"""The slots in a message at the finest pace."""
+COARSER = 1, 1.5, 2
+"""The paces that are tried, as multiples of the finest."""
+
+
+def plan(request: Request) -> Plan:
+    """Partial sums can be compressed only in a ReduceScatter, so a codec splits the two phases."""
+    whole = isinstance(request.op, ops.AllReduce) and not request.compressed
+    step = request if whole else request.scattering()
+    measures.require_small(step)
+    steps = (Step(request.op.axes, "trees", _pieces(step)),)
+    return Plan((Colour(steps),), "whole" if whole else "scatter")
+
+
+def _message_seconds(request: Request) -> float:
+    """A good length for a message. Each round costs a latency, and filling the pipeline costs the
+    traffic of a number of rounds that grows with the trees' height."""
+    height, seconds = measures.diameter(request), request.cut_seconds
+    latencies = seconds / max(request.topology.links.latency.min(), 1e-12)
+    return seconds / max(1.0, math.sqrt(latencies * height / 2), min(3 * height, latencies))
+
+
+def _pieces(request: Request) -> int:
+    if isinstance(request.op, ops.AllToAll):
+        return 1
+    rates = request.topology.links.bandwidth
+    slot = _message_seconds(request) / ROOM * max(rates.min(), np.median(rates) / 4)
+    sweeps = 2 if isinstance(request.op, ops.AllReduce) else 1
+    most = min(MOST_SLOTS, ENTRIES // (sweeps * measures.chips_listed(request)))
+    slots = min(request.whole_bytes / slot, most)
+    return max(1, min(round(slots / request.shards), request.most_pieces))
+
+
+def write(request: Request) -> Program:
+    op, slots = request.op, request.op.pieces * request.shards
+    slot_bytes = request.whole_bytes / slots
+    if isinstance(op, ops.AllToAll):
+        return program(request, "routes", slots, lambda network: routes.table(network, slot_bytes))
+    up, down = isinstance(op, ops.Reducing), not isinstance(op, ops.ReduceScatter)
+    message = _message_seconds(request)
+
+    def table(network: Network) -> np.ndarray:
+        links = network.links
+        slot = slot_bytes / links.bandwidth
+        if (roots := owners(op, slots)) is None:
+            roots = packing.central_roots(network, slots, links.latency + slot)
+        hop = links.latency + np.maximum(slot, message)
+        ways = packing.packed(network, roots, slot, hop / 2, up, down)
+        load = np.bincount(ways[ways >= 0], minlength=len(links))
+        paces = [pace_for(links, slot_bytes, load, message * factor) for factor in COARSER]
+        distinct = [pace for number, pace in enumerate(paces) if pace not in paces[:number]]
+        forest = Forest(network, roots, *(Sweep(way, way * 0) for way in ways))
+        return timetable.quickest(forest, distinct).table()
+
+    return program(request, "trees", slots, table)
+
+
+def floor(request: Request) -> float:
+    """A slot makes its whole trip, and on equal links every few slots pay a latency."""
+    links, seconds = request.topology.links, request.cut_seconds
+    step = request.scattering() if request.compressed else request
+    slot_bytes = step.whole_bytes / (plan(request).colours[0].steps[0].pieces * step.shards)
+    if uniform(links) and not isinstance(request.op, ops.AllToAll):
+        slot = slot_bytes / links.bandwidth[0]
+        # Messages are rounded to whole slots, and padding may lengthen both a little.
+        longest = 1.02 * max(slot, max(COARSER) * _message_seconds(step) + slot / 2)
+        seconds *= 1 + links.latency[0] / longest
+    return float(max(seconds, measures.longest_trip(request, slot_bytes)))
+
+
+ALGORITHM = Algorithm("trees", "a spanning tree for each slot", plan, {"trees": write}, floor)
