@@ -6,6 +6,7 @@ import ast
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,20 +37,30 @@ class _Link(NamedTuple):
     attributes: Mapping[str, Any]
 
 
-def read_graph(path: PathLike) -> Topology:
+class _Row(NamedTuple):
+    """A line of an edge list. `attributes` are those that it gives by name."""
+
+    where: str
+    cells: list[str]
+    separator: str
+    one_way: bool
+    attributes: dict[str, Any]
+
+
+def read_graph(path: PathLike, defaults: Mapping[str, float] | None = None) -> Topology:
     """The topology in a graph file, whose format is told from its first character.
 
     Links may carry `bandwidth` and `latency`, in bytes per second and seconds unless they or
-    their names give a unit.
+    their names give a unit. `defaults` has the rates of links that state none.
     """
-    text = read_text(path)
+    text = re.sub(r"(?m)^```.*", "", read_text(path))  # The fence of text pasted from Markdown.
     first = re.sub(r"\A(?:\s|(?:#|//).*|/\*(?s:.*?)\*/)*+", "", text)[:1]
     try:
         if first == "<":
-            return _topology(*_GraphML().read(text))
+            return _topology(*_GraphML().read(text), defaults or {})
         if first in ("{", "[") or as_path(path).suffix.lower() == ".json":
-            return _topology(*_node_link(text))
-        return _topology(*_edge_list(text))
+            return _topology(*_node_link(text), defaults or {})
+        return _topology(*_edge_list(text), defaults or {})
     except SchedcError as error:
         raise SchedcError(f"{path}: {error}") from error
 
@@ -69,8 +80,9 @@ def scan_xml(
     from defusedxml.ElementTree import DefusedXMLParser
 
     body = text.lstrip("\ufeff \t\r\n")  # XML itself allows nothing before its declaration.
+    if not body:
+        raise SchedcError("the file is empty")
     skipped = text.count("\n", 0, len(text) - len(body))
-    parser = DefusedXMLParser().parser
     content: list[str] = []
 
     def opened(tag: str, attributes: dict[str, str]) -> None:
@@ -81,27 +93,34 @@ def scan_xml(
         end(tag.rpartition("}")[2], "".join(content))
         content.clear()
 
-    parser.ordered_attributes = False
-    parser.StartElementHandler, parser.EndElementHandler = opened, closed
-    parser.CharacterDataHandler, parser.DefaultHandlerExpand = content.append, None
-    problem = "malformed XML"
-    try:
-        parser.Parse(re.sub("[\ud800-\udfff]", "\ufffd", body), False)
-        problem = "the XML ends too early; is the file truncated?" if body else "the file is empty"
-        parser.Parse("", True)
-    except DefusedXmlException:
-        line = parser.CurrentLineNumber + skipped
-        raise SchedcError(f"line {line}: XML entities are refused; write their text out") from None
-    except ExpatError as error:
-        line, message = error.lineno + skipped, f"{problem} ({ErrorString(error.code)})"
-        raise ParseError(message, line, error.offset + 1, _line(text, line)) from None
+    # The first pass calls nothing, so that a long file that is broken at its end fails at once.
+    for handlers in (None, None, None), (opened, closed, content.append):
+        parser = DefusedXMLParser().parser
+        parser.ordered_attributes = False
+        parser.DefaultHandlerExpand = parser.CommentHandler = None
+        parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = handlers
+        problem = "malformed XML"
+        try:
+            parser.Parse(body, False)
+            problem = "the XML ends too early; is the file truncated?"
+            parser.Parse("", True)
+        except DefusedXmlException:
+            line = parser.CurrentLineNumber + skipped
+            raise SchedcError(f"line {line}: XML entities are refused; write them out") from None
+        except UnicodeEncodeError as error:
+            raise SchedcError(f"malformed XML ({error.reason})") from None
+        except ExpatError as error:
+            line, message = error.lineno + skipped, f"{problem} ({ErrorString(error.code)})"
+            raise ParseError(message, line, error.offset + 1, _line(text, line)) from None
 
 
 def _line(text: str, number: int) -> str:
     return "".join(re.split(r"\r\n?|\n", text, maxsplit=number)[number - 1 : number])
 
 
-def _topology(nodes: Iterable[str], links: Iterable[_Link]) -> Topology:
+def _topology(
+    nodes: Iterable[str], links: Iterable[_Link], defaults: Mapping[str, float]
+) -> Topology:
     import networkx as nx
 
     graph = nx.MultiDiGraph()
@@ -115,7 +134,8 @@ def _topology(nodes: Iterable[str], links: Iterable[_Link]) -> Topology:
         try:
             if missing := [node for node in (source, target) if node not in graph]:
                 raise SchedcError(f"node {missing[0]!r} is not among the nodes; list it")
-            rates = dict(filter(None, map(_rate, attributes, attributes.values())))
+            stated = filter(None, map(_rate, attributes, attributes.values()))
+            rates = {**defaults, **dict(stated)}
         except SchedcError as error:
             raise SchedcError(f"{where}: {error}") from None
         graph.add_edge(source, target, **rates)
@@ -143,10 +163,10 @@ def _rate(name: object, value: Any) -> tuple[str, float] | None:
         return None
     kind, unit = quantity
     if isinstance(value, str):
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", value):
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}(\s*[^\d.,]\D*)?", value):
             raise SchedcError(f"{kind} {value!r} is ambiguous; drop the comma or write a point")
-        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", value):
-            value = value.replace(",", "")
+        if match := re.match(r"[1-9]\d{0,2}(?:(\.)\d{3}(?=[.,])|([,\s'])\d{3}(?!\d))", value):
+            value = re.sub(rf"{re.escape(match[1] or match[2])}(?=\d{{3}})", "", value)
         if match := re.fullmatch(r"([-+]?[.,]?\d[\d_]*[.,]?\d*(?:[eE][-+]?\d+)?)\s*(\D*)", value):
             number, unit = match[1].replace("_", "").replace(",", "."), match[2] or unit
             value = float(number) if number.count(".") < 2 else value
@@ -187,9 +207,11 @@ def _node_link(text: str) -> tuple[list[str], list[_Link]]:
 
 
 def _label(value: object) -> str:
-    """One spelling for a whole number, since spreadsheets turn 7 into 7.0 or 007."""
-    match = re.fullmatch(r"\+?(\d{1,18})(?:[.,]0)?", str(value).strip(), re.ASCII)
-    return str(int(match[1])) if match else str(value).strip()
+    """One spelling for labels that look alike. Spreadsheets turn 7 into 7.0 or 007."""
+    visible = re.sub(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]", "", str(value))
+    label = " ".join(unicodedata.normalize("NFC", visible).split())
+    match = re.fullmatch(r"\+?(\d{1,18})(?:[.,]0)?", label, re.ASCII)
+    return str(int(match[1])) if match else label
 
 
 @dataclass
@@ -250,20 +272,26 @@ def _edge_list(text: str) -> tuple[list[str], list[_Link]]:
     rows = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = re.sub(r"^\s*+(?:%|sep=.$).*|(?:^|(?<=\s))(?:#|//).*", "", line)
-        if (row := _row(f"line {number}", line))[1] and any(row[1]):
+        if any((row := _row(f"line {number}", line)).cells):
             rows.append(row)
-    first, columns = _columns([cells for _, cells, _, _ in rows])
+    first, columns = _columns([row.cells for row in rows])
     links = []
-    for where, cells, one_way, attributes in rows[first:]:
-        if first and cells == rows[first - 1][1]:
+    for where, cells, separator, one_way, attributes in rows[first:]:
+        if first and cells == rows[first - 1].cells:
             continue  # Files that were joined repeat their header.
+        if separator == "\t" and not first and not all(cells[:2]):
+            cells = list(filter(None, cells))  # These tabs indent or align.
         named = dict(zip(columns, cells, strict=False))
         source, target = _label(named.pop("source", "")), _label(named.pop("target", ""))
-        if not (source and target) or any(cells[len(columns) :]):
+        is_rate = re.fullmatch(r"\d+(\.\d+)?[eE][-+]?\d+|\d+\.\d+|.*/s", target)
+        if not (source and target) or is_rate or any(cells[len(columns) :]):
             raise SchedcError(
                 f"{where}: expected {', '.join(filter(None, columns))}, of which source and target "
                 f"are required, but found {' '.join(cells)[:80]!r}; a comment starts with #"
             )
+        for name, cell in named.items():
+            if separator == ";" and _quantity(name) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell):
+                raise SchedcError(f"{where}: {cell!r} is ambiguous; drop the point or add a digit")
         links.append(_Link(where, source, target, one_way, named | attributes))
     pairs = {(link.source, link.target) for link in links}
     nodes = list(dict.fromkeys(node for link in links for node in (link.source, link.target)))
@@ -272,8 +300,9 @@ def _edge_list(text: str) -> tuple[list[str], list[_Link]]:
     return nodes, [k._replace(one_way=k.one_way or (k.target, k.source) in pairs) for k in links]
 
 
-def _row(where: str, line: str) -> tuple[str, list[str], bool, dict[str, Any]]:
-    """A line's cells, whether it has an arrow, and the attributes that it gives by name."""
+def _row(where: str, line: str) -> _Row:
+    if line.count('"') % 2:
+        raise SchedcError(f"{where}: a quote is not closed; keep each link on one line")
     line, brace, rest = line.partition("{")
     try:
         attributes = dict(ast.literal_eval((brace + rest).strip().strip('"') or "{}"))
@@ -283,20 +312,29 @@ def _row(where: str, line: str) -> tuple[str, list[str], bool, dict[str, Any]]:
     attributes |= dict(re.findall(named, line))
     line = re.sub(named, "", line).rstrip('"' * bool(brace))
     arrow = re.search(r"<->|->|--", line)
-    bare = re.sub(r'"[^"]*"|\([^()]*\)', "", line).strip()
-    separator = next((mark for mark in ";\t|," if mark in bare), " ")
+    separator = _separator(line)
     line = line.replace(arrow[0], separator, 1) if arrow else line
     if separator == " ":
         # networkx writes a tuple as a label with spaces, and people write a unit after a space.
         units = "|".join(map(re.escape, _UNITS["bandwidth"] | _UNITS["latency"]))
         cells = re.findall(rf'"[^"]*"|\([^()]*\)|\S+(?:\s+(?:{units}|\(\D+?\))(?!\S))?', line)
-        cells = [cell.strip('"') for cell in cells]
+        cells = [cell.strip('",;') for cell in cells]
     else:
         try:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         except csv.Error as error:
             raise SchedcError(f"{where}: {error}") from None
-    return where, [cell.strip() for cell in cells], bool(arrow and arrow[0] == "->"), attributes
+    one_way = arrow is not None and arrow[0] == "->"
+    return _Row(where, [cell.strip() for cell in cells], separator, one_way, attributes)
+
+
+def _separator(line: str) -> str:
+    """A space stands for any white space. A comma comes last, since numbers may hold one."""
+    bare = re.sub(r'"[^"]*"|\([^()]*\)|(?<=,)\s+', "", line.strip())
+    if re.match(r"\d+(?: +| *(?:<->|->|--) *|\s+(?=\d+ +\d))\d+\b", bare):
+        return " "
+    marks = ";|\t," if bare.count("\t") > 1 else ";|,\t"
+    return next((mark for mark in marks if mark in bare), " ")
 
 
 def _columns(rows: list[list[str]]) -> tuple[int, list[str]]:
@@ -307,6 +345,8 @@ def _columns(rows: list[list[str]]) -> tuple[int, list[str]]:
         if min(ends) >= 0:
             break
         labels = [i for i, cell in enumerate(cells) if cell and not _quantity(cell)]
+        if len(labels) == 1 and labels[0] in ends and any(map(_quantity, cells)):
+            raise SchedcError(f"the header {' '.join(cells)!r} needs both a source and a target")
         below = [cell for row in rows[1:] for cell in row[:2]] if number == 1 else []
         above_numbers = below and all(map(_is_number, below)) and not re.search(r"^\d", cells[0])
         if len(ends := labels[:2]) == 2 and (above_numbers or any(map(_quantity, cells[2:]))):

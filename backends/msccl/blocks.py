@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedc.backends.msccl.dataflow import NONE
+from schedc.backends.msccl.dataflow import DST, NONE, SRC, TICKS, TIME
 from schedc.backends.msccl.document import Block, Buffers, Gpu, Step
 from schedc.backends.msccl.races import Accesses
 from schedc.ir.errors import SchedcError
@@ -44,10 +44,14 @@ def into_blocks(
 ) -> list[Gpu]:
     """With `paired`, one block both sends to and receives from a peer, so they take turns."""
     layout = _Layout(buffers, runtime, paired)
-    for _, src, dst, source, base, target, count in moves.tolist():
+    rounds = moves[:, TIME] // TICKS
+    numbers = np.searchsorted(np.unique(rounds[moves[:, SRC] != moves[:, DST]]), rounds) + 1
+    for number, move in zip(numbers.tolist(), moves.tolist(), strict=True):
+        _, src, dst, source, base, target, count = move
         for done in range(0, count, COUNT):
             onto = NONE if base == NONE else base + done
-            layout.move(src, dst, source + done, onto, target + done, min(COUNT, count - done))
+            part = source + done, onto, target + done, min(COUNT, count - done)
+            layout.place(layout.steps(number, src, dst, *part))
     return [Gpu(*gpu) for gpu in zip(layout.scratch, layout.blocks, strict=True)]
 
 
@@ -63,16 +67,22 @@ class _Layout:
         self.placed: list[tuple[int, int]] = []
         self.awaited: dict[tuple[int, int, int], int] = {}
 
-    def move(self, src: int, dst: int, source: int, base: int, target: int, count: int) -> None:
+    def steps(
+        self, number: int, src: int, dst: int, source: int, base: int, target: int, count: int
+    ) -> list[Step]:
+        """The steps of a move in round `number`: one on each GPU that takes part."""
         # A send names the peer's destination, and a receive the peer's source, as a courtesy.
         operands = *self.locate(src, source, count), *self.locate(dst, target, count), count
         if src == dst:
-            steps = [Step(dst, 0, 0, "cpy" if base == NONE else "re", *operands)]
-        elif base == NONE:
-            steps = [Step(src, 0, 0, "s", *operands), Step(dst, 0, 0, "r", *operands)]
-        else:
-            onto = *self.locate(dst, base, count), *operands[2:]
-            steps = [Step(src, 0, 0, "s", *operands), Step(dst, 0, 0, "rrc", *onto)]
+            return [Step(dst, 0, 0, "cpy" if base == NONE else "re", *operands)]
+        send = Step(src, 0, 0, "s", *operands, schedc_round=number)
+        if base == NONE:
+            return [send, Step(dst, 0, 0, "r", *operands)]
+        buffer, offset = self.locate(dst, base, count)
+        return [send, Step(dst, 0, 0, "rrc", buffer, offset, *operands[2:])]
+
+    def place(self, steps: list[Step]) -> None:
+        src, dst = steps[0].gpu, steps[-1].gpu
         conflicts = [
             self.accesses[step.gpu].conflicts(number, *self.buffers.operands(step))
             for number, step in enumerate(steps, len(self.placed))

@@ -139,7 +139,9 @@ def merged(moves: np.ndarray, borders: list[int]) -> np.ndarray:
     fresh = np.diff(moves[:, [TIME, DST, TARGET]], axis=0, prepend=NONE).any(axis=1)
     turn = rows - np.maximum.accumulate(rows * fresh)
     adds = moves[:, BASE] != NONE
-    moves = moves[np.lexsort((adds, moves[:, DST], moves[:, SRC], turn, moves[:, TIME]))]
+    # By distance first, so that when all send to all, they do not all start with the same chip.
+    distance = (moves[:, DST] - moves[:, SRC]) % (moves[:, SRC : DST + 1].max() + 1)
+    moves = moves[np.lexsort((adds, moves[:, SRC], distance, turn, moves[:, TIME]))]
 
     expected = moves[:-1, :COUNT].copy()
     expected[:, SOURCE:] += moves[:-1, COUNT:] * (expected[:, SOURCE:] != NONE)

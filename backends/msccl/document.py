@@ -38,6 +38,8 @@ class Step(NamedTuple):
     depid: int = -1
     deps: int = -1
     hasdep: int = 0
+    schedc_round: int = 0
+    """Our own note of the round that a send belongs to, or 0. The runtimes ignore it."""
     line: int = 0
 
     def __str__(self) -> str:
@@ -149,11 +151,12 @@ def _gpus(algo: Algo) -> Iterator[str]:
         for tb in gpu.blocks:
             yield f'    <tb id="{tb.id}" send="{tb.send}" recv="{tb.recv}" chan="{tb.chan}">'
             for step in tb.steps:
+                note = f' schedc_round="{step.schedc_round}"' if step.schedc_round else ""
                 yield (
                     f'      <step s="{step.s}" type="{step.type}" '
                     f'srcbuf="{step.srcbuf}" srcoff="{step.srcoff}" '
                     f'dstbuf="{step.dstbuf}" dstoff="{step.dstoff}" cnt="{step.cnt}" '
-                    f'depid="{step.depid}" deps="{step.deps}" hasdep="{step.hasdep}"/>'
+                    f'depid="{step.depid}" deps="{step.deps}" hasdep="{step.hasdep}"{note}/>'
                 )
             yield "    </tb>"
         yield "  </gpu>"

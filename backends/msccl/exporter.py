@@ -43,7 +43,7 @@ def emit(module: Module) -> str:
     buffers, runtime, gpus = _fit(cut_into_pieces(table, elements))
     if size % buffers.chunks:
         warnings.warn(
-            f"{spec} cannot be cut into equal chunks within MSCCL's limits; the file works for "
+            f"{spec} has no cut into equal chunks that fits the limits; the file works for "
             f"inputs whose size is a multiple of {buffers.size('i')}, so pad yours to one",
             SchedcWarning,
             stacklevel=2,

@@ -98,7 +98,8 @@ def _fitting_groups(algo: Algo, spec: Spec, topology: Topology) -> np.ndarray:
 def _flow(order: Order, buffers: Buffers) -> Flow:
     """Run the steps on values. A value's time is, for now, the round in which its step ends.
 
-    A message takes one round, and nothing else takes any.
+    A message takes one round, and nothing else takes any. A block sends one message a round, so
+    that a pipeline stays one, unless the file names the round. That can only delay a message.
     """
     flow, slots = Flow(), replace(buffers, inplace=True)
     held: list[dict[int, int]] = [{} for _ in range(buffers.ngpus)]
@@ -115,20 +116,24 @@ def _flow(order: Order, buffers: Buffers) -> Flow:
         return [chunks[address] for address in addresses]
 
     ends = [0] * (len(order.steps) + 1)  # The last stands for step -1.
-    in_flight: dict[int, list[int]] = {}
+    in_flight: dict[int, tuple[int, list[int]]] = {}
+    last_sent: dict[tuple[int, int], int] = {}
     for number in order.sequence:
         step, (previous, dependency, sender) = order.steps[number], order.causes(number)
-        ends[number] = end = max(ends[previous], ends[dependency], ends[sender] + (sender >= 0))
+        arrival, message = in_flight.pop(sender, (0, []))
+        ends[number] = end = max(ends[previous], ends[dependency], arrival)
         gpu, (reads, writes) = step.gpu, buffers.operands(step)
         values = load(gpu, reads)
         if step.type in RECEIVES or step.type == "re":
-            sources = values if step.type == "re" else in_flight.pop(sender)
+            sources = values if step.type == "re" else message
             bases = load(gpu, writes) if step.type == "re" else values or [NONE] * step.cnt
             parts = zip(writes or reads, sources, bases, strict=True)
             values = [flow.add(gpu, name, end, source, base) for name, source, base in parts]
         held[gpu].update(zip(writes, values, strict=False))
         if step.type in SENDS:
-            in_flight[number] = values
+            due = step.schedc_round or last_sent.get((gpu, step.tb), 0) + 1
+            last_sent[gpu, step.tb] = leaves = max(end + 1, due)
+            in_flight[number] = leaves, values
     for gpu in range(buffers.ngpus):
         flow.outputs += zip(load(gpu, buffers.span(gpu, "o")), slots.span(gpu, "o"), strict=True)
     return flow

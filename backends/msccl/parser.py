@@ -134,7 +134,9 @@ class _Reader:
             *(attributes["dstbuf"], _number(attributes, "dstoff", -_LARGEST)),
             _number(attributes, "cnt", int(kind != "nop")),
             *(_number(attributes, "depid", -1), _number(attributes, "deps", -1)),
-            *(_number(attributes, "hasdep", 0, 1), line),
+            _number(attributes, "hasdep", 0, 1),
+            _number(attributes, "schedc_round", 0, limits.ROUNDS, default="0"),
+            line,
         )
         if step.s != len(block.steps):
             raise SchedcError(f"it says s={step.s}; number steps 0, 1, 2, ..., counting nops")
@@ -175,15 +177,17 @@ def _algo(attributes: dict[str, str], custom: type[Spec] | None) -> Algo:
     buffers = Buffers(collective, ngpus, chunks, bool(_number(attributes, "inplace", 0, 1)))
     if chunks % buffers.shards:
         raise SchedcError(f"{coll} needs nchunksperloop={chunks} to be a multiple of ngpus={ngpus}")
-    outofplace = "outofplace" in attributes and bool(_number(attributes, "outofplace", 0, 1))
+    outofplace = bool(_number(attributes, "outofplace", 0, 1, default="0"))
     rooted = collective is Broadcast and "root" in attributes
     root = _number(attributes, "root", 0, ngpus - 1) if rooted else None
     name, proto = attributes.get("name", ""), attributes.get("proto", "")
     return Algo(name, proto, buffers, outofplace, root, [])
 
 
-def _number(attributes: dict[str, str], key: str, least: int = 0, most: int = _LARGEST) -> int:
-    text = attributes[key]
+def _number(
+    attributes: dict[str, str], key: str, least: int = 0, most: int = _LARGEST, default: str = ""
+) -> int:
+    text = attributes.get(key, default) if default else attributes[key]
     try:
         if least <= (number := int(text)) <= most:
             return number

@@ -20,6 +20,8 @@ from schedc.ir import limits
 from schedc.ir.errors import SchedcError
 from schedc.ir.program import by_round
 
+_WAY_OUT = "use fewer chips, or an algorithm that cuts the payload less finely"
+
 
 @dataclass(frozen=True)
 class Pieces:
@@ -37,8 +39,8 @@ def cut_into_pieces(table: np.ndarray, elements: Buffers) -> Pieces:
     cuts = np.unique(np.concatenate([first, last, [0, shard]]))
     first, last, count = np.searchsorted(cuts, first), np.searchsorted(cuts, last), len(cuts) - 1
     buffers = replace(elements, chunks=elements.shards * count)
-    moved = int((last - first).sum()) + buffers.ngpus * buffers.chunks
-    limits.enforce("pieces held or moved", moved, limits.SENDS, "use fewer chips or `ring`")
+    limits.enforce("pieces on all gpus", buffers.ngpus * buffers.chunks, limits.SENDS, _WAY_OUT)
+    limits.enforce("pieces moved", int((last - first).sum()), limits.SENDS, _WAY_OUT)
 
     # A piece's name is its number, counted on through the origins in ascending order.
     homes = np.arange(elements.shards) * shard
@@ -46,7 +48,7 @@ def cut_into_pieces(table: np.ndarray, elements: Buffers) -> Pieces:
     start, to, homes = (np.searchsorted(origins, at) * count for at in (origin, arrival, homes))
     names = (homes[:, None] + np.arange(count)).ravel().tolist()
     rows = np.column_stack([number, src, dst, start + first, start + last, to + first, adds])
-    return Pieces(np.diff(cuts), buffers, _flow(rows.tolist(), buffers, names))
+    return Pieces(np.diff(cuts), buffers, _needed(_flow(rows.tolist(), buffers, names)))
 
 
 def _flow(rows: list[list[int]], buffers: Buffers, names: list[int]) -> Flow:
@@ -78,6 +80,27 @@ def _flow(rows: list[list[int]], buffers: Buffers, names: list[int]) -> Flow:
     return flow
 
 
+def _needed(flow: Flow) -> Flow:
+    """The flow less what reaches no output, as when every ring broadcasts but one has the data."""
+    needed = [False] * (len(flow.values) + 1)  # The last stands for NONE.
+    for value, _ in flow.outputs:
+        needed[value] = True
+    for value in reversed(range(len(flow.values))):
+        if needed[value]:
+            _, _, source, base, _ = flow.values[value]
+            needed[source] = needed[base] = True
+    if all(needed):
+        return flow
+    table, kept = np.array(flow.values), np.array(needed[:-1])
+    number = np.append(np.cumsum(kept) - 1, NONE)
+    table[:, 2:4] = number[table[:, 2:4]]
+    return Flow(
+        list(map(tuple, table[kept].tolist())),
+        {number.item(value): place for value, place in flow.inputs.items() if needed[value]},
+        [(number.item(value), place) for value, place in flow.outputs],
+    )
+
+
 def _parts(table: np.ndarray, elements: Buffers, shard: int) -> np.ndarray:
     """The sends less their junk, cut where the origin changes.
 
@@ -102,7 +125,7 @@ def _parts(table: np.ndarray, elements: Buffers, shard: int) -> np.ndarray:
                     parts += a - arrival, b - arrival, adds
                 else:
                     origins[dst].write(a, b, None)
-        limits.enforce("pieces moved", len(parts) // 8, limits.SENDS, "use fewer chips or `ring`")
+        limits.enforce("pieces moved", len(parts) // 8, limits.SENDS, _WAY_OUT)
     for gpu, final in enumerate(origins):
         output = slots.span(gpu, "o")
         for start, _, origin in final.runs(output.start, output.stop):
