@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from schedc.backends import kernels, reference
-from schedc.backends.function_text import FunctionText
+from schedc.backends.function_text import FunctionText, source_of
 from schedc.backends.kernel_source import KernelSource
 from schedc.backends.numpy_plan import runtime
 from schedc.backends.numpy_plan.text import comment, constant_name, listing, long_string
@@ -53,8 +53,8 @@ class Definitions:
         if function.__module__ == kernels.__name__:
             return self.kernels.function(function)
         if function not in self.functions:
-            text = FunctionText(function)
-            outside = text.outside_names().items()
+            text = FunctionText(source_of(function))
+            outside = text.outside_names(function).items()
             names = {name: self.function(value) for name, value in outside if name != "np"}
             # Without its annotations a signature fits on one line.
             copy = text.renamed(function.__name__, names)
