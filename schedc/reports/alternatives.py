@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from schedc.ir.builder import from_specs
-from schedc.ir.errors import SchedcError
-from schedc.ir.module import Module
-from schedc.passes import search
 from schedc.passes.search import Candidate
 from schedc.reports import wording
 from schedc.reports.subject import Subject
@@ -42,7 +38,7 @@ def runners_up(subject: Subject) -> list[Candidate]:
     module = subject.module
     if not module.body.collectives:
         return []
-    choice = subject.choice if subject.choice and subject.choice.candidates else _best(module)
+    choice = subject.best
     # A loaded file may bear an algorithm's name without being what that algorithm makes.
     own = [] if subject.unpriced else [(module.algorithm, subject.cost.seconds)]
     others = [
@@ -59,7 +55,7 @@ def payoff(subject: Subject) -> Payoff | None:
     module, cost = subject.module, subject.cost
     if module.compression is None or subject.unpriced:
         return None
-    if (dense := _best(replace(module, compression=None))) is None:
+    if (dense := subject.best_dense) is None:
         return None
     return Payoff(
         cost.seconds,
@@ -68,15 +64,3 @@ def payoff(subject: Subject) -> Payoff | None:
         dense.cost.seconds,
         dense.cost.bytes_per_chip,
     )
-
-
-def _best(module: Module) -> search.Choice | None:
-    """What `auto` makes of the module's request. A file may ask for what nothing can deliver."""
-    topology = module.topology
-    try:
-        for spec in module.specs:
-            topology.require_connected(spec.axes_in(topology))
-        request = from_specs(module.specs, topology, "auto", module.compression, module.listed)
-        return search.choose(request)
-    except SchedcError:
-        return None

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from schedc.ir import ops
+from schedc.ir.builder import from_specs
 from schedc.ir.errors import SchedcError
-from schedc.ir.module import Module
-from schedc.passes import bounds
+from schedc.ir.module import Compression, Module
+from schedc.passes import bounds, search
 from schedc.passes.cost import Cost
 from schedc.passes.search import Choice
 from schedc.verifier import Verdict
@@ -46,12 +47,7 @@ class Subject:
     @cached_property
     def bound(self) -> bounds.Bound | None:
         """None where the chips cannot reach each other, so that no schedule exists."""
-        try:
-            for spec in self.module.specs:
-                self.module.topology.require_connected(spec.axes_in(self.module.topology))
-        except SchedcError:
-            return None
-        return bounds.lower_bound(self.module)
+        return bounds.lower_bound(self.module) if self._connected else None
 
     @property
     def ratio(self) -> float | None:
@@ -59,3 +55,33 @@ class Subject:
         if self.unpriced or not (self.bound and self.bound.seconds):
             return None
         return self.cost.seconds / self.bound.seconds
+
+    @cached_property
+    def best(self) -> Choice | None:
+        """What `auto` makes of the same request, if anything can deliver it."""
+        if self.choice and self.choice.candidates:
+            return self.choice
+        return self._search(self.module.compression)
+
+    @cached_property
+    def best_dense(self) -> Choice | None:
+        """The same without compression."""
+        return self._search(None) if self.module.compression else self.best
+
+    @cached_property
+    def _connected(self) -> bool:
+        topology = self.module.topology
+        try:
+            for spec in self.module.specs:
+                topology.require_connected(spec.axes_in(topology))
+        except SchedcError:
+            return False
+        return True
+
+    def _search(self, compression: Compression | None) -> Choice | None:
+        module = self.module
+        request = from_specs(module.specs, module.topology, "auto", compression, module.listed)
+        try:
+            return search.choose(request) if self._connected else None
+        except SchedcError:
+            return None

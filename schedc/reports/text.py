@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from schedc.ir.module import Module
 from schedc.passes.search import Candidate
@@ -27,7 +28,7 @@ PHASE_ALIGNMENT = "><<><>"
 
 def explain(subject: Subject) -> str:
     module = subject.module
-    sections = [[subject.title, *_labelled(setting(module))], str(subject.verdict).splitlines()]
+    sections = [[subject.title, *_labelled(setting(module))], _verdict(subject)]
     if module.body.collectives:
         sections.append(["Phases", *table(phase_rows(module), PHASE_ALIGNMENT)])
     sections.append(["Cost (modelled, not measured)", *_labelled(cost_rows(subject))])
@@ -97,6 +98,12 @@ def standing(other: Candidate, subject: Subject) -> str:
     ratio = other.seconds / subject.cost.seconds
     faster = ", faster" * (ratio < 0.995 and not other.skipped)
     return f"{words} ({times(ratio)} this time{faster})"
+
+
+def _verdict(subject: Subject) -> list[str]:
+    """Without the list of obligations, which `schedc verify` gives."""
+    lines = str(replace(subject.verdict, obligations=())).splitlines()
+    return ["Verdict", *(part for line in lines for part in paragraph(line.strip()))]
 
 
 def _cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:

@@ -6,10 +6,11 @@ import textwrap
 from collections.abc import Sequence
 
 WIDTH = 100
+_TIME_UNITS = "ns", "\N{MICRO SIGN}s", "ms", "s"
 
 
 def seconds(value: float) -> str:
-    return _scaled(value * 1e9, 1000, ("ns", "us", "ms", "s")) if value else "0 s"
+    return _scaled(value * 1e9, 1000, _TIME_UNITS) if value else "0 s"
 
 
 def size(nbytes: float) -> str:
@@ -41,7 +42,7 @@ def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
     """Indented lines with aligned columns. `align` has a < or > for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
-    return ["  " + "  ".join(map(format, row, formats)).rstrip() for row in rows]
+    return ["  ".join(["", *map(format, row, formats)]).rstrip() for row in rows]
 
 
 def paragraph(text: str, label: str = "") -> list[str]:

@@ -1,0 +1,102 @@
+"""The arrays that `schedc run` reads, makes up and writes."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from schedc.ir import dtypes, files, limits
+from schedc.ir.errors import SchedcError
+from schedc.ir.module import Module
+
+MOST_MADE_UP = 2**30
+"""Bytes. Nobody reads more, and a schedule for a pod would fill any machine."""
+
+_DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error
+
+
+def read(source: str, module: Module) -> Any:
+    """The inputs in a .npy, .npz or .json file, or in JSON given in place of a file's name."""
+    if source.lstrip().startswith("["):
+        return _from_json(source, "--input")
+    if Path(source).suffix.lower() == ".json":
+        return _from_json(files.read_text(source), source)
+    found = _from_numpy(source)
+    if len(found) != len(module.specs):
+        raise SchedcError(
+            f"{source} must hold one array for each of the schedule's tensors, which is "
+            f"{len(module.specs)}, not {len(found)}; write it with numpy.savez(path, *arrays)"
+        )
+    # numpy saves bfloat16 as pairs of raw bytes.
+    arrays = [
+        array.view(dtypes.to_numpy("bfloat16")) if array.dtype == "V2" else array for array in found
+    ]
+    return arrays if module.listed else arrays[0]
+
+
+def made_up(module: Module, seed: int) -> Any:
+    """Small whole numbers, whose sums and products can be checked by eye."""
+    chips, random = len(module.topology.chips), np.random.default_rng(seed)
+    nbytes = chips * sum(spec.nbytes for spec in module.specs)
+    way_out = "give --input, or compile a smaller shape"
+    limits.enforce("bytes of made-up inputs", nbytes, MOST_MADE_UP, way_out)
+    arrays = []
+    for spec in module.specs:
+        multiplies = getattr(spec, "op", None) == "prod"
+        least, most = (0, 1) if spec.dtype == "bool" else (1, 2 if multiplies else 9)
+        numbers = random.integers(least, most + 1, (chips, *spec.shape), np.int8)
+        arrays.append(numbers.astype(dtypes.to_numpy(spec.dtype)))
+    return arrays if module.listed else arrays[0]
+
+
+def check_output(path: str, module: Module) -> None:
+    suffixes = [".npz"] if len(module.specs) > 1 else [".npy", ".npz"]
+    if Path(path).suffix.lower() not in suffixes:
+        raise SchedcError(f"cannot write these outputs to {path!r}; end it in {suffixes[0]}")
+
+
+def encoded(path: str, arrays: list[np.ndarray]) -> bytes:
+    """The contents of the file. The format has no bfloat16, so that widens, exactly, to float32."""
+    wide = [a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arrays]
+    buffer = io.BytesIO()
+    if Path(path).suffix.lower() == ".npz":
+        np.savez(buffer, *wide)
+    else:
+        np.save(buffer, wide[0], allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _from_json(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SchedcError(
+            f"cannot read {source} as JSON ({error}); write a row for each chip, like [[1,2],[3,4]]"
+        ) from error
+
+
+def _from_numpy(path: str) -> list[np.ndarray]:
+    try:
+        with files.as_path(path).open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return [loaded]
+            names = list(loaded)
+            if all(re.fullmatch(r"arr_\d+", name) for name in names):
+                names.sort(key=lambda name: int(name[4:]))
+            return [np.asarray(loaded[name]) for name in names]
+    except OSError as error:
+        raise SchedcError(f"cannot read {path}: {error.strerror or error}") from error
+    except _DAMAGE as error:
+        raise SchedcError(
+            f"{path} is not a whole .npy or .npz file of numbers (pickled objects are never read); "
+            "write it with numpy.save"
+        ) from error

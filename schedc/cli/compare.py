@@ -1,0 +1,144 @@
+"""`schedc compare`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from schedc.cli import collectives, options, outputs, topologies, values
+from schedc.cli.collectives import CollectiveOptions
+from schedc.cli.terminal import report
+from schedc.cli.topologies import TopologyOptions
+from schedc.compiler import make_request
+from schedc.ir.codec import resolve
+from schedc.ir.errors import SchedcError, unknown
+from schedc.ir.module import Compression
+from schedc.ir.specs import AllReduce, Spec
+from schedc.ir.topology import Axes, Topology
+from schedc.passes.algorithms import ALGORITHMS
+from schedc.progress import status_line
+from schedc.reports.compare import plot, sweep, tables
+from schedc.reports.compare.training import training
+
+SIZES = tuple(2**power for power in range(10, 31, 4))
+CODECS = ("bf16", "int8", "int4", "sign", "topk(fraction=0.01)", "powersgd(rank=4)")
+EVERY = (8,)
+
+_what, _step = options.section("What to compare"), options.section("A step of training")
+
+
+@click.command("compare", cls=options.Command)
+@topologies.declare()
+@collectives.declare
+@_what(
+    "--sizes",
+    **options.repeatable("sizes", values.each(values.size)),
+    help="Payloads per chip; by default, 1KiB to 1GiB in steps of 16 times.",
+)
+@_what(
+    "--algorithm",
+    "--algorithms",
+    "algorithms",
+    **options.repeatable("names", values.names),
+    help=f"By default, all: {', '.join(ALGORITHMS)}.",
+)
+@_what(
+    "--compression",
+    "--codecs",
+    "codecs",
+    **options.repeatable("codecs", values.names),
+    help=f"Or none. By default, those of {', '.join(CODECS)} that apply.",
+)
+@_what("--compress-axes", type=options.AXES, help="Compress only along these axes.")
+@_step("--size", type=collectives.SIZE, help="The gradients' bytes, priced beside --sizes.")
+@_step("--shape", type=collectives.SHAPE, help="In place of --size: their shape.")
+@_step("--compute", "--compute-time", type=options.DURATION, help="Per step, such as 20ms.")
+@_step(
+    "-H",
+    "--local-steps",
+    **options.repeatable("numbers", values.numbers),
+    help=f"Steps of local SGD between averages, such as 4,16; by default, {EVERY[0]}.",
+)
+@click.option("--plot", "picture", metavar="FILE", help="Draw it, as .png, .svg or .pdf.")
+@options.as_json
+def command(
+    sizes: tuple[int, ...],
+    algorithms: tuple[str, ...],
+    compute: float | None,
+    local_steps: tuple[int, ...],
+    picture: str | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Price algorithms and codecs over payload sizes.
+
+    With --size and --compute, it also says whether compression pays for a step of training, and
+    what local SGD saves. All times are modelled.
+    """
+    for name in algorithms:
+        if name not in ALGORITHMS:
+            raise unknown("algorithm", name, ALGORITHMS)
+    mesh, collective = TopologyOptions.among(given), CollectiveOptions.among(given)
+    outputs.check([picture], [mesh.file])
+    form = "" if picture is None else plot.format_of(picture)
+    topology = mesh.build()
+    own = _own_spec(collective, topology, given["size"], given["shape"])
+    _check_training(own, compute, local_steps)
+    specs = [collective.of_size(size, topology, matrix=True) for size in sizes or SIZES]
+    by_size = {spec.nbytes: spec for spec in [*specs, *filter(None, [own])]}
+    if 0 in by_size:
+        raise SchedcError("an empty payload takes no time; compare sizes above 0")
+    make_request(specs[0], topology)
+    codecs = _codecs(given["codecs"], given["compress_axes"], specs[0], topology)
+    with status_line() as show:
+        ascending = [by_size[size] for size in sorted(by_size)]
+        names = list(dict.fromkeys(algorithms))
+        comparison = sweep.compare(topology, ascending, names, codecs, show)
+    steps = None
+    if own and compute is not None:
+        every = local_steps or EVERY * isinstance(own, AllReduce)
+        steps = training(comparison, own.nbytes, compute, every)
+    report((tables.data if as_json else tables.text)(comparison, steps))
+    if picture is not None:
+        outputs.write(picture, plot.picture(comparison, form))
+
+
+def _own_spec(
+    collective: CollectiveOptions,
+    topology: Topology,
+    size: int | None,
+    shape: tuple[int, ...] | None,
+) -> Spec | None:
+    if size is not None and shape is not None:
+        raise SchedcError("give the payload as --size or as --shape, not both")
+    if shape is not None:
+        return collective.of_shape(shape)
+    return None if size is None else collective.of_size(size, topology, matrix=True)
+
+
+def _check_training(own: Spec | None, compute: float | None, local_steps: tuple[int, ...]) -> None:
+    if local_steps and compute is None:
+        raise SchedcError("--local-steps needs the compute time of a step, such as --compute 20ms")
+    if compute is not None and own is None:
+        raise SchedcError("--compute needs the payload of a step, such as --size 256MiB")
+    if 0 in local_steps:
+        raise SchedcError("--local-steps must be at least 1, not 0")
+
+
+def _codecs(
+    names: tuple[str, ...], axes: Axes | None, spec: Spec, topology: Topology
+) -> dict[str, Compression]:
+    """A codec that was asked for must apply; of the default ones, at least one must take `axes`."""
+    found, refusals = {}, []
+    for name in (name for name in names or CODECS if name.lower() != "none"):
+        codec = resolve(name)
+        compression = Compression(codec, codec.error_feedback, axes)
+        try:
+            make_request(spec, topology, compression)
+            found[name] = compression
+        except SchedcError as error:
+            refusals.append(error)
+    if refusals and (names or (axes is not None and not found)):
+        raise refusals[0]
+    return found

@@ -1,0 +1,44 @@
+"""`schedc opt`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import click
+
+from schedc.cli import options, outputs, sources, values
+from schedc.cli.outputs import STANDARD
+from schedc.ir.errors import unknown
+from schedc.ir.printer import to_text
+from schedc.passes import pipeline
+from schedc.passes.algorithms import ALGORITHMS
+
+_ALL = "all"
+
+
+@click.command("opt", cls=options.Command)
+@click.argument("file", default=STANDARD)
+@click.option(
+    "-p",
+    "--pass",
+    "names",
+    **options.repeatable("name", values.names),
+    help=f"{', '.join(pipeline.PASSES)}; or {_ALL} that compile runs. Repeatable, in order.",
+)
+@click.option("--algorithm", metavar="NAME", help="Decompose by this, not by the file's own.")
+@click.option("-o", "--output", metavar="FILE", default=STANDARD, help="Write here, not to stdout.")
+def command(file: str, names: tuple[str, ...], algorithm: str | None, output: str) -> None:
+    """Run passes on IR text, from a file or standard input.
+
+    The IR is checked after each pass, but not proved: pipe it to `schedc verify -`.
+    """
+    for name in names:
+        if name not in (*pipeline.PASSES, _ALL):
+            raise unknown("pass", name, (*pipeline.PASSES, _ALL))
+    if algorithm is not None and algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, ALGORITHMS)
+    outputs.check([output], [file])
+    module = sources.load(file)._module
+    steps = [step for name in names for step in (pipeline.PIPELINE if name == _ALL else [name])]
+    module = pipeline.run(replace(module, algorithm=algorithm or module.algorithm), steps)
+    outputs.write(output, to_text(module))

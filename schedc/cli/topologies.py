@@ -1,0 +1,162 @@
+"""From `-t` and its companions to a Topology."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from schedc.cli import options, values
+from schedc.cli.values import Value
+from schedc.ir import graph_files, presets
+from schedc.ir.errors import SchedcError, real_number
+from schedc.ir.topology import Axes, Topology
+
+_EVERY_AXIS = "*"
+_RATE = Value("rate", values.rate)
+
+
+def declare(title: str = "Topology", *, required: bool = True) -> options.Decorator:
+    option = options.section(title)
+    some_axes = {"type": options.AXES, "is_flag": False, "flag_value": _EVERY_AXIS}
+    return options.together(
+        option(
+            "-t",
+            "--topology",
+            required=required,
+            metavar="TOPOLOGY",
+            help="A torus (4x4x4), a TPU name (v5p-256, v5p:4x4x8_twisted) or a graph file.",
+        ),
+        option("--wrap", **some_axes, metavar="[AXES]", help="Wrap only these axes, or all."),
+        option("--no-wrap", **some_axes, metavar="[AXES]", help="Do not wrap these, or any."),
+        option("--names", type=options.AXES, help="Names for the axes, in place of x,y,z."),
+        option(
+            "--bandwidth",
+            type=Value("rates", values.each(values.rate)),
+            help="One way per link, such as 90GB/s; one value, or one per axis.",
+        ),
+        option(
+            "--latency",
+            type=Value("times", values.each(values.duration)),
+            help="Per hop, such as 1us; one value, or one per axis.",
+        ),
+        option("--overhead", type=options.DURATION, help="The fixed cost of a collective."),
+        option("--hbm", type=_RATE, help="A chip's memory bandwidth."),
+        option("--slices", type=int, metavar="N", help="TPU slices in a ring over DCN."),
+        option("--dcn-bandwidth", type=_RATE, help="Per chip, between slices."),
+        option("--dcn-latency", type=options.DURATION, help="Per hop between slices."),
+        option(
+            "--without-link",
+            "--without-links",
+            "failed_links",
+            **options.repeatable("links", values.links),
+            help="Failed links, such as 0-1 or 0-1,5-6.",
+        ),
+        option(
+            "--without-chip",
+            "--without-chips",
+            "failed_chips",
+            **options.repeatable("chips", values.numbers),
+            help="Failed chips, such as 5 or 5,8-11.",
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class TopologyOptions:
+    topology: str | None
+    wrap: Axes | None
+    no_wrap: Axes | None
+    names: Axes | None
+    bandwidth: tuple[float, ...] | None
+    latency: tuple[float, ...] | None
+    overhead: float | None
+    hbm: float | None
+    slices: int | None
+    dcn_bandwidth: float | None
+    dcn_latency: float | None
+    failed_links: tuple[tuple[int, int], ...]
+    failed_chips: tuple[int, ...]
+
+    @staticmethod
+    def among(given: dict[str, Any]) -> TopologyOptions:
+        return TopologyOptions(*(given[field.name] for field in fields(TopologyOptions)))
+
+    @property
+    def file(self) -> str | None:
+        """The graph file, if that is what `-t` names. Lengths and TPU names come first."""
+        text = self.topology or ""
+        if self._is_torus or (":" in text and not re.search(r"[/\\]", text)):
+            return None
+        return text if os.path.exists(text) or re.search(r"[/\\]|\.[A-Za-z]+$", text) else None
+
+    def build(self) -> Topology:
+        if self.topology is None:
+            raise SchedcError("options that change a topology need one; give it with -t")
+        if self.slices in (None, 1):
+            self._refuse("needs --slices of 2 or more", "dcn_bandwidth", "dcn_latency")
+        if self.file or self._is_torus:
+            if self.slices not in (None, 1):
+                self._refuse("needs a TPU name, such as -t v5p:4x4x4", "slices")
+        elif not re.search(r"[:-]", self.topology):
+            raise SchedcError(
+                f"cannot read {self.topology!r} as a topology; give lengths (4x4x4), a TPU name "
+                "(v5p:4x4x4, v5p-128) or the path of a graph file"
+            )
+        intact = self._graph(self.file) if self.file else self._mesh(wrap=self._wraps())
+        return intact.without_links(self.failed_links).without_chips(self.failed_chips)
+
+    def build_if_given(self) -> Topology | None:
+        return None if all(value in (None, ()) for value in vars(self).values()) else self.build()
+
+    @property
+    def _is_torus(self) -> bool:
+        return bool(re.fullmatch(r"[-\d\s,*()\[\]xX\N{MULTIPLICATION SIGN}]+", self.topology or ""))
+
+    def _mesh(self, wrap: tuple[bool, ...] | None = None) -> Topology:
+        assert self.topology is not None
+        keywords: dict[str, Any] = {"wrap": wrap, "names": self.names}
+        for name in "bandwidth", "latency", "overhead", "hbm", "dcn_bandwidth", "dcn_latency":
+            value = getattr(self, name)
+            keywords[name] = value[0] if isinstance(value, tuple) and len(value) == 1 else value
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if self._is_torus:
+            return Topology.torus(presets.lengths(self.topology), **given)
+        return Topology.tpu(self.topology, 1 if self.slices is None else self.slices, **given)
+
+    def _wraps(self) -> tuple[bool, ...] | None:
+        if self.wrap is None and self.no_wrap is None:
+            return None
+        usual = self._mesh()
+
+        def numbered(axes: Axes) -> set[int]:
+            return {usual.axis(name) for name in (usual.names if _EVERY_AXIS in axes else axes)}
+
+        wrapped, unwrapped = numbered(self.wrap or ()), numbered(self.no_wrap or ())
+        if both := wrapped & unwrapped:
+            name = usual.names[min(both)]
+            raise SchedcError(f"--wrap and --no-wrap both cover axis {name!r}; keep one of them")
+        return tuple(
+            (default if self.wrap is None else axis in wrapped) and axis not in unwrapped
+            for axis, default in enumerate(usual.wrap)
+        )
+
+    def _graph(self, path: str) -> Topology:
+        self._refuse("is for a torus, and a graph file lists its links", "wrap", "no_wrap", "names")
+        defaults = {}
+        for name in "bandwidth", "latency":
+            if given := getattr(self, name):
+                if len(given) > 1:
+                    raise SchedcError(f"a graph has one axis, so --{name} takes one value")
+                defaults[name] = given[0]
+        return replace(
+            graph_files.read_graph(path, defaults) if defaults else graph_files.read_graph(path),
+            overhead=real_number("overhead", self.overhead or 0.0, zero=True),
+            hbm=None if self.hbm is None else real_number("hbm", self.hbm),
+        )
+
+    def _refuse(self, reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise SchedcError(f"--{name.replace('_', '-')} {reason}")

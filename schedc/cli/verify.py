@@ -1,0 +1,42 @@
+"""`schedc verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from schedc.cli import options, outputs, sources
+from schedc.cli.terminal import report, status
+from schedc.ir.errors import SchedcError
+from schedc.progress import status_line
+from schedc.reports import record
+from schedc.reports.wording import printable
+from schedc.schedule import verify
+
+
+@click.command("verify", cls=options.Command)
+@sources.file
+@click.option("--smtlib", metavar="FILE", help="Write the proof obligations as SMT-LIB 2.")
+@options.timeout
+@options.as_json
+@sources.declare
+def command(
+    file: str, smtlib: str | None, timeout: float | None, as_json: bool, **given: Any
+) -> int:
+    """Prove or refute a .sched or MSCCL .xml file."""
+    outputs.check([smtlib], sources.paths(file, given))
+    if as_json and smtlib == outputs.STANDARD:
+        raise SchedcError("--json and --smtlib cannot share standard output; name a file")
+    with status_line() as show:
+        show("reading")
+        schedule = sources.read(file, given)
+        show("proving")
+        verdict = verify(schedule, timeout=timeout)
+    if as_json:
+        report({**record.verdict(verdict), **record.request(schedule._module)})
+    elif smtlib != outputs.STANDARD:
+        report(printable(str(verdict)))
+    if smtlib is not None:
+        outputs.write(smtlib, verdict.smtlib())
+    return status(verdict)

@@ -1,0 +1,1 @@
+"""Algorithms and codecs against each other, over payload sizes."""

@@ -1,0 +1,173 @@
+"""Pricing each algorithm and codec at each payload, and finding where the order changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from schedc.ir.builder import from_specs
+from schedc.ir.errors import SchedcError
+from schedc.ir.module import Compression
+from schedc.ir.specs import Spec
+from schedc.ir.topology import Topology
+from schedc.passes import bounds, search
+from schedc.passes.algorithms import ALGORITHMS
+
+MOST_CHIPS = 1024
+"""Past this, a ring through all chips takes seconds to price and cannot win."""
+TIE = 1.002
+"""Times within this factor of each other count as equal."""
+CONTENDER = 1.01
+"""A codec is tried with the algorithms that come this close to the lead at some payload."""
+
+
+class Point(NamedTuple):
+    seconds: float
+    bytes_per_chip: int
+    algorithm: str
+
+
+Row = tuple[Point | None, ...]
+"""One algorithm at each payload, with None where it does not apply."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The best of some algorithms. `reason` says why it has no point for some payload."""
+
+    name: str
+    sizes: tuple[int, ...]
+    rows: tuple[Row, ...]
+    reason: str = ""
+
+    @cached_property
+    def points(self) -> Row:
+        columns = zip(*self.rows, strict=True)
+        return tuple(min(filter(None, c), key=lambda p: p.seconds, default=None) for c in columns)
+
+    def at(self, payloads: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Seconds; infinite where it does not apply. Between two payloads, an algorithm's time is
+        taken as a straight line in the bytes, as it is in the alpha-beta model."""
+        times = ([point.seconds if point else np.nan for point in row] for row in self.rows)
+        lines = [np.interp(payloads, self.sizes, row) for row in times]
+        return np.nan_to_num(lines, nan=np.inf).min(axis=0)
+
+
+class Range(NamedTuple):
+    """Payloads, in bytes, over which `name` is ahead."""
+
+    name: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`specs` ascend in size. `bound` is that without compression."""
+
+    topology: Topology
+    specs: tuple[Spec, ...]
+    bound: tuple[float, ...]
+    algorithms: tuple[Curve, ...]
+    codecs: tuple[Curve, ...]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(spec.nbytes for spec in self.specs)
+
+    @cached_property
+    def dense(self) -> Curve:
+        return _best_of("dense", self.algorithms)
+
+    @cached_property
+    def payloads(self) -> np.ndarray:
+        """`sizes`, and enough between them to find a crossover to about 1%."""
+        return np.union1d(np.geomspace(self.sizes[0], self.sizes[-1], 2000).round(), self.sizes)
+
+    def fastest(self) -> list[Range]:
+        """Which algorithm leads where. A leader keeps its place through a tie."""
+        times = np.array([curve.at(self.payloads) for curve in self.algorithms])
+        level = times <= times.min(axis=0) * TIE
+        ranges, first = [], 0
+        while first < len(self.payloads):
+            lasts = np.cumprod(level[:, first:], axis=1).sum(axis=1)
+            ranges.append(self._range(self.algorithms[lasts.argmax()], first, first + lasts.max()))
+            first += lasts.max()
+        return ranges
+
+    def pays(self, codec: Curve) -> list[Range]:
+        """Where a codec is faster than the best dense algorithm."""
+        ahead = codec.at(self.payloads) * TIE < self.dense.at(self.payloads)
+        edges = np.flatnonzero(np.diff(ahead, prepend=False, append=False))
+        return [self._range(codec, first, stop) for first, stop in edges.reshape(-1, 2)]
+
+    def _range(self, curve: Curve, first: int, stop: int) -> Range:
+        ends = self.payloads[[first, min(stop, len(self.payloads) - 1)]]
+        return Range(curve.name, int(ends[0]), int(ends[1]))
+
+
+def compare(
+    topology: Topology,
+    specs: Sequence[Spec],
+    algorithms: Sequence[str],
+    codecs: dict[str, Compression],
+    progress: Callable[[str], None] = lambda text: None,
+) -> Comparison:
+    """Price these algorithms, or else all. Nothing is proved, since no schedule comes out."""
+    sizes = tuple(spec.nbytes for spec in specs)
+
+    def priced(algorithm: str, compression: Compression | None = None) -> Curve:
+        progress(
+            f"pricing {algorithm}" + (f" with {compression.codec.name}" if compression else "")
+        )
+        row: list[Point | None] = []
+        reason = ""
+        for spec in specs:
+            try:
+                request = from_specs([spec], topology, algorithm, compression)
+                cost = search.lower_with(request, algorithm).cost
+                row.append(Point(cost.seconds, cost.bytes_per_chip, algorithm))
+            except SchedcError as error:
+                row.append(None)
+                reason = reason or str(error)
+        return Curve(algorithm, sizes, (tuple(row),), reason)
+
+    def ruled_out(algorithm: str) -> Curve:
+        reason = "not priced, since it cannot lead at any payload; name it to have it priced"
+        return Curve(algorithm, sizes, ((None,) * len(sizes),), reason)
+
+    hopeless = set() if algorithms else _hopeless(topology, specs)
+    algorithms = algorithms or list(ALGORITHMS)
+    dense = tuple((ruled_out if name in hopeless else priced)(name) for name in algorithms)
+    best = _best_of("dense", dense)
+    if not all(best.points):
+        raise SchedcError(f"none of these algorithms applies on the {topology} ({best.reason})")
+    leaders = [c.name for c in dense if (c.at(sizes) <= best.at(sizes) * CONTENDER).any()]
+    others = [name for name in algorithms if name not in leaders and name not in hopeless]
+    compressed = []
+    for name, compression in codecs.items():
+        tried = [priced(algorithm, compression) for algorithm in leaders]
+        if not all(all(curve.points) for curve in tried):
+            tried += [priced(other, compression) for other in others]
+        compressed.append(_best_of(name, tried))
+    bound = (bounds.lower_bound(from_specs([spec], topology, "auto")).seconds for spec in specs)
+    return Comparison(topology, tuple(specs), tuple(bound), dense, tuple(compressed))
+
+
+def _hopeless(topology: Topology, specs: Sequence[Spec]) -> set[str]:
+    """On a large topology, the algorithms that `auto` skips at every payload."""
+    if topology.size <= MOST_CHIPS:
+        return set()
+    choices = (search.choose(from_specs([spec], topology, "auto")) for spec in specs)
+    tried = {c.algorithm for choice in choices for c in choice.candidates if not c.skipped}
+    return set(ALGORITHMS) - tried
+
+
+def _best_of(name: str, curves: Sequence[Curve]) -> Curve:
+    best = Curve(name, curves[0].sizes, tuple(row for curve in curves for row in curve.rows))
+    reasons = "; ".join(f"{curve.name}: {curve.reason}" for curve in curves if curve.reason)
+    return best if all(best.points) else Curve(name, best.sizes, best.rows, reasons)

@@ -1,0 +1,188 @@
+"""The parts of the page, and the two ways of putting them together."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from schedc.reports import alternatives, text, wording
+from schedc.reports.page import data, drawing
+from schedc.reports.page.drawing import Fault
+from schedc.reports.page.film import Film, film
+from schedc.reports.page.holdings import holdings
+from schedc.reports.page.layout import MOST_CHIPS, Layout, lay_out
+from schedc.reports.page.markup import Markup, joined, tag, trusted
+from schedc.reports.subject import Subject
+
+MOST_COMPACT_CHIPS = 64
+
+
+@dataclass(frozen=True)
+class _Scene:
+    """The picture, and what happens in it if the schedule has rounds."""
+
+    layout: Layout
+    pairs: np.ndarray
+    film: Film | None
+    svg: Markup
+
+
+def full(subject: Subject) -> str:
+    """A whole document, which needs no network and whose policy forbids using one."""
+    module, scene = subject.module, _scene(subject, MOST_CHIPS)
+    script = trusted("player.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    payoff = alternatives.payoff(subject)
+    return Template(trusted("page.html")).substitute(
+        title=joined(subject.title),
+        style=trusted("summary.css") + trusted("page.css"),
+        heading=_heading(subject),
+        figures=_figures(subject),
+        fault=_fault(subject) or "",
+        mesh=scene.svg,
+        note=joined(
+            scene.layout.note, f". No rounds to play: {subject.unpriced}" * (not scene.film)
+        ),
+        bars=_bars(subject),
+        cost=joined(
+            _definitions(text.cost_rows(subject)), tag("p", str(payoff)) if payoff else None
+        ),
+        verdict=tag("pre.words", str(subject.verdict)),
+        setting=_definitions(text.setting(module)),
+        phases=_phases(subject),
+        data=data.packed(_data(subject, scene)),
+        script=script,
+        digest=digest,
+    )
+
+
+def compact(subject: Subject) -> str:
+    """A fragment without scripts, which notebooks may strip, and without a new search."""
+    scene = _scene(subject, MOST_COMPACT_CHIPS)
+    notes = scene.layout.note, "darker links are busier" * bool(scene.film)
+    return tag(
+        "div.schedc.compact",
+        tag("style", trusted("summary.css")),
+        _heading(subject),
+        _figures(subject),
+        _fault(subject),
+        tag(
+            "div.beside",
+            tag("figure", scene.svg, tag("figcaption", "; ".join(filter(None, notes)))),
+            _phases(subject),
+        ),
+    )
+
+
+def _scene(subject: Subject, most: int) -> _Scene:
+    module, found = subject.module, subject.verdict.counterexample
+    fault = Fault(found.chip, found.link) if found else Fault()
+    focus = [chip for chip in (*(fault.link or ()), fault.chip) if chip is not None]
+    layout = lay_out(module.topology, focus, most)
+    pairs = drawing.pairs(layout, module.topology)
+    played = None if subject.unpriced else film(module, pairs, found.round if found else None)
+    load = played.load.tolist() if played else [0.0] * len(pairs)
+    return _Scene(layout, pairs, played, drawing.draw(layout, module.topology, load, fault))
+
+
+def _data(subject: Subject, scene: _Scene) -> dict[str, Any]:
+    module, fault, chips = subject.module, subject.verdict.counterexample, scene.layout.chips
+    found: dict[str, Any] = {"stages": data.stages(subject), "frames": []}
+    if scene.film and len(scene.film.rounds):
+        element = None
+        if fault and fault.element is not None:
+            element = fault.spec or 0, fault.element
+        held = holdings(module, chips, scene.film.rounds[:, 1], element)
+        found |= {
+            "frames": data.frames(module, scene.film),
+            "links": data.links(module.topology, scene.pairs, scene.film),
+            "chips": chips,
+            "held": held and data.held(held),
+            "fault": fault and {"chip": fault.chip, "round": fault.round},
+        }
+    return found
+
+
+def _heading(subject: Subject) -> Markup:
+    status, compression = subject.verdict.status, subject.module.compression
+    words = status + ", approximate" * (status == "proved" and subject.verdict.approximate)
+    return tag(
+        "header",
+        tag("h1", subject.title),
+        tag(
+            "p.badges",
+            tag(f"span.badge.{status}", words),
+            tag("span.badge", subject.module.algorithm),
+            tag("span.badge", compression.codec.name) if compression else None,
+        ),
+    )
+
+
+def _figures(subject: Subject) -> Markup:
+    cost, figures = subject.cost, []
+    if not subject.unpriced:
+        figures.append(("modelled time", wording.seconds(cost.seconds)))
+    if subject.bound:
+        figures.append(("lower bound", wording.seconds(subject.bound.seconds)))
+    if subject.ratio is not None:
+        figures.append(("time / bound", f"{subject.ratio:.3f}"))
+    if not subject.unpriced:
+        figures.append(("rounds", f"{cost.rounds:,}"))
+        figures.append(("sent per chip", wording.size(cost.bytes_per_chip)))
+    return tag("dl.figures", (tag("div", tag("dt", name), tag("dd", n)) for name, n in figures))
+
+
+def _fault(subject: Subject) -> Markup | None:
+    verdict = subject.verdict
+    return None if verdict else tag(f"pre.words.alarm.{verdict.status}", str(verdict))
+
+
+def _definitions(rows: Sequence[tuple[str, str]]) -> Markup:
+    return tag("dl.facts", (joined(tag("dt", name), tag("dd", words)) for name, words in rows))
+
+
+def _phases(subject: Subject) -> Markup:
+    heading, *rows = text.phase_rows(subject.module)
+    if not rows:
+        return tag("p", "Nothing has to move.")
+
+    def row(cell: str, words: Sequence[str]) -> Markup:
+        sides = (".right" * (side == ">") for side in text.PHASE_ALIGNMENT)
+        return tag("tr", (tag(cell + side, word) for side, word in zip(sides, words, strict=True)))
+
+    return tag("table.phases", row("th", heading), (row("td", words) for words in rows))
+
+
+def _bars(subject: Subject) -> Markup:
+    """Bars of time. They end at four times this schedule's, so that close ones differ."""
+    bars = list(_times(subject))
+    if not (longest := max((seconds for _, _, seconds, _ in bars), default=0.0)):
+        return joined()
+    if not subject.unpriced and subject.cost.seconds:
+        longest = min(longest, 4 * subject.cost.seconds)
+    rows = []
+    for kind, name, seconds, words in bars:
+        share = min(seconds / longest, 1)
+        bar = tag(f"i.{kind}" + ".cut" * (seconds > longest), style=f"width:{share:.1%}")
+        rows.append(joined(tag("span", name), tag("span.track", bar), tag("span.right", words)))
+    return tag("div.bars", rows)
+
+
+def _times(subject: Subject) -> Iterator[tuple[str, str, float, str]]:
+    if bound := subject.bound:
+        yield "bound", "lower bound", bound.seconds, wording.seconds(bound.seconds)
+    if not subject.unpriced:
+        seconds = subject.cost.seconds
+        yield "own", "this schedule", seconds, wording.seconds(seconds)
+    if payoff := alternatives.payoff(subject):
+        yield "other", "best dense", payoff.dense_seconds, wording.seconds(payoff.dense_seconds)
+    for other in alternatives.runners_up(subject):
+        if other.seconds is not None:
+            words = "at least " * other.skipped + wording.seconds(other.seconds)
+            yield "floor" if other.skipped else "other", other.algorithm, other.seconds, words

@@ -1,0 +1,222 @@
+"""Where chips are drawn. Points are complex numbers, with y growing downwards as in SVG."""
+
+from __future__ import annotations
+
+import cmath
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from schedc.ir.shifts import Shifts
+from schedc.ir.topology import Topology
+
+CHIP = 54
+"""The side of a chip."""
+PITCH = 116
+MOST_CHIPS, MOST_LINKS, MOST_IN_RING = 256, 2100, 48
+_STUB_ANGLES = (-45, -135, -22, -158, -68, -112)
+"""Degrees at which links leave for the next layer, along each axis that is not in the plane."""
+
+
+class Node(NamedTuple):
+    chip: int
+    at: complex
+
+
+class Wire(NamedTuple):
+    """A one-way link between two nodes. With a `heading`, it leaves its sender that way and
+    reaches its receiver that way, and the part between is not drawn."""
+
+    src: Node
+    dst: Node
+    heading: complex | None = None
+
+
+@dataclass
+class Layout:
+    """`note` says how to read the picture. A chip may have several nodes."""
+
+    nodes: list[Node] = field(default_factory=list)
+    wires: list[Wire] = field(default_factory=list)
+    captions: list[tuple[str, complex]] = field(default_factory=list)
+    note: str = ""
+    partial: bool = False
+
+    @property
+    def chips(self) -> list[int]:
+        return sorted({node.chip for node in self.nodes})
+
+
+def lay_out(topology: Topology, focus: Sequence[int] = (), most: int = MOST_CHIPS) -> Layout:
+    """Failed chips and links are placed too. Past `most` chips, only a part is: that round the
+    first chip of `focus`, or else round a failure."""
+    intact = replace(topology, failed_links=(), failed_chips=())
+    failures = *itertools.chain(*topology.failed_links), *topology.failed_chips
+    centre = (*focus, *failures, 0)[0]
+    if topology.edges is not None:
+        return _graph(intact, centre, most)
+    axes = [axis for axis, length in enumerate(topology.dims) if length > 1]
+    if topology.size > most or len(intact.links) > MOST_LINKS or _too_long(topology, axes):
+        return _rings(intact, axes, centre)
+    if len(axes) == 1 and (topology.size > 8 or (topology.wrap[axes[0]] and topology.size > 2)):
+        return _wired(intact, _circle(range(topology.size), 0j, closed=topology.wrap[axes[0]]))
+    return _layers(intact, axes)
+
+
+def _too_long(topology: Topology, axes: list[int]) -> bool:
+    return len(axes) > 2 + len(_STUB_ANGLES) or max(topology.dims) > 64
+
+
+def _radius(count: int) -> float:
+    pitch = PITCH * (1.6 if count < 7 else 1)
+    return pitch / (2 * math.sin(math.pi / max(count, 2)))
+
+
+def _circle(chips: Iterable[int], centre: complex, *, closed: bool = True) -> list[Node]:
+    """Clockwise from the top."""
+    listed = list(chips)
+    places = len(listed) + (not closed)
+    turns = (np.arange(len(listed)) + 0.5 * (not closed)) / places
+    points = centre - 1j * _radius(places) * np.exp(2j * np.pi * turns)
+    return list(map(Node, listed, points.tolist()))
+
+
+def _wired(topology: Topology, nodes: list[Node]) -> Layout:
+    """These nodes, with a straight line for every link among them."""
+    node, links = {node.chip: node for node in nodes}, topology.links
+    among = np.isin(links.src, list(node)) & np.isin(links.dst, list(node))
+    ends = zip(links.src[among].tolist(), links.dst[among].tolist(), strict=True)
+    return Layout(nodes, [Wire(node[src], node[dst]) for src, dst in ends])
+
+
+def _layers(topology: Topology, axes: list[int]) -> Layout:
+    """The last two axes as a grid, once for each point along the others."""
+    dims, names = topology.dims, topology.names
+    outer, plane = axes[:-2], axes[-2:]
+    height, width = [1, 1, *(dims[axis] for axis in plane)][-2:]
+    count = topology.size // (height * width)
+    step = complex((width + 0.55) * PITCH, (height + 0.75) * PITCH)
+    across = min(
+        (n for n in range(1, count + 1) if count % n == 0 or (len(outer) == 1 and count > 4)),
+        key=lambda n: abs(math.log(n * step.real / (-(-count // n) * step.imag) / 1.9)),
+    )
+    shifts = Shifts(dims, topology.twist)
+    layout = Layout()
+    for layer in range(count):
+        corner = complex(layer % across * step.real, layer // across * step.imag)
+        first = layer * height * width
+        for row, column in itertools.product(range(height), range(width)):
+            at = corner + complex(column, row) * PITCH
+            layout.nodes.append(Node(first + row * width + column, at))
+        if outer:
+            point = shifts.coordinates(first)
+            words = ", ".join(f"{names[axis]} = {point[axis]}" for axis in outer)
+            layout.captions.append((words, corner + complex((width - 1) / 2, -0.68) * PITCH))
+    angles = [cmath.rect(1, math.radians(angle)) for angle in _STUB_ANGLES]
+    headings = dict(zip(reversed(axes), [1, 1j, *angles], strict=False))
+    for axis in axes:
+        for src, dst in _onward(topology, axis):
+            a, b, heading = layout.nodes[src], layout.nodes[dst], headings[axis]
+            adjacent = axis in plane and abs(b.at - a.at - heading * PITCH) < 1
+            layout.wires.append(Wire(a, b, None if adjacent else heading))
+            layout.wires.append(Wire(b, a, None if adjacent else -heading))
+    ways = zip(reversed(plane), ("across", "down"), strict=False)
+    layout.note = ", ".join(f"{names[axis]} runs {way}" for axis, way in ways)
+    if outer:
+        layout.note += (
+            f"; diagonals lead to other layers along {', '.join(names[a] for a in outer)}"
+        )
+    if any(wire.heading in (1, 1j) for wire in layout.wires):
+        layout.note += "; a link that wraps round is labelled with the chip at its other end"
+    return layout
+
+
+def _onward(topology: Topology, axis: int) -> list[tuple[int, int]]:
+    """The links that lead up an axis."""
+    shifts, chips = Shifts(topology.dims, topology.twist), np.arange(topology.size)
+    points = shifts.coordinates(chips)
+    following = shifts.member(points + np.eye(len(topology.dims), dtype=int)[axis])
+    last = points[:, axis] == topology.dims[axis] - 1
+    doubled = topology.dims[axis] == 2 and not (topology.twist and any(topology.twist[axis]))
+    kept = ~last | (topology.wrap[axis] and not doubled)
+    return list(zip(chips[kept].tolist(), following[kept].tolist(), strict=True))
+
+
+def _rings(topology: Topology, axes: list[int], centre: int) -> Layout:
+    """Side by side, the ring or line through one chip along each axis."""
+    layout = Layout(note=f"one ring per axis, through chip {centre}", partial=True)
+    rings = [_ring(topology, axis, centre) for axis in axes]
+    left = 0.0
+    for axis, (chips, closed) in zip(axes, rings, strict=True):
+        radius = _radius(len(chips) + (not closed))
+        ring = _wired(topology, _circle(chips, left + radius, closed=closed))
+        layout.nodes += ring.nodes
+        layout.wires += ring.wires
+        shown = f"{len(chips)} of " * (len(chips) < topology.dims[axis])
+        twisted = ", twisted" * (len(chips) > topology.dims[axis])
+        words = f"{topology.names[axis]}: {shown}{topology.dims[axis]} chips{twisted}"
+        inside = len(chips) > 6
+        layout.captions.append((words, complex(left + radius, 0 if inside else -radius - CHIP)))
+        left += 2 * radius + PITCH
+    return layout
+
+
+def _ring(topology: Topology, axis: int, centre: int) -> tuple[list[int], bool]:
+    """The chips on the way up an axis and down it, and whether the two ways meet."""
+    up = dict(_onward(topology, axis))
+    down = {dst: src for src, dst in up.items()}
+    chips = [centre]
+    while len(chips) < MOST_IN_RING and up.get(chips[-1], centre) != centre:
+        chips.append(up[chips[-1]])
+    if up.get(chips[-1]) == centre:
+        return chips, True
+    while len(chips) < MOST_IN_RING and chips[0] in down:
+        chips.insert(0, down[chips[0]])
+    return chips, False
+
+
+def _graph(topology: Topology, centre: int, most: int) -> Layout:
+    """By springs where that keeps every link clear of other chips, and otherwise on a circle."""
+    import networkx as nx
+
+    links, chips = topology.links, list(range(topology.size))
+    if partial := topology.size > most or len(links) > MOST_LINKS:
+        chips = sorted(np.argsort(links.hops_to(centre), kind="stable")[:40].tolist())
+    layout = _wired(topology, [Node(chip, 1.4 * at) for chip, at in _circle(chips, 0j)])
+    graph = nx.Graph([(wire.src.chip, wire.dst.chip) for wire in layout.wires])
+    if len(graph) == len(chips) > 3 and nx.is_connected(graph) and nx.density(graph) < 0.5:
+        placed = nx.kamada_kawai_layout(graph)
+        points = _spread(np.array([complex(*placed[chip]) for chip in chips]), layout, chips)
+        sprung = _wired(topology, list(map(Node, chips, points.tolist())))
+        if len(chips) > 16 or _is_clear(sprung):
+            layout = sprung
+    if partial:
+        layout.note, layout.partial = f"the {len(chips)} chips nearest to chip {centre}", True
+    return layout
+
+
+def _spread(points: np.ndarray, layout: Layout, chips: list[int]) -> np.ndarray:
+    """Scaled to links of a usual length, turned to lie flat, and with chips pushed apart."""
+    ends = np.searchsorted(chips, [(wire.src.chip, wire.dst.chip) for wire in layout.wires])
+    points = points * 1.5 * PITCH / np.median(abs(np.subtract(*points[ends.T])))
+    points = points * np.exp(-0.5j * np.angle(((points - points.mean()) ** 2).sum()))
+    points = points + np.exp(1j * np.arange(len(points)))  # Parts chips that coincide.
+    for _ in range(50):
+        apart = points[:, None] - points
+        distance = np.maximum(abs(apart), 1e-9)
+        points = points + (apart / distance * np.maximum(PITCH - distance, 0)).sum(1) / 4
+    return points
+
+
+def _is_clear(layout: Layout) -> bool:
+    points = np.array([node.at for node in layout.nodes])
+    for src, dst, _ in layout.wires:
+        seen = (points - src.at) / (dst.at - src.at)
+        beside = (seen.real > 0.01) & (seen.real < 0.99)
+        if (beside & (abs(seen.imag * abs(dst.at - src.at)) < 0.7 * CHIP)).any():
+            return False
+    return True
