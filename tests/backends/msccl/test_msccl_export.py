@@ -198,7 +198,7 @@ def test_sends_that_reach_no_output_are_left_out():
 
 
 def random_all_reduce(rng, n, size):
-    """Each range is summed up a random tree, with a swap at the top, directly or through scratch."""
+    """Each range is summed up a random tree, directly or through scratch, and sent back."""
     rounds = [[] for _ in range(4 * n + 2)]
     cuts = sorted({0, size, *rng.sample(range(size), 3)})
     for start, stop in pairwise(cuts):

@@ -218,3 +218,6 @@ def test_the_published_wrong_all_reduce_is_refuted():
     assert verdict.status == "refuted"
     inputs = verdict.counterexample.inputs
     assert not np.array_equal(schedule.run(inputs), expected("allreduce", inputs))
+    inputs = noise(schedule)
+    right = np.isclose(schedule.run(inputs), expected("allreduce", inputs), atol=1e-5)
+    assert right.all(axis=1).sum() == 1
