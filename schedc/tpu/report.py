@@ -1,0 +1,100 @@
+"""Compiling a schedule for its slice, and the figures of the result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from schedc.ir import dtypes, presets
+from schedc.ir.errors import SchedcError, instance
+from schedc.ir.topology import Topology
+from schedc.schedule import Schedule
+from schedc.tpu import hlo
+from schedc.tpu.process import ask_compiler
+
+
+@dataclass(frozen=True)
+class Report:
+    """Figures of the compiler, not of a run. It counts the body of a loop once.
+
+    `traffic` is its "bytes accessed" and `scratch` its temporary memory, both per chip and over
+    the payload, which is a chip's input or output, whichever is larger. `wire_types` are HLO's
+    names, the one with the most bytes first. `neighbours_only` is about permutes.
+    """
+
+    slice: str
+    collectives: dict[str, int]
+    permutes_in_flight: int
+    neighbours_only: bool
+    wire_types: tuple[str, ...]
+    traffic: float
+    scratch: float
+    has_loops: bool
+    compile_seconds: float
+    hlo: str = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} {kind}" for kind, count in self.collectives.items())
+        rows = {"collectives": counts or "none"}
+        if self.permutes_in_flight:
+            rows["permutes in flight"] = str(self.permutes_in_flight)
+            rows["pairs"] = "all neighbours" if self.neighbours_only else "some are routed"
+        rows["wire types"] = ", ".join(self.wire_types) or "none"
+        once = ", with each loop's body counted once" * self.has_loops
+        rows["memory traffic"] = f"{self.traffic:.1f} times the payload{once}"
+        rows["scratch"] = f"{self.scratch:.2f} times the payload"
+        rows["compile time"] = f"{self.compile_seconds:.1f} s"
+        lines = [f"  {name:<20}{value}" for name, value in rows.items()]
+        return "\n".join([f"The TPU compiler on {self.slice} (compiled, not run)", *lines])
+
+
+def compile_for_tpu(schedule: Schedule, *, native: bool = False) -> Report:
+    """Compile the emitted JAX for the slice that the schedule's topology names. Needs libtpu."""
+    instance("schedule", schedule, Schedule, "what schedc.compile or schedc.load returns")
+    module = schedule._module
+    topology, name = module.topology, module.topology.tpu_name
+    shape = presets.shape_of(name) if name else ()
+    if not name or topology.dims not in (shape, (topology.dims[0], *shape)):
+        raise SchedcError(
+            f"{topology} is no TPU slice; compile for one by its name, such as v5p:4x4x4"
+        )
+    slices = topology.size // int(np.prod(shape))
+    source = schedule.emit("jax", native=native)
+    request = {"source": source, "name": name, "slices": slices, "listed": module.listed}
+    answer = ask_compiler(request, x64="require_x64" in source)
+
+    transfers = hlo.transfers(answer["hlo"])
+    volumes: Counter[str] = Counter()
+    for transfer in transfers:
+        volumes[transfer.dtype] += transfer.nbytes
+    payload = max(
+        1,
+        sum(
+            max(spec.size * dtypes.itemsize(spec.dtype), module.types[output].nbytes)
+            for spec, output in zip(module.specs, module.body.outputs, strict=True)
+        ),
+    )
+    pairs = {pair for transfer in transfers for pair in transfer.pairs}
+    return Report(
+        slice=f"{slices} slices of {name}" if slices > 1 else name,
+        collectives=dict(Counter(transfer.kind for transfer in transfers)),
+        permutes_in_flight=hlo.permutes_in_flight(answer["hlo"]),
+        neighbours_only=_are_neighbours(name, np.array(answer["places"]), sorted(pairs)),
+        wire_types=tuple(dtype for dtype, _ in volumes.most_common()),
+        traffic=answer["accessed"] / payload,
+        scratch=answer["scratch"] / payload,
+        has_loops=hlo.has_loops(answer["hlo"]),
+        compile_seconds=answer["seconds"],
+        hlo=answer["hlo"],
+    )
+
+
+def _are_neighbours(name: str, places: np.ndarray, pairs: list[tuple[int, int]]) -> bool:
+    """By the devices' own (slice, x, y, z), on the wiring of a healthy slice of this name."""
+    wired = Topology.tpu(name)
+    chips = np.ravel_multi_index(tuple(places.T[1 : 1 + len(wired.dims)]), wired.dims)
+    src, dst = np.array(pairs, int).reshape(-1, 2).T
+    inside = places[src, 0] == places[dst, 0]
+    return bool((wired.links.find(chips[src[inside]], chips[dst[inside]]) >= 0).all())
