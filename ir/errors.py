@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import numbers
 import operator
+import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -39,6 +40,11 @@ class NotProvedError(SchedcError):
 
 class SchedcWarning(UserWarning):
     """A request that works, but probably not as its author hopes."""
+
+
+def line_of(text: str, number: int) -> str:
+    """One line of a text, for a ParseError."""
+    return "".join(re.split(r"\r\n?|\n", text, maxsplit=number)[number - 1 : number])
 
 
 def nearest(name: object, choices: Iterable[str]) -> str:

@@ -7,13 +7,14 @@ import csv
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from schedc.ir.errors import ParseError, SchedcError, nearest, real_number, unknown
+from schedc.ir.errors import ParseError, SchedcError, line_of, nearest, real_number, unknown
 from schedc.ir.files import PathLike, as_path, read_text
 from schedc.ir.topology import Topology
+from schedc.ir.xml_scanner import scan_xml
 
 SUFFIXES = (".json", ".graphml", ".xml", ".edges", ".edgelist", ".txt", ".csv", ".tsv")
 
@@ -63,59 +64,6 @@ def read_graph(path: PathLike, defaults: Mapping[str, float] | None = None) -> T
         return _topology(*_edge_list(text), defaults or {})
     except SchedcError as error:
         raise SchedcError(f"{path}: {error}") from error
-
-
-def scan_xml(
-    text: str,
-    start: Callable[[str, dict[str, str], int], None],
-    end: Callable[[str, str], None],
-) -> None:
-    """Call `start(tag, attributes, line)` and `end(tag, text)` for each element.
-
-    Tags lose their namespace. No tree is built, and entities are refused.
-    """
-    from xml.parsers.expat import ErrorString, ExpatError
-
-    from defusedxml import DefusedXmlException
-    from defusedxml.ElementTree import DefusedXMLParser
-
-    body = text.lstrip("\ufeff \t\r\n")  # XML itself allows nothing before its declaration.
-    if not body:
-        raise SchedcError("the file is empty")
-    skipped = text.count("\n", 0, len(text) - len(body))
-    content: list[str] = []
-
-    def opened(tag: str, attributes: dict[str, str]) -> None:
-        content.clear()
-        start(tag.rpartition("}")[2], attributes, parser.CurrentLineNumber + skipped)
-
-    def closed(tag: str) -> None:
-        end(tag.rpartition("}")[2], "".join(content))
-        content.clear()
-
-    # The first pass calls nothing, so that a long file that is broken at its end fails at once.
-    for handlers in (None, None, None), (opened, closed, content.append):
-        parser = DefusedXMLParser().parser
-        parser.ordered_attributes = False
-        parser.DefaultHandlerExpand = parser.CommentHandler = None
-        parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = handlers
-        problem = "malformed XML"
-        try:
-            parser.Parse(body, False)
-            problem = "the XML ends too early; is the file truncated?"
-            parser.Parse("", True)
-        except DefusedXmlException:
-            line = parser.CurrentLineNumber + skipped
-            raise SchedcError(f"line {line}: XML entities are refused; write them out") from None
-        except UnicodeEncodeError as error:
-            raise SchedcError(f"malformed XML ({error.reason})") from None
-        except ExpatError as error:
-            line, message = error.lineno + skipped, f"{problem} ({ErrorString(error.code)})"
-            raise ParseError(message, line, error.offset + 1, _line(text, line)) from None
-
-
-def _line(text: str, number: int) -> str:
-    return "".join(re.split(r"\r\n?|\n", text, maxsplit=number)[number - 1 : number])
 
 
 def _topology(
@@ -185,7 +133,7 @@ def _node_link(text: str) -> tuple[list[str], list[_Link]]:
     try:
         data = json.loads(re.sub(string + r"|,(?=\s*+[\]}])", blank, plain))
     except json.JSONDecodeError as error:
-        line = _line(text, error.lineno)
+        line = line_of(text, error.lineno)
         raise ParseError(f"malformed JSON ({error.msg})", error.lineno, error.colno, line) from None
     except (RecursionError, ValueError):
         raise SchedcError("the JSON nests too deeply, or holds too long a number") from None

@@ -24,9 +24,9 @@ def load(
     """
     text = files.read_text(path)
     if files.as_path(path).suffix.lower() == ".xml" or text.lstrip().startswith("<"):
-        from schedc.backends import msccl
+        from schedc.backends.msccl import read
 
-        return Schedule(msccl.read(text, spec, topology))
+        return Schedule(read(text, spec, topology))
     if spec is not None or topology is not None:
         raise SchedcError(f"{path} states its own spec and topology; those arguments are for XML")
     return parse(text)

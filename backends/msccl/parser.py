@@ -19,8 +19,8 @@ from schedc.backends.msccl.document import (
 )
 from schedc.ir import limits
 from schedc.ir.errors import SchedcError, unknown
-from schedc.ir.graph_files import scan_xml
 from schedc.ir.specs import Broadcast, Spec
+from schedc.ir.xml_scanner import scan_xml
 
 _NESTING = ("algo", "gpu", "tb", "step")
 _LARGEST = 2**31 - 1
