@@ -19,6 +19,8 @@ from schedc.ir.errors import SchedcError
 
 Edit = tuple[int, int, str]
 
+_SPREAD_SIGNATURE = re.compile(r"^( *def \w+\()\n +([^\n#]*[^,\n])\n *\):$", re.MULTILINE)
+
 
 def literal(value: Any) -> str | None:
     """An expression for plain data that needs no import, or None for anything else."""
@@ -51,7 +53,7 @@ class FunctionText:
 
     def __init__(self, source: str) -> None:
         self._read(source)
-        self._read(self._edited(list(self._annotations())))
+        self._read(_SPREAD_SIGNATURE.sub(_rejoined, self._edited(list(self._annotations()))))
 
     def outside_names(self, function: Any) -> dict[str, Any]:
         """The names that the function takes from around it, builtins aside, with their values."""
@@ -135,6 +137,12 @@ class FunctionText:
         for start, stop, new in sorted(edits, reverse=True):
             text = text[:start] + new.encode() + text[stop:]
         return text.decode()
+
+
+def _rejoined(signature: re.Match[str]) -> str:
+    """Without annotations a signature may fit one line, with room for a class's indentation."""
+    line = f"{signature[1]}{signature[2]}):"
+    return line if len(line) <= 96 else signature[0]
 
 
 def source_of(function: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 
 from schedc.backends import kernels
@@ -52,8 +53,13 @@ def _docstring(module: Module) -> str:
 def _constants(module: Module, name: str) -> str:
     topology = module.topology
     axes = dict(zip(topology.names, topology.dims, strict=True))
-    # A mesh has no holes, so the chips that are left stand in a row.
-    mesh = {"chips": len(topology.chips)} if topology.failed_chips else axes
+    mesh = axes
+    if topology.failed_chips:
+        # A mesh has no holes, so the chips that are left stand in a row.
+        mesh = {"chips": len(topology.chips)}
+    elif not all(re.fullmatch(r"[\w .-]+", axis, re.ASCII) for axis in axes):
+        # XLA crashes on a mesh whose names need escapes.
+        mesh = {f"axis{number}": length for number, length in enumerate(topology.dims)}
     constants = {
         "NAME": name,
         "TOPOLOGY": harmless(topology),
@@ -103,11 +109,12 @@ def _parameters(module: Module) -> str:
 def _per_device(module: Module, names: list[str]) -> str:
     parameters = _parameters(module)
     what = "list of inputs" if module.listed else "input"
-    result = "its output and its next state" if module.stateful else "its output"
+    result = " and its state, its output and next state" if module.stateful else ", its output"
     lines = [
-        f'"""From one chip\'s {what}, {result}. Call it inside `jax.shard_map`.',
+        f'"""From one chip\'s {what}{result}.',
         "",
-        "`axis_name` is a mesh axis, or several in mesh order, whose index is the chip's row.",
+        "Call it inside `jax.shard_map`. `axis_name` is a mesh axis, or several in mesh order,",
+        "whose index is the chip's row.",
         '"""',
         f"{parameters if module.stateful else '(x,)'} = check_arguments({parameters})",
         "chip = Chip(axis_name)",

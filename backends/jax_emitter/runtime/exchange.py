@@ -97,7 +97,7 @@ class Exchange:
 
     def encode(self, step: Any, message: Any, span: Any, slots: int, most: int) -> Any:
         every_slot = jnp.arange(self.slots + self.plan.extent - self.plan.slots, dtype="int32")
-        origins = self.pack(every_slot, span, slots, most, rows=1)
+        origins = self.pack(varying(every_slot, message), span, slots, most, rows=1)
         elements = origins[:, None] * self.unit + jnp.arange(self.unit)
         return self.coder.encode(message, jnp.asarray(self.plan.numbers)[step], elements)
 

@@ -29,6 +29,9 @@ def jit_over(mesh: Any, function: Any, check: Any) -> Any:
         return jax.tree.map(lambda array: array[None], results)
 
     def run(*arguments: Any) -> Any:
+        parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+        if len(arguments) != len(parameters):
+            raise ValueError(f"{NAME} takes ({', '.join(parameters)}), not {len(arguments)} values")
         arguments = check(*arguments, leading=(CHIPS,))
         if explicit:
             sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(explicit))

@@ -36,8 +36,8 @@ def make_mesh(devices: Any = None) -> Any:
 
 def in_chip_order(devices: Any) -> Any:
     """TPU devices, by chip number. A failed chip that has no device is None."""
-    points = np.array([(getattr(d, "slice_index", 0), *d.coords, d.core_on_chip) for d in devices])
-    points[:, 0] = np.unique(points[:, 0], return_inverse=True)[1]
+    slices = np.unique([getattr(d, "slice_index", 0) or 0 for d in devices], return_inverse=True)[1]
+    points = np.column_stack([slices, [(*d.coords, d.core_on_chip) for d in devices]])
     points -= points.min(axis=0)
     grid = np.full(points.max(axis=0) + 1, None)
     grid[tuple(points.T)] = devices

@@ -1,0 +1,157 @@
+"""The entry points of an emitted module, and what they refuse."""
+
+import copy
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from emitted import assert_alike, compiled, inputs_for, load
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+
+from schedc import AllReduce, SchedcError, Topology
+
+HALF_WRAPPED = Topology.torus((3, 2), wrap=(True, False))
+
+
+@cache
+def dense():
+    return compiled(AllReduce((4, 5)), HALF_WRAPPED, algorithm="per_axis")
+
+
+@cache
+def stateful(compression):
+    return compiled(AllReduce((8, 9)), (2,), algorithm="per_axis", compression=compression)
+
+
+def mesh_of(**shape):
+    devices = jax.devices()[: np.prod(list(shape.values()))]
+    return Mesh(np.reshape(devices, list(shape.values())), tuple(shape))
+
+
+def mapped(function, mesh, spec=None, **options):
+    spec = P(mesh.axis_names) if spec is None else spec
+
+    def one_row(*rows):
+        results = function(*jax.tree.map(lambda array: array[0], rows))
+        return jax.tree.map(lambda array: array[None], results)
+
+    return jax.jit(
+        jax.shard_map(one_row, mesh=mesh, in_specs=spec, out_specs=P(mesh.axis_names), **options)
+    )
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("native", [False, True])
+def test_per_device_runs_under_a_users_own_axes(native, check_vma):
+    emitted, x = load(dense().emit("jax", native=native)), inputs_for(dense()._module)
+    for mesh, name in (mesh_of(data=6), "data"), (mesh_of(a=2, b=3), ("a", "b")):
+        per_device = lambda x, name=name: emitted.per_device(x, axis_name=name)  # noqa: E731
+        assert_alike(mapped(per_device, mesh, check_vma=check_vma)(x), dense().run(x), 1e-6)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_other_mesh_axes_work_on_their_own(native):
+    schedule = compiled(AllReduce((50,)), (18,), algorithm="ring")
+    emitted = load(schedule.emit("jax", native=native))
+    x = np.arange(36 * 50, dtype="float32").reshape(18, 2, 50)
+    y = mapped(emitted.per_device, mesh_of(x=18, model=2))(x.reshape(36, 50))
+    np.testing.assert_array_equal(y.reshape(x.shape), np.broadcast_to(x.sum(axis=0), x.shape))
+
+
+def test_an_input_that_all_chips_share_is_summed_too():
+    y = mapped(load(dense()).per_device, mesh_of(x=3, y=2), P())(np.ones((1, 4, 5), "float32"))
+    np.testing.assert_array_equal(y, np.full((6, 4, 5), 6))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_build_takes_the_meshes_that_jax_makes(kind):
+    mesh = jax.make_mesh((3, 2), ("x", "y"), (kind, kind), devices=jax.devices()[:6])
+    x = inputs_for(dense()._module)
+    assert_alike(dense().to_jax(mesh)(x), dense().run(x))
+
+
+def test_16_bit_gradients_survive_the_bitcast():
+    function = compiled(AllReduce((4,), "bfloat16"), (4,), algorithm="ring").to_jax()
+    gradient = jax.grad(lambda x: function(x).sum())(jnp.ones((4, 4), "bfloat16"))
+    np.testing.assert_array_equal(gradient, np.full((4, 4), 4))
+
+
+@pytest.mark.parametrize("compression", ["powersgd(rank=1)", "topk(k=2, momentum=0.5)"])
+def test_init_state_is_the_schedules(compression):
+    state = load(stateful(compression)).init_state(seed=5)
+    assert_alike(state, stateful(compression).init_state(seed=5))
+    assert state._fields == stateful(compression).init_state()._fields
+    assert_alike(copy.deepcopy(state), state)
+
+
+class Mine(NamedTuple):
+    step: Any
+    seed: Any
+    residual: Any
+    memory: Any
+
+
+def test_any_state_with_the_fields_comes_back_as_it_came_and_an_unused_residual_too():
+    schedule = stateful("terngrad")
+    state = Mine(**schedule.init_state()._replace(residual=None)._asdict())
+    _, after = schedule.to_jax()(inputs_for(schedule._module), state)
+    assert type(after) is Mine
+    assert after.residual is None
+    assert after.step.tolist() == [1, 1]
+
+
+def test_a_warm_up_runs_without_check_vma():
+    schedule = stateful("powersgd(rank=1, start=1)")
+    x, state = inputs_for(schedule._module), schedule.init_state()
+    function = mapped(load(schedule).per_device, mesh_of(x=2), check_vma=False)
+    assert_alike(function(x, state), schedule.step(x, state), 1e-6)
+
+
+ROWS = np.ones((6, 4, 5), "float32")
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda m: m.make_mesh(jax.devices()[:5]), "needs 6 devices, but there are 5.*XLA_FLAGS"),
+        (lambda m: m.make_mesh(jax.devices()[:1] * 6), "listed twice"),
+        (lambda m: m.make_mesh(6), r"a list such as jax\.devices"),
+        (lambda m: m.build(mesh_of(x=2, y=3)), r"shape \{'x': 3, 'y': 2\}, not \{'x': 2, 'y': 3\}"),
+        (lambda m: m.build(None), "make_mesh"),
+        (lambda m: m.build(m.make_mesh())(ROWS[:5]), r"\(6, 4, 5\), not \(5, 4, 5\)"),
+        (lambda m: m.build(m.make_mesh())(ROWS.reshape(6, 20)), r"\(6, 4, 5\), not \(6, 20\)"),
+        (lambda m: m.build(m.make_mesh())([ROWS]), "not a list"),
+        (lambda m: m.build(m.make_mesh())(ROWS * 1j), "complex64, which float32 cannot hold"),
+        (lambda m: m.per_device(ROWS[0]), "must run in a shard_map"),
+        (lambda m: mapped(m.per_device, mesh_of(x=2, y=3))(ROWS), "needs 6 chips"),
+        (lambda m: mapped(m.per_device, mesh_of(y=2, x=3))(ROWS), "in the mesh's order"),
+    ],
+)
+def test_misuse_is_named(misuse, message):
+    with pytest.raises(ValueError, match=message):
+        misuse(load(dense()))
+
+
+def test_another_schedules_state_is_refused():
+    schedule = stateful("powersgd(rank=1)")
+    function, x, state = schedule.to_jax(), inputs_for(schedule._module), schedule.init_state()
+    with pytest.raises(SchedcError, match=r"state\.memory must be a dict of \['basis0'\]"):
+        function(x, stateful("terngrad").init_state())
+    with pytest.raises(SchedcError, match=r"state\.residual must be an array of shape \(2, 8, 9\)"):
+        function(x, state._replace(residual=None))
+    with pytest.raises(SchedcError, match="state must come from init_state"):
+        function(x, None)
+    with pytest.raises(SchedcError, match=r"takes \(x, state\)"):
+        function(x)
+    with pytest.raises(ValueError, match="seed must be a whole number"):
+        load(schedule).init_state(-1)
+
+
+@pytest.mark.parametrize("spec", [AllReduce((2,), "int64"), AllReduce((2,), accumulate="float64")])
+def test_64_bit_types_need_x64(spec):
+    with pytest.raises(SchedcError, match="jax_enable_x64"):
+        compiled(spec, (2,)).to_jax()(np.ones((2, 2), spec.dtype))

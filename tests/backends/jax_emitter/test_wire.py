@@ -1,0 +1,76 @@
+"""What emitted code really sends, read from its jaxpr and its compiled HLO."""
+
+import jax
+import pytest
+from emitted import compiled, inputs_for, primitives
+
+from schedc import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, Topology
+from schedc.tpu import hlo
+
+COLLECTIVES = {"ppermute", "psum", "psum_invariant", "pmax", "pmin", "pbroadcast"} | {
+    *("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter", "ragged_all_to_all")
+}
+
+
+def arguments(schedule):
+    x = inputs_for(schedule._module)
+    return (x, schedule.init_state()) if schedule._module.stateful else (x,)
+
+
+def collectives(schedule, native=False):
+    equations = primitives(schedule.to_jax(native=native), *arguments(schedule))
+    return {equation.primitive.name for equation in equations} & COLLECTIVES
+
+
+def transfers(schedule, native=False):
+    lowered = schedule.to_jax(native=native).lower(*arguments(schedule))
+    return hlo.transfers(lowered.compile().as_text())
+
+
+@pytest.mark.parametrize("kind", [AllReduce, ReduceScatter, AllGather, AllToAll, Broadcast])
+def test_rounds_hold_only_ppermute_and_export_for_tpu(kind):
+    schedule = compiled(kind((6, 2)), Topology.torus((3, 2), wrap=(True, False)))
+    assert collectives(schedule) == {"ppermute"}
+    exported = jax.export.export(schedule.to_jax(), platforms=["tpu"])(*arguments(schedule))
+    assert exported.platforms == ("tpu",)
+    assert "stablehlo.collective_permute" in exported.mlir_module()
+
+
+@pytest.mark.parametrize(
+    ("op", "compression", "expected"),
+    [("sum", None, "reduce_scatter"), ("max", None, "all_to_all"), ("sum", "int8", "all_to_all")],
+)
+def test_native_steps_are_xlas_own(op, compression, expected):
+    schedule = compiled(
+        AllReduce((512,), op=op), (2, 2), algorithm="per_axis", compression=compression
+    )
+    assert collectives(schedule, native=True) == {expected, "all_gather"}
+
+
+@pytest.mark.parametrize(
+    "compression",
+    [
+        *(None, "bf16", "fp8", "int8", "int4", "sign", "qsgd", "terngrad"),
+        *("topk(fraction=0.01)", "topk(k=64, recompress=true)", "powersgd(rank=2)"),
+    ],
+)
+def test_the_bytes_in_the_hlo_are_those_of_the_cost_model(compression):
+    schedule = compiled(AllReduce((50, 101)), (4,), algorithm="ring", compression=compression)
+    sent = transfers(schedule)
+    assert {transfer.kind for transfer in sent} == {"collective-permute"}
+    assert sum(transfer.nbytes for transfer in sent) == schedule.cost.bytes_per_chip
+
+
+def test_int8_on_a_ring_of_8_sends_at_most_027_of_the_bytes():
+    schedule = compiled(AllReduce((8192,)), (8,), algorithm="ring", compression="int8(block=128)")
+    sent = transfers(schedule)
+    assert {transfer.dtype for transfer in sent} == {"u8"}
+    assert sum(transfer.nbytes for transfer in sent) <= 0.27 * 2 * 7 / 8 * 4 * 8192
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_floats_are_not_widened(dtype):
+    schedule = compiled(AllReduce((64,), dtype), (4,), algorithm="ring")
+    assert sum(transfer.nbytes for transfer in transfers(schedule)) == 2 * 3 * 16 * 2
+    gather = compiled(AllGather((64,), dtype), (4,), algorithm="ring")
+    assert [transfer.dtype for transfer in transfers(gather, native=True)] == ["u16"]
