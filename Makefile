@@ -1,21 +1,52 @@
 PYTHON ?= python3
+# The newest JAX needs a newer Python than schedc does.
+LATEST_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 \
+	$$(ls -r $$HOME/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null); \
+	do $$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint
+.PHONY: demo test lint mutants test-latest tpu-check bench
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
-	touch $@
-
-demo: .venv/installed
+demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
-lint: .venv/installed
+test: lint
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/ready-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest -q -n 2
+mutants: .venv/ready-for-tests
+	$(BIN)/python tests/support/mutant_campaign.py
+
+test-latest:
+	@test -n "$(LATEST_PYTHON)" || { echo "set LATEST_PYTHON to Python 3.12 or later"; exit 1; }
+	$(LATEST_PYTHON) -m venv .venv-latest
+	.venv-latest/bin/python $(INSTALL) --upgrade --editable ".[dev]" jax jaxlib optax
+	.venv-latest/bin/python -c "import jax; print('jax', jax.__version__)"
+	.venv-latest/bin/pytest -q -n 2 tests/schedc/jax tests/schedc/optax tests/backends/jax_emitter
+
+tpu-check: .venv-tpu/ready
+	TPU_SKIP_MDS_QUERY=1 .venv-tpu/bin/python benchmarks/tpu_check.py
+
+bench: .venv/ready-for-tests
+	$(BIN)/python benchmarks/run_all.py $(ONLY)
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/ready-for-tests: .venv/ready
+	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	touch $@
+
+# libtpu takes over any JAX that it is installed beside, so it gets an environment of its own.
+.venv-tpu/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/python $(INSTALL) --editable . "jax[tpu]"
+	touch $@

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from schedc.ir import ops
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, Program
 from schedc.ir.timeline import finish_rounds
@@ -67,33 +68,33 @@ def _moments(module: Module, lemmas: Lemmas, reading: Reading) -> Iterator[Momen
     for place in [place for place in due if leaves.get(place, 0) > 1][:1]:
         move = next(move for move in _follow(program, place) if move.times > 1)
         yield moment(move, f"adds the contribution of chip {chips[place[0]]} to itself")
-    missing = sorted(due.difference(leaves))
-    if missing and len(leaves) + len(missing) == len(due):
-        yield _loss(program, missing, member, slot, chips, after)
+    if set(leaves) < due:
+        # A chip's own contribution never moves if its send is dropped; any other shows the round.
+        losses = [_loss(reading, program, place) for place in sorted(due.difference(leaves))[:2]]
+        latest = max(losses, key=lambda loss: loss.round)
+        yield latest._replace(round=after + latest.round)
 
 
-def _loss(
-    program: Program, missing: list[Place], member: int, slot: int, chips: list[int], after: int
-) -> Moment:
-    """Contributions are lost where they are written over, or else where they stop moving."""
-    origin, moves = missing[0][0], list(_follow(program, missing[0]))
-    carried = [move for move in moves if move.times]
-    whose = f"the contribution of chip {chips[origin]}"
-    stall = carried[-1].round + 1 if carried else 1
-    if moves and not moves[-1].times and _still_summing(program, moves[-1]):
+def _loss(reading: Reading, program: Program, origin: Place) -> Moment:
+    """A contribution is lost where it is written over, or else where it stops moving."""
+    chips, moves = reading.chips, list(_follow(program, origin))
+    whose = f"the contribution of chip {chips[origin[0]]}"
+    if moves and not moves[-1].times and _should_add(reading.op, program, moves[-1]):
         link = chips[moves[-1].src], chips[moves[-1].dst]
         words = f"the send from chip {link[0]} to chip {link[1]} writes over {whose}"
-        return Moment(after + moves[-1].round, words, link)
-    holder = chips[carried[-1].dst if carried else origin]
-    words = f"{whose} rests on chip {holder}, and no send takes it on to chip {chips[member]}"
-    return Moment(after + min(stall, max(program.rounds, 1)), words)
+        return Moment(moves[-1].round, words, link)
+    last = max((move for move in moves if move.times), default=_Move(0, 0, origin[0], 0, 1))
+    words = f"{whose} rests on chip {chips[last.dst]}, and no send takes it on"
+    return Moment(min(last.round + 1, max(program.rounds, 1)), words)
 
 
-def _still_summing(program: Program, move: _Move) -> bool:
-    """Whether the table adds into this slot in the round of a move or later."""
+def _should_add(op: ops.Collective, program: Program, write: _Move) -> bool:
+    """Whether a write comes amid the summing, and is not just the spreading of a finished sum."""
     number, _, _, start, stop, to, flags = program.table.T
-    covers = (to <= move.slot) & (move.slot < to + stop - start)
-    return bool((covers & (number >= move.round - 1) & (flags & ADD > 0)).any())
+    adds, now = flags & ADD > 0, number == write.round
+    later = (number >= write.round) & (to <= write.slot) & (write.slot < to + stop - start)
+    lone = (now & ~adds).sum() == 1 < now.sum()
+    return isinstance(op, ops.ReduceScatter) or bool(lone or (later & adds).any())
 
 
 def _follow(program: Program, origin: Place) -> Iterator[_Move]:

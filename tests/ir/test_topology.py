@@ -1,0 +1,102 @@
+import networkx as nx
+import pytest
+
+import schedc
+from schedc import SchedcError, Topology
+
+
+def edges(graph):
+    return {frozenset(edge) for edge in graph.edges}
+
+
+@pytest.mark.parametrize("dims", [(5,), (2, 3), (3, 4, 2), (1, 4)])
+@pytest.mark.parametrize("wrap", [True, False])
+def test_a_torus_has_the_links_of_a_networkx_grid(dims, wrap):
+    grid = nx.grid_graph(dims[::-1], periodic=wrap)
+    grid.remove_edges_from(list(nx.selfloop_edges(grid)))
+    grid = nx.convert_node_labels_to_integers(grid, ordering="sorted")
+    graph = Topology.torus(dims, wrap=wrap).graph()
+    assert edges(graph) == edges(grid)
+    assert graph.number_of_edges() == 2 * grid.number_of_edges()
+
+
+def test_rates_follow_their_axis_and_an_axis_of_two_has_one_link():
+    graph = Topology.torus((2, 3), bandwidth=(1e9, 5e9), latency=(2e-6, 0)).graph()
+    assert graph.edges[0, 3] == {"bandwidth": 1e9, "latency": 2e-6}
+    assert graph.edges[2, 0] == {"bandwidth": 5e9, "latency": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "dims", "wrap", "bandwidth"),
+    [
+        ("v5p:4x4x8", (4, 4, 8), (True,) * 3, 90e9),
+        ("V5P-256", (4, 4, 8), (True,) * 3, 90e9),
+        ("v4-32", (2, 2, 4), (False,) * 3, 45e9),
+        ("v5p:2x4x4", (2, 4, 4), (False,) * 3, 90e9),
+        ("v5litepod-16", (4, 4), (False, False), 45e9),
+        ("v6e-128", (8, 16), (False, True), 90e9),
+    ],
+)
+def test_tpu_names_give_published_shapes(name, dims, wrap, bandwidth):
+    topology = Topology.tpu(name)
+    assert (topology.dims, topology.wrap, topology.bandwidth[0]) == (dims, wrap, bandwidth)
+
+
+def test_twisting_cuts_the_diameter_of_4x4x8_from_8_to_6():
+    names = "v5p:4x4x8", "v5p:4x4x8_twisted"
+    assert [nx.diameter(Topology.tpu(name).graph()) for name in names] == [8, 6]
+
+
+@pytest.mark.parametrize(("slices", "gigabits"), [(2, 50), (3, 25)])
+def test_a_chips_dcn_rate_is_split_among_its_links(slices, gigabits):
+    topology = Topology.tpu("v5p:2x2x1", slices=slices)
+    assert topology.names[0] == "slice"
+    assert topology.graph().edges[0, 4] == {"bandwidth": gigabits * 1e9 / 8, "latency": 1e-5}
+
+
+def test_failures_remove_both_directions_and_keep_numbers():
+    topology = Topology.torus((3, 3)).without_links([(1, 0)]).without_chips([4])
+    graph = topology.graph()
+    assert topology.chips == (0, 1, 2, 3, 5, 6, 7, 8)
+    assert not graph.has_edge(0, 1) and not graph.has_edge(1, 0)
+    assert graph.number_of_edges() == 36 - 2 - 8
+
+
+def test_a_graph_is_numbered_in_node_order_and_parallel_edges_add_up():
+    graph = nx.MultiGraph(
+        [("b", "a", {"bandwidth": 1.0}), ("a", "b", {"bandwidth": 2.0}), ("a", "c")]
+    )
+    links = Topology.from_graph(graph).graph()
+    assert links.edges[0, 1]["bandwidth"] == 3.0
+    assert sorted(links.edges) == [(0, 1), (1, 0), (1, 2), (2, 1)]
+
+
+def test_a_topology_cut_in_two_names_its_parts():
+    cut = Topology.torus((6,)).without_links([(1, 2), (5, 0)])
+    with pytest.raises(SchedcError, match=r"2 parts.*chips 0, 1; chips 2-5"):
+        schedc.compile(schedc.AllReduce((4,)), cut)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: Topology.torus((4, 0)), "at least 1, not 0"),
+        (lambda: Topology.torus((4, -1)), "at least 1, not -1"),
+        (lambda: Topology.torus((4.5,)), "whole number"),
+        (lambda: Topology.torus(()), "at least one axis"),
+        (lambda: Topology.torus((1000, 1000)), "limit of 65,536"),
+        (lambda: Topology.torus((4, 4), wrap=(True,)), "1 values for 2 axes"),
+        (lambda: Topology.torus((4, 4), names=("a", "a")), "different names"),
+        (lambda: Topology.torus((4,), bandwidth=float("nan")), "finite"),
+        (lambda: Topology.tpu("v5q:4x4x4"), "did you mean"),
+        (lambda: Topology.tpu("v5p-100"), "sizes: 8, 16"),
+        (lambda: Topology.tpu("v5p:4x4x4_twisted"), "cannot be twisted"),
+        (lambda: Topology.tpu("v4:4x4x4", slices=2), "give dcn_bandwidth"),
+        (lambda: Topology.torus((4,)).without_links([(0, 2)]), "linked to 1, 3"),
+        (lambda: Topology.torus((4,)).without_chips([4]), "0 to 3"),
+        (lambda: Topology.from_graph([(0, 1)]), "networkx graph"),
+    ],
+)
+def test_bad_topologies_are_explained(make, words):
+    with pytest.raises(SchedcError, match=words):
+        make()

@@ -1,0 +1,208 @@
+import networkx as nx
+import numpy as np
+import pytest
+import z3
+from mutant_campaign import campaign, is_right
+
+import schedc
+from schedc import AllReduce, Schedule, Send, Topology
+
+RING = Topology.torus((4,))
+SPEC = AllReduce((8,), "int32")
+ROUNDS = schedc.compile(SPEC, RING, algorithm="ring").rounds()
+SEND = Send(0, 1, 4, 6, reduce=True)
+"""In round 2, chip 0 passes on its sum with chip 3."""
+
+
+def with_send_as(*sends, spec=SPEC, topology=RING):
+    rounds = [[send for send in ROUNDS[1] if send != SEND] + list(sends)]
+    return Schedule.from_rounds(spec, topology, ROUNDS[:1] + rounds + ROUNDS[2:])
+
+
+def fault_of(schedule):
+    verdict = schedc.verify(schedule)
+    assert (verdict.status, bool(verdict)) == ("refuted", False)
+    return verdict.counterexample
+
+
+def edited(schedule, old, new):
+    assert old in str(schedule)
+    return schedc.parse(str(schedule).replace(old, new, 1))
+
+
+def test_the_unchanged_ring_is_proved():
+    assert schedc.verify(with_send_as(SEND)).identical
+
+
+@pytest.mark.parametrize(
+    ("sends", "missing", "repeated"),
+    [([], [0, 3], []), ([SEND, SEND], [], [0, 3]), ([SEND._replace(reduce=False)], [1], [])],
+    ids=["dropped", "doubled", "write in place of add"],
+)
+def test_a_counterexample_says_whose_contribution_where_and_when(sends, missing, repeated):
+    schedule = with_send_as(*sends)
+    fault = fault_of(schedule)
+    assert (fault.missing, fault.repeated, fault.round) == (missing, repeated, 2)
+    assert "round 2" in str(fault)
+    found = schedule.run(fault.inputs)[fault.chip, fault.element]
+    assert found != fault.inputs.sum(0)[fault.element]
+
+
+@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("drops", [True, False])
+def test_a_lost_contribution_is_blamed_on_the_round_that_was_edited(number, drops):
+    first, *others = ROUNDS[number]
+    sends = others if drops else [first._replace(reduce=False), *others]
+    rounds = [*ROUNDS[:number], sends, *ROUNDS[number + 1 :]]
+    assert fault_of(Schedule.from_rounds(SPEC, RING, rounds)).round == number + 1
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "max", "min", "prod"])
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@pytest.mark.parametrize(
+    ("send", "kind"),
+    [
+        (Send(0, 1, 2, 4, True, 4), "wrong result"),
+        (Send(0, 1, 8, 10, True, 4), "unwritten scratch"),
+    ],
+    ids=["wrong chunk", "scratch"],
+)
+def test_inputs_show_the_fault_for_every_op(op, dtype, send, kind):
+    schedule = with_send_as(send, spec=AllReduce((8,), dtype, op=op))
+    fault = fault_of(schedule)
+    assert (fault.kind, fault.round) == (kind, 2)
+    assert not is_right(schedule, fault.inputs)
+
+
+def test_a_repeat_is_refuted_even_for_max_though_no_input_shows_it():
+    fault = fault_of(with_send_as(SEND, SEND, spec=AllReduce((8,), op="max")))
+    assert (fault.repeated, fault.inputs) == ([0, 3], None)
+
+
+def test_scratch_that_reaches_no_output_is_no_fault():
+    assert schedc.verify(with_send_as(SEND, Send(0, 1, 50, 60, True)))
+
+
+def test_a_race_is_named_even_if_both_write_the_same():
+    fault = fault_of(with_send_as(SEND, Send(0, 1, 0, 4, to=20), Send(2, 1, 0, 4, to=23)))
+    assert (fault.kind, fault.chip, fault.element, fault.round) == ("race", 1, 23, 2)
+    assert fault.inputs is None
+
+
+def test_a_send_is_routed_only_where_nothing_has_failed():
+    far = Send(0, 2, 0, 1, to=9)
+    assert schedc.verify(with_send_as(SEND, far))
+    chord = Topology.from_graph(nx.Graph([(0, 1), (1, 2), (2, 3), (3, 0), (1, 3)]))
+    fault = fault_of(with_send_as(SEND, far, topology=chord.without_links([(1, 3)])))
+    assert (fault.kind, fault.link, fault.inputs) == ("missing link", (0, 2), None)
+
+
+@pytest.mark.parametrize(
+    ("topology", "words"),
+    [
+        (RING.without_links([(2, 3)]), "their link has failed"),
+        (RING.without_chips([3]), "chip 3 has failed"),
+        (Topology.from_graph(nx.path_graph(4, nx.DiGraph)), "no path"),
+    ],
+)
+def test_missing_links_say_why(topology, words):
+    assert words in str(fault_of(with_send_as(SEND, topology=topology)))
+
+
+@pytest.mark.parametrize(("op", "identical"), [("sum", True), ("prod", False)])
+def test_only_addition_commutes_bit_for_bit(op, identical):
+    rounds = [[Send(chip, chip ^ bit, 0, 8, True) for chip in range(4)] for bit in (1, 2)]
+    verdict = schedc.verify(Schedule.from_rounds(AllReduce((8,), op=op), RING, rounds))
+    assert (verdict.status, verdict.identical) == ("proved", identical)
+
+
+def test_sums_in_different_orders_are_proved_with_a_note_and_really_differ():
+    sends = [Send(a, b, 0, 8, True) for a in range(4) for b in range(4) if a != b]
+    schedule = Schedule.from_rounds(AllReduce((8,)), RING, [sends])
+    verdict = schedc.verify(schedule)
+    assert (verdict.status, verdict.identical) == ("proved", False)
+    assert "different orders" in str(verdict)
+    outputs = schedule.run(np.random.default_rng(0).normal(size=(4, 8)).astype("float32"))
+    assert (outputs != outputs[0]).any()
+
+
+def test_twice_the_sum_is_refuted():
+    swap = [Send(0, 1, 0, 1, True), Send(1, 0, 0, 1, True)]
+    schedule = Schedule.from_rounds(AllReduce((1,)), Topology.torus((2,)), [swap, swap])
+    assert fault_of(schedule).repeated == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("%b = all_reduce %a axes=[x] using=xla", "counted 4 times"),
+        ("%s = all_reduce %a axes=[x] op=max using=xla\n%b = scale %s over=4", "by max"),
+        (
+            "%h = cast %a dtype=bfloat16\n%w = cast %h dtype=float32\n"
+            "%s = all_reduce %w axes=[x] using=xla\n%b = scale %s over=4",
+            "bfloat16, which cannot hold float32",
+        ),
+    ],
+)
+def test_scales_ops_and_casts_are_checked(body, words):
+    head = "schedc 1\ntopology torus dims=[4]\nspec all_reduce shape=[8] op=mean"
+    schedule = schedc.parse(f"{head}\nmain {{\n%a = input\n{body}\nreturn %b\n}}")
+    fault = fault_of(schedule)
+    assert words in str(fault)
+    right = fault.inputs.mean(0)[fault.element]
+    assert abs(schedule.run(fault.inputs)[fault.chip, fault.element] - right) > 1e-5
+
+
+def test_ir_without_tables_is_not_proved(tmp_path):
+    schedc.compile(SPEC, RING, algorithm="ring", dump=tmp_path)
+    verdict = schedc.verify(schedc.load(tmp_path / "04-decompose.sched"))
+    assert (verdict.status, "no step program" in str(verdict)) == ("unknown", True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("    9 -> 10 add 0:1\n", "", "wrong result"),
+        ("14 -> 15 write", "14 -> 15 add", "unwritten scratch"),
+        ("after=27", "after=3", "order"),
+        ("wrap=true", "wrap=[true,true,false]", "missing link"),
+        ("concat %13, %19", "concat %19, %13", "wrong result"),
+    ],
+)
+def test_a_wrong_edit_to_a_saved_pod_is_refuted(old, new, kind):
+    pod = schedc.compile(AllReduce((2**26,)), Topology.tpu("v5p:16x20x28"), algorithm="torus")
+    assert fault_of(edited(pod, old, new)).kind == kind
+
+
+def test_the_size_of_a_proof_follows_the_axis_and_not_the_pod():
+    def size(dims):
+        schedule = schedc.compile(AllReduce((2**26,)), Topology.torus(dims), algorithm="torus")
+        return len(schedc.verify(schedule).smtlib())
+
+    assert size((32, 32, 32)) < 2 * size((4, 4, 4))
+
+
+def test_obligations_stand_alone_as_smtlib():
+    verdict = schedc.verify(schedc.compile(SPEC, Topology.torus((2, 3)), algorithm="per_axis"))
+    context = z3.Context()
+    answers = z3.Z3_eval_smtlib2_string(context.ref(), verdict.smtlib()).split()
+    assert answers == ["unsat"] * len(verdict.obligations) != []
+    assert all(obligation.claim in str(verdict) for obligation in verdict.obligations)
+
+
+def test_a_time_out_is_unknown_and_compile_raises():
+    verdict = schedc.verify(with_send_as(SEND), timeout=0)
+    assert (verdict.status, bool(verdict), verdict.counterexample) == ("unknown", False, None)
+    with pytest.raises(schedc.NotProvedError, match="timed out"):
+        schedc.compile(SPEC, RING, timeout=0)
+
+
+def test_nothing_is_proved_without_z3(monkeypatch):
+    monkeypatch.setattr(z3.Solver, "check", lambda solver: z3.unknown)
+    assert schedc.verify(with_send_as(SEND)).status == "unknown"
+
+
+def test_the_verdict_on_mutants_agrees_with_replaying_them():
+    tally = campaign(range(25))
+    assert {level for level, _, _ in tally} == {"op", "table"}
+    assert {"proved", "wrong result", "race"} <= {verdict for _, _, verdict in tally}
