@@ -1,0 +1,97 @@
+"""Named axes, and JAX's record of the ones along which a value varies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from schedc.ir.errors import SchedcError, nearest
+
+Names = tuple[Hashable, ...]
+
+
+def names(axis_name: Any) -> Names:
+    """One name or several, as a tuple."""
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if any(
+        a is None or isinstance(a, int | frozenset) or not isinstance(a, Hashable) for a in axes
+    ):
+        raise SchedcError(f"axis_name is a name or a tuple of them, not {axis_name!r:.80}")
+    if len(set(axes)) < len(axes):
+        raise SchedcError(f"axis_name {axes} names an axis twice; name each once")
+    return axes
+
+
+def is_bound(axis: Hashable) -> bool:
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
+def size(axes: Names) -> int:
+    """The number of devices along the axes, which a `shard_map` or `vmap` must have bound."""
+    for axis in axes:
+        if not is_bound(axis):
+            manual = [str(name) for name in jax.sharding.get_abstract_mesh().manual_axes]
+            raise SchedcError(
+                f"axis {axis!r} is not bound here (bound: {', '.join(manual) or 'none'}); call "
+                f"this inside a jax.shard_map over that axis{nearest(axis, manual)}"
+            )
+    return math.prod(map(lax.axis_size, axes))
+
+
+def varies(x: Any) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def checked(axes: Iterable[Hashable]) -> Names:
+    """The axes for which JAX keeps that record: not those of `vmap`, nor with check_vma off."""
+    return tuple(axis for axis in axes if axis in varies(lax.axis_index(axis)))
+
+
+def as_varying(tree: Any, axes: Iterable[Hashable]) -> Any:
+    wanted = checked(axes)
+
+    def cast(x: Any) -> Any:
+        missing = tuple(axis for axis in wanted if axis not in varies(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def as_replicated(x: Any, axes: Names, *, weak: bool = False) -> Any:
+    """Record that `x` is the same all along the axes. JAX takes that on trust, so it needs a
+    proof. `weak` gives the result a weak type, like that of a Python number."""
+    dropped = tuple(axis for axis in axes if axis in varies(x))
+    return _replicated.bind(x, axes=dropped, weak=weak) if dropped or weak else x
+
+
+def _replicated_type(aval: Any, *, axes: Names, weak: bool) -> Any:
+    record = aval.manual_axis_type
+    record = record.update(varying=record.varying - set(axes))
+    return aval.update(manual_axis_type=record, weak_type=weak)
+
+
+def _replicated_transpose(cotangent: Any, x: Any, *, axes: Names, weak: bool) -> list[Any]:
+    """The replicas are one value, so its cotangent must count once."""
+    if not axes:
+        return [cotangent]
+    spread = as_varying(cotangent, axes)
+    return [jnp.where(lax.axis_index(axes) == 0, spread, jnp.zeros_like(spread))]
+
+
+_replicated = Primitive("schedc_replicated")
+_replicated.def_impl(lambda x, **params: x)
+_replicated.def_abstract_eval(_replicated_type)
+mlir.register_lowering(_replicated, lambda ctx, x, **params: [x])
+batching.defvectorized(_replicated)
+ad.deflinear2(_replicated, _replicated_transpose)

@@ -1,0 +1,126 @@
+"""Which chip of which topology each device of a mesh is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from schedc.ir import devices as hardware
+from schedc.ir.errors import SchedcError, listing
+from schedc.ir.topology import Axes, Topology
+from schedc.jax.axes import Names
+
+Shape = Mapping[Hashable, int]
+"""The length of each axis of a mesh, in the mesh's order."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A schedule on `topology`, along its `axes`, as the mesh axes `span` carry it out.
+
+    As a rule the topology is that of one group, and every group runs the same schedule.
+    """
+
+    topology: Topology
+    span: Names
+    indices: tuple[int, ...]
+    """For each live chip, the row-major index of its device along `span`."""
+    members: tuple[int, ...]
+    """For each member of a group in the schedule, its index along the axes that the user named."""
+    axes: Axes | None = None
+    assumed: bool = False
+    """Whether the topology is only a guess, from the mesh's shape."""
+    misplaced: bool = False
+    """Whether the mesh's order keeps some neighbours in the schedule apart on the wire."""
+
+
+def place(
+    along: Names, shape: Shape, topology: Topology | None, devices: np.ndarray | None = None
+) -> Placement:
+    """For a collective along these mesh axes. `devices` are the mesh's, if they are known."""
+    if devices is not None and all(map(hardware.has_coordinates, devices.flat)):
+        if topology is None:
+            whole, chips = hardware.locate(list(devices.flat))
+            return _among(along, shape, whole, chips)
+        first_group = devices[tuple(slice(None) if axis in along else 0 for axis in shape)]
+        for covered, part in (shape, devices), (_only(shape, along), first_group):
+            found = hardware.chips_in(topology, list(np.ravel(part)))
+            if found is not None:
+                return _among(along, covered, topology, found)
+    if topology is None:
+        return _assumed(along, shape)
+    return _among(along, *_by_position(along, shape, topology))
+
+
+def _by_position(
+    along: Names, shape: Shape, topology: Topology
+) -> tuple[Shape, Topology, np.ndarray]:
+    """Without coordinates, go by the names of the axes, or else number the devices row-major."""
+    named = _only(shape, topology.names)
+    if named == dict(zip(topology.names, topology.dims, strict=True)) and set(along) <= set(named):
+        order = [topology.axis(str(axis)) for axis in named]
+        return named, topology, np.arange(topology.size).reshape(topology.dims).transpose(order)
+    for covered in _only(shape, along), shape:
+        if math.prod(covered.values()) == len(topology.chips):
+            return covered, topology, np.array(topology.chips)
+    raise SchedcError(
+        f"the {topology} has {len(topology.chips)} chips, but the mesh has "
+        f"{math.prod(shape.values())} devices, {math.prod(shape[axis] for axis in along)} of them "
+        f"along {', '.join(map(str, along))}; pass the topology of either, or make the mesh with "
+        "schedc.jax.make_mesh(topology)"
+    )
+
+
+def _among(along: Names, shape: Shape, whole: Topology, chips: np.ndarray) -> Placement:
+    """`chips` are those of `whole` that the devices along the axes of `shape` are."""
+    if dead := sorted(set(chips.flat) & set(whole.failed_chips)):
+        raise SchedcError(
+            f"the mesh has devices for the failed chips {listing(dead)}; leave them out, as "
+            "schedc.jax.make_mesh(topology) does"
+        )
+    chips = chips.reshape(tuple(shape.values()))
+    groups, span = _groups(chips, shape, along), tuple(_only(shape, along))
+    indices = _ranking(_groups(chips, shape, span)[0])
+    placement = Placement(whole, span, indices, _ranking(groups[0]))
+    if groups.shape[1] == len(whole.chips):
+        return placement
+    points = np.stack(np.unravel_index(groups, whole.dims), axis=-1)
+    if whole.has_failures or whole.edges is not None:
+        # The groups differ, and may have to relay through each other.
+        axes = tuple(n for n, line in zip(whole.names, points[0].T, strict=True) if np.ptp(line))
+        ordered = groups[:, placement.members]
+        if sorted(ordered.tolist()) != whole.groups(axes).tolist():
+            raise SchedcError(
+                f"the groups along {', '.join(map(str, along))} do not follow the axes of the "
+                f"{whole}; make the mesh with schedc.jax.make_mesh(topology)"
+            )
+        return replace(placement, span=tuple(shape), indices=_ranking(chips.ravel()), axes=axes)
+    box = hardware.part_of(whole, groups[0])
+    if box is None:
+        return replace(_assumed(along, shape), misplaced=True)
+    offsets = points - points.min(axis=1, keepdims=True)
+    return replace(placement, topology=box, misplaced=bool((offsets != offsets[0]).any()))
+
+
+def _assumed(along: Names, shape: Shape) -> Placement:
+    own = _only(shape, along)
+    torus = Topology.torus(tuple(own.values()), names=[str(axis) for axis in own])
+    return replace(_among(along, own, torus, np.arange(torus.size)), assumed=True)
+
+
+def _only(shape: Shape, axes: Names) -> Shape:
+    return {axis: length for axis, length in shape.items() if axis in axes}
+
+
+def _groups(chips: np.ndarray, shape: Shape, along: Names) -> np.ndarray:
+    """A row for each group, with its members in the order in which `along` counts them."""
+    inner = [list(shape).index(axis) for axis in along]
+    moved = np.moveaxis(chips, inner, range(-len(inner), 0))
+    return moved.reshape(-1, math.prod(shape[axis] for axis in along))
+
+
+def _ranking(chips: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.argsort(chips).tolist())

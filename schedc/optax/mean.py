@@ -1,0 +1,146 @@
+"""The compressed mean of a tree, and the state that it keeps for each leaf."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from schedc import compiler
+from schedc.backends import kernels
+from schedc.backends.state import State
+from schedc.ir import dtypes, ops
+from schedc.ir.codec import Compressor
+from schedc.ir.errors import SchedcError, whole_number
+from schedc.ir.module import Type
+from schedc.ir.specs import AllReduce
+from schedc.ir.topology import Topology
+from schedc.jax import axes, collectives, exchange
+from schedc.optax import rows
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The mean of a tree as one chip sees it. Its state is the fields of an `AllReduceState`."""
+
+    exchange: exchange.Exchange
+    along: tuple[str, ...]
+    seed: int
+
+    @staticmethod
+    def of(
+        axis_name: Any,
+        codec: Compressor | str | None,
+        error_feedback: bool | None,
+        topology: Topology | None,
+        algorithm: str,
+        compress_axes: Sequence[str] | str | None,
+        seed: int,
+    ) -> Mean:
+        if whole_number("seed", seed) >= 2**32:
+            raise SchedcError(f"seed must be below 2^32, not {seed}")
+        along = rows.axis_names(axis_name)
+        compression = compiler.make_compression(codec, error_feedback, compress_axes)
+        collectives.keeps_state(compression)  # Refuses a pair that would diverge.
+        return Mean(exchange.Exchange("mean", along, topology, algorithm, compression), along, seed)
+
+    @property
+    def keeps_state(self) -> bool:
+        return collectives.keeps_state(self.exchange.compression)
+
+    def init(self, params: Any) -> dict[str, Any]:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+        kept: dict[str, list[Any]] = {kind: [None] * len(leaves) for kind in ops.STATE_KINDS}
+        for i, x in enumerate(leaves):
+            for kind, (dtype, size) in self.kept(x).items():
+                if kind == "basis":
+                    first = kernels.initial_basis(jnp, jnp.uint32(self.seed), i, size).astype(dtype)
+                else:
+                    first = jnp.zeros(x.shape, dtype)
+                kept[kind][i] = axes.as_varying(first, (*_varying(x), *self.relays()))
+        trees = {kind: jax.tree.unflatten(structure, arrays) for kind, arrays in kept.items()}
+        return {"step": jnp.int32(0), "seed": jnp.uint32(self.seed), **trees}
+
+    def relays(self) -> axes.Names:
+        return self.exchange.span() if all(map(axes.is_bound, self.along)) else ()
+
+    def kept(self, x: Any) -> dict[str, Type]:
+        """The state that the codec keeps for one array."""
+        if self.exchange.compression is None or not self.exchange.compresses(x):
+            return {}
+        anywhere = replace(self.exchange.compression, axes=None)
+        module = compiler.make_request(AllReduce(x.shape, x.dtype), Topology.torus((1,)), anywhere)
+        return {kind: found for kind in ops.STATE_KINDS if (found := module.state_type(kind, 0))}
+
+    def step(self, tree: Any, state: Any, foreign: Any = None) -> tuple[Any, Any]:
+        """The mean, and `state` after it. With `foreign` true the mean is NaN."""
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+        kept = self.checked(leaves, structure, state)
+        if foreign is not None:
+            leaves = rows.spoilt(leaves, foreign)
+        buckets: dict[Any, list[int]] = defaultdict(list)
+        for i, x in enumerate(leaves):
+            compressed = self.exchange.compresses(x)
+            buckets[axes.varies(x).union(self.along) if compressed else None].append(i)
+        exact, dense = buckets.pop(None, []), replace(self.exchange, compression=None)
+        means = collectives.apply(dense, [leaves[i] for i in exact])
+        results = dict(zip(exact, means, strict=True))
+        for number, chosen in enumerate(buckets.values()):
+            memory = {
+                f"{kind}{place}": kept[kind][i].reshape(-1)
+                for kind in ("momentum", "basis")
+                for place, i in enumerate(chosen)
+                if kept[kind][i] is not None
+            }
+            xs = [leaves[i] for i in chosen]
+            residuals = [_or_zeros(kept["residual"][i], leaves[i]) for i in chosen]
+            # Each schedule numbers its random streams from 0, so each needs a seed of its own.
+            seed = state.seed ^ kernels.mix(jnp, jnp.uint32(number))
+            before = xs, State(residuals, state.step, seed, memory)
+            spread = (*self.exchange.span(), *_varying(xs[0]))
+            means, after = exchange.step(self.exchange, *axes.as_varying(before, spread))
+            results |= zip(chosen, means, strict=True)
+            for place, i in enumerate(chosen):
+                for kind, arrays in kept.items():
+                    if arrays[i] is not None:
+                        new = after.memory.get(f"{kind}{place}", after.residual[place])
+                        arrays[i] = new.reshape(arrays[i].shape)
+        trees = {kind: jax.tree.unflatten(structure, arrays) for kind, arrays in kept.items()}
+        following = state._replace(step=optax.safe_increment(state.step), **trees)
+        return jax.tree.unflatten(structure, results[i] for i in range(len(leaves))), following
+
+    def checked(self, leaves: list[Any], structure: Any, state: Any) -> dict[str, list[Any]]:
+        """Each kind of state as a list that runs beside the leaves."""
+        advice = "make the state with this transformation's init, from parameters of these shapes"
+        try:
+            kept = {kind: structure.flatten_up_to(getattr(state, kind)) for kind in ops.STATE_KINDS}
+        except ValueError as error:
+            raise SchedcError(f"the state is for another tree ({error}); {advice}") from None
+        for i, x in enumerate(leaves):
+            types = self.kept(x)
+            for kind, arrays in kept.items():
+                wanted = kind in types and ((types[kind].size,) if kind == "basis" else x.shape)
+                found = arrays[i] is not None and jax.tree.map(jnp.shape, arrays[i])
+                if wanted != found:
+                    raise SchedcError(
+                        f"leaf {i} of shape {x.shape} needs {_described(kind, wanted)}, but the "
+                        f"state has {_described(kind, found)}; {advice}"
+                    )
+        return kept
+
+
+def _described(kind: str, shape: Any) -> str:
+    return f"no {kind}" if shape is False else f"a {kind} of shape {shape}"
+
+
+def _or_zeros(residual: Any, x: Any) -> Any:
+    return jnp.zeros_like(x, dtypes.widened(x.dtype.name)) if residual is None else residual
+
+
+def _varying(x: Any) -> axes.Names:
+    return tuple(sorted(axes.varies(x), key=str))

@@ -1,0 +1,170 @@
+"""Per-chip state through `shard_map` and through checkpoints."""
+
+import pickle
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+from meshes import mesh_of, normal, on_rows, opcodes
+from regression import make_step, run
+
+from schedc import SchedcError, SchedcWarning
+from schedc.optax import all_reduce, local_sgd, state_specs
+
+SAVED = Path(__file__).parent / "saved"
+TARGETS = normal(4, 24, 20)
+ZERO = np.zeros((24, 20), "float32")
+START = np.zeros((4, 24, 20), "float32")
+
+
+def distance(weights, targets):
+    return jnp.square(weights - targets[0]).sum() / 2
+
+
+def top_k(**options):
+    return optax.chain(all_reduce("data", "topk(k=20)", **options), optax.sgd(0.1))
+
+
+def expected_after(steps):
+    """Top-k with error feedback, in numpy."""
+    weights, residuals = ZERO.ravel(), 0
+    for _ in range(steps):
+        owed = residuals + weights - TARGETS.reshape(4, -1)
+        sent = np.where(np.abs(owed) >= np.sort(np.abs(owed))[:, -20:-19], owed, 0)
+        weights, residuals = weights - 0.1 * sent.mean(0), owed - sent
+    return weights.reshape(ZERO.shape)
+
+
+def through_a_file(tree):
+    return pickle.loads(pickle.dumps(jax.device_get(tree)))
+
+
+def assert_resumes(step, state):
+    params, state = through_a_file(run(step, START, state, TARGETS, 3))
+    params, _ = run(step, params, state, TARGETS, 3)
+    np.testing.assert_allclose(params, np.broadcast_to(expected_after(6), START.shape), atol=1e-6)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("spec", ["state_specs", P("data"), P()], ids=str)
+def test_no_spec_loses_a_residual_at_a_checkpoint(spec, check_vma):
+    mesh = mesh_of(data=4)
+    tx = top_k(mesh=mesh)
+    state = tx.init(ZERO)
+    specs = state_specs(state) if spec == "state_specs" else spec
+    warnings.simplefilter("error", SchedcWarning)
+    with (
+        pytest.warns(SchedcWarning, match="gathers.*state_specs") if spec == P() else nullcontext()
+    ):
+        assert_resumes(make_step(tx, mesh, specs, distance, check_vma=check_vma), state)
+
+
+def test_init_finds_the_mesh_and_puts_each_row_on_its_chip():
+    mesh = mesh_of(model=2, data=4)
+    with jax.set_mesh(mesh):
+        from_context = top_k().init(ZERO), jax.jit(top_k().init)(ZERO)
+    placed = jax.device_put(ZERO, jax.NamedSharding(mesh, P()))
+    for state in *from_context, top_k().init(placed), top_k(mesh=mesh).init(ZERO):
+        assert state[0].residual.shape == (4, 24, 20)
+        assert state[0].residual.addressable_shards[0].data.shape == (1, 24, 20)
+    with pytest.raises(SchedcError, match="axis 'data' is not in the mesh"):
+        top_k(mesh=mesh_of(batch=2)).init(ZERO)
+
+
+def test_init_without_a_mesh_assumes_every_device_and_still_works():
+    state = top_k().init(ZERO)
+    assert len(state[0].residual) == jax.device_count()
+    with pytest.warns(SchedcWarning, match="handed 16 rows.*pass mesh="):
+        assert_resumes(make_step(top_k(), mesh_of(data=4), state_specs(state), distance), state)
+
+
+def test_a_mesh_of_explicit_axes():
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        state, (start, targets) = top_k().init(ZERO), jax.device_put((START, TARGETS), P("data"))
+        step = make_step(top_k(), mesh, state_specs(state), distance)
+        params, _ = run(step, start, state, targets, 3)
+    np.testing.assert_allclose(np.asarray(params)[0], expected_after(3), atol=1e-6)
+
+
+def whole_run(targets):
+    tx = top_k()
+
+    def step(carry, _):
+        updates, state = tx.update(carry[0] - targets, carry[1])
+        return (carry[0] + updates, state), None
+
+    return lax.scan(step, (ZERO, tx.init(ZERO)), length=4)[0][0]
+
+
+def test_a_whole_run_inside_shard_map_or_vmap_needs_no_specs():
+    found = on_rows(whole_run, mesh_of(data=4), P())(TARGETS)
+    np.testing.assert_allclose(found, expected_after(4), atol=1e-6)
+    found = jax.vmap(whole_run, axis_name="data")(TARGETS)
+    np.testing.assert_allclose(found[2], expected_after(4), atol=1e-6)
+
+
+@pytest.mark.parametrize("codec", ["int8", "terngrad"])
+def test_a_codec_with_nothing_per_chip_takes_any_spec_at_no_cost(codec):
+    mesh = mesh_of(data=4)
+    tx = all_reduce("data", codec, mesh=mesh)
+    step = make_step(tx, mesh, P(), distance)
+    first, state = step(START, tx.init(ZERO), TARGETS)
+    assert opcodes(step, START, state, TARGETS) == {"collective-permute"}
+    assert np.array_equal(first, step(START, state, TARGETS)[0]) == (codec == "int8")
+
+
+@pytest.mark.filterwarnings("ignore:each of the")
+@pytest.mark.parametrize("local", [False, True])
+def test_state_that_is_not_the_chips_own_gives_nan(local):
+    mesh = mesh_of(data=4)
+    tx = local_sgd(optax.sgd(0.1), "data", 5, mesh=mesh) if local else top_k(mesh=mesh)
+    step = make_step(tx, mesh, P("data"), distance)
+    params, state = through_a_file(step(START, tx.init(ZERO), TARGETS))
+    only_the_first = jax.tree.map(lambda rows: rows[[0, 0, 0, 0]], state)
+    assert np.isnan(step(params, only_the_first, TARGETS)[0][1]).any()
+    fewer_chips = make_step(tx, mesh_of(data=2), P("data"), distance)
+    assert np.isnan(fewer_chips(params[:2], state, TARGETS[:2])[0][0]).any()
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (lambda: top_k().init(ZERO[:3]), r"needs a residual of shape \(24, 20\)"),
+        (lambda: top_k().init({"w": ZERO}), "another tree|needs a residual"),
+        (lambda: (all_reduce("data", "powersgd").init(ZERO), ()), "needs no basis"),
+        (lambda: (top_k().init(ZERO)[0]._asdict(), ()), "must be the AllReduceState"),
+    ],
+)
+def test_the_state_of_something_else_is_refused(other, words):
+    mesh = mesh_of(data=4)
+    with jax.set_mesh(mesh), pytest.raises(SchedcError, match=words):
+        make_step(top_k(), mesh, P("data"), distance)(START, other(), TARGETS)
+
+
+STORED = {
+    "momentum": lambda: optax.chain(all_reduce("data", "topk(k=20, momentum=0.5)"), optax.sgd(0.1)),
+    "powersgd": lambda: optax.chain(all_reduce("data", "powersgd(rank=2)", seed=3), optax.sgd(0.1)),
+    "local": lambda: local_sgd(optax.sgd(0.1, 0.5), "data", 2, optax.sgd(0.7, 0.9), "topk(k=20)"),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_state_saved_by_the_first_release_resumes(name):
+    """Each file has the arrays after 3 steps, and the parameters after 6. Never remake one."""
+    mesh, tx, saved = mesh_of(data=4), STORED[name](), np.load(SAVED / f"{name}.npz")
+    with jax.set_mesh(mesh):
+        fresh = tx.init(ZERO)
+    state = jax.tree.map_with_path(
+        lambda path, _: saved[f"state{jax.tree_util.keystr(path)}"], fresh
+    )
+    assert len(jax.tree.leaves(state)) == len(saved.files) - 2
+    step = make_step(tx, mesh, state_specs(fresh), distance)
+    params, _ = run(step, saved["params"], state, TARGETS, 3)
+    np.testing.assert_allclose(params, saved["final"], atol=1e-5)
