@@ -121,7 +121,9 @@ def step(exchange: Exchange, xs: Sequence[Any], state: State) -> tuple[list[Any]
         return [*map(exchange.by_xla, arrays[: len(xs)]), *arrays[len(xs) :]]
 
     pairs = zip(_call(exchange, placed, model, flat), shardings, strict=True)
-    return jax.tree.unflatten(structure, jax.sharding.reshard(y, s) if any(s) else y for y, s in pairs)
+    return jax.tree.unflatten(
+        structure, [jax.sharding.reshard(y, s) if any(s) else y for y, s in pairs]
+    )
 
 
 def _call(exchange: Exchange, function: late.Placed, model: Any, xs: Sequence[Any]) -> list[Any]:

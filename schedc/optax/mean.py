@@ -112,7 +112,7 @@ class Mean:
                         arrays[i] = new.reshape(arrays[i].shape)
         trees = {kind: jax.tree.unflatten(structure, arrays) for kind, arrays in kept.items()}
         following = state._replace(step=optax.safe_increment(state.step), **trees)
-        return jax.tree.unflatten(structure, results[i] for i in range(len(leaves))), following
+        return jax.tree.unflatten(structure, [results[i] for i in range(len(leaves))]), following
 
     def checked(self, leaves: list[Any], structure: Any, state: Any) -> dict[str, list[Any]]:
         """Each kind of state as a list that runs beside the leaves."""
