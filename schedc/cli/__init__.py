@@ -14,8 +14,6 @@ from schedc.cli.interrupts import prompt_interrupts
 from schedc.cli.terminal import BAD_INPUT, INTERRUPTED, NOT_PROVED, complain
 from schedc.ir.errors import NotProvedError, SchedcError, unknown
 
-__all__ = ["main"]
-
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:

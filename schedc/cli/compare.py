@@ -23,7 +23,7 @@ from schedc.reports.compare.training import training
 
 SIZES = tuple(2**power for power in range(10, 31, 4))
 CODECS = ("bf16", "int8", "int4", "sign", "topk(fraction=0.01)", "powersgd(rank=4)")
-EVERY = (8,)
+PAYLOAD, EVERY = 256 * 2**20, (8,)
 
 _what, _step = options.section("What to compare"), options.section("A step of training")
 
@@ -51,7 +51,7 @@ _what, _step = options.section("What to compare"), options.section("A step of tr
     help=f"Or none. By default, those of {', '.join(CODECS)} that apply.",
 )
 @_what("--compress-axes", type=options.AXES, help="Compress only along these axes.")
-@_step("--size", type=collectives.SIZE, help="The gradients' bytes, priced beside --sizes.")
+@_step("--size", type=collectives.SIZE, help="The gradients' bytes; by default, 256MiB.")
 @_step("--shape", type=collectives.SHAPE, help="In place of --size: their shape.")
 @_step("--compute", "--compute-time", type=options.DURATION, help="Per step, such as 20ms.")
 @_step(
@@ -73,7 +73,7 @@ def command(
 ) -> None:
     """Price algorithms and codecs over payload sizes.
 
-    With --size and --compute, it also says whether compression pays for a step of training, and
+    With --compute, it also says whether compression pays for a step of training, and
     what local SGD saves. All times are modelled.
     """
     for name in algorithms:
@@ -83,8 +83,11 @@ def command(
     outputs.check([picture], [mesh.file])
     form = "" if picture is None else plot.format_of(picture)
     topology = mesh.build()
-    own = _own_spec(collective, topology, given["size"], given["shape"])
-    _check_training(own, compute, local_steps)
+    size, shape = given["size"], given["shape"]
+    if compute is not None and size is None and shape is None:
+        size = PAYLOAD
+    own = _own_spec(collective, topology, size, shape)
+    _check_training(compute, local_steps)
     specs = [collective.of_size(size, topology, matrix=True) for size in sizes or SIZES]
     by_size = {spec.nbytes: spec for spec in [*specs, *filter(None, [own])]}
     if 0 in by_size:
@@ -117,11 +120,9 @@ def _own_spec(
     return None if size is None else collective.of_size(size, topology, matrix=True)
 
 
-def _check_training(own: Spec | None, compute: float | None, local_steps: tuple[int, ...]) -> None:
+def _check_training(compute: float | None, local_steps: tuple[int, ...]) -> None:
     if local_steps and compute is None:
         raise SchedcError("--local-steps needs the compute time of a step, such as --compute 20ms")
-    if compute is not None and own is None:
-        raise SchedcError("--compute needs the payload of a step, such as --size 256MiB")
     if 0 in local_steps:
         raise SchedcError("--local-steps must be at least 1, not 0")
 

@@ -13,17 +13,30 @@ from schedc.progress import status_line
 from schedc.reports import page, record, text
 from schedc.reports.subject import Subject
 from schedc.schedule import verify
+from schedc.tpu import Report, compile_for_tpu
 
 
 @click.command("explain", cls=options.Command)
 @sources.file
 @click.option("--html", metavar="FILE", help="Also write a page that plays the schedule.")
+@click.option("--tpu", is_flag=True, help="Add what the TPU compiler makes of it; needs libtpu.")
+@click.option("--native", is_flag=True, help="With --tpu: of the form with XLA's collectives.")
 @options.timeout
 @options.as_json
 @sources.declare
-def command(file: str, html: str | None, timeout: float | None, as_json: bool, **given: Any) -> int:
+def command(
+    file: str,
+    html: str | None,
+    tpu: bool,
+    native: bool,
+    timeout: float | None,
+    as_json: bool,
+    **given: Any,
+) -> int:
     """Show a schedule's phases, cost, bound and verdict."""
     outputs.check([html], sources.paths(file, given))
+    if native and not tpu:
+        raise SchedcError("--native needs --tpu")
     piped = html == outputs.STANDARD
     if as_json and piped:
         raise SchedcError("--json and --html cannot share standard output; name a file")
@@ -32,11 +45,20 @@ def command(file: str, html: str | None, timeout: float | None, as_json: bool, *
         schedule = sources.read(file, given)
         show("proving")
         subject = Subject(schedule._module, schedule.cost, verify(schedule, timeout=timeout), None)
+        show("compiling for the TPU")
+        compiled = compile_for_tpu(schedule, native=native) if tpu and subject.verdict else None
         show("pricing the alternatives")
-        explanation = (record.explanation if as_json else text.explain)(subject)
+        explanation = _explanation(subject, compiled, as_json)
         markup = "" if html is None else page.full(subject)
     if not piped:
         report(explanation)
     if html is not None:
         outputs.write(html, markup)
     return status(subject.verdict)
+
+
+def _explanation(subject: Subject, compiled: Report | None, as_json: bool) -> str | dict[str, Any]:
+    if not as_json:
+        return text.explain(subject) + (f"\n\n{compiled}" if compiled else "")
+    figures = compiled and {name: value for name, value in vars(compiled).items() if name != "hlo"}
+    return record.explanation(subject) | ({"tpu": figures} if figures else {})

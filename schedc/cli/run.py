@@ -75,7 +75,7 @@ def command(
         outputs.write(output, arrays.encoded(output, results))
     verdict = verify(schedule, timeout=timeout)
     if not verdict:
-        complain(f"warning: this schedule is not proved, but {verdict.status}; see `schedc verify`")
+        complain(f"warning: this schedule is not proved ({verdict.status}); see `schedc verify`")
     return status(verdict)
 
 

@@ -19,6 +19,8 @@ def say(text: str) -> bool:
     """Print, and tell whether anyone was listening. Once the reader of a pipe has gone, the
     command goes on in silence, so that its files and its exit status are still right."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not "\N{MICRO SIGN}".encode(encoding, "ignore"):
+        text = text.replace("\N{MICRO SIGN}", "u")
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:

@@ -151,7 +151,7 @@ class TopologyOptions:
                     raise SchedcError(f"a graph has one axis, so --{name} takes one value")
                 defaults[name] = given[0]
         return replace(
-            graph_files.read_graph(path, defaults) if defaults else graph_files.read_graph(path),
+            graph_files.read_graph(path, defaults),
             overhead=real_number("overhead", self.overhead or 0.0, zero=True),
             hbm=None if self.hbm is None else real_number("hbm", self.hbm),
         )

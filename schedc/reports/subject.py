@@ -10,6 +10,7 @@ from schedc.ir.builder import from_specs
 from schedc.ir.errors import SchedcError
 from schedc.ir.module import Compression, Module
 from schedc.passes import bounds, search
+from schedc.passes.algorithms import ALGORITHMS
 from schedc.passes.cost import Cost
 from schedc.passes.search import Choice
 from schedc.verifier import Verdict
@@ -69,6 +70,16 @@ class Subject:
         return self._search(None) if self.module.compression else self.best
 
     @cached_property
+    def recompiled(self) -> Choice | None:
+        """What the algorithm that the module names makes of the same request."""
+        algorithm = self.module.algorithm
+        if algorithm not in ALGORITHMS:
+            return None
+        if self.best and self.best.module.algorithm == algorithm:
+            return self.best
+        return self._search(self.module.compression, algorithm)
+
+    @cached_property
     def _connected(self) -> bool:
         topology = self.module.topology
         try:
@@ -78,10 +89,16 @@ class Subject:
             return False
         return True
 
-    def _search(self, compression: Compression | None) -> Choice | None:
+    def _search(self, compression: Compression | None, algorithm: str = "auto") -> Choice | None:
+        if not self._connected:
+            return None
         module = self.module
         request = from_specs(module.specs, module.topology, "auto", compression, module.listed)
         try:
-            return search.choose(request) if self._connected else None
+            return (
+                search.choose(request)
+                if algorithm == "auto"
+                else search.lower_with(request, algorithm)
+            )
         except SchedcError:
             return None

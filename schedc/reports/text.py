@@ -96,8 +96,9 @@ def standing(other: Candidate, subject: Subject) -> str:
     if subject.unpriced or not subject.cost.seconds:
         return words
     ratio = other.seconds / subject.cost.seconds
-    faster = ", faster" * (ratio < 0.995 and not other.skipped)
-    return f"{words} ({times(ratio)} this time{faster})"
+    if other.skipped and ratio < 1:
+        return words
+    return f"{words} ({times(ratio)} this time{', faster' * (ratio < 0.995)})"
 
 
 def _verdict(subject: Subject) -> list[str]:

@@ -102,4 +102,4 @@ def _send(send: Send) -> str:
     at = "" if send.to is None else f" at {send.to}"
     if send.src == send.dst:
         return f"{'added' if send.reduce else 'copied'} its {what}{at}"
-    return f"sent {what} to chip {send.dst}, which {'added' if send.reduce else 'kept'} it{at}"
+    return f"sent {what} to chip {send.dst}, which {'added' if send.reduce else 'stored'} it{at}"

@@ -13,7 +13,6 @@ import numpy as np
 from schedc.ir.module import Module
 from schedc.ir.printer import to_text
 from schedc.ir.topology import Topology
-from schedc.passes import search
 from schedc.reports.page.film import Film
 from schedc.reports.page.holdings import Holdings
 from schedc.reports.phases import phases
@@ -63,7 +62,7 @@ def frames(module: Module, film: Film) -> list[dict[str, Any]]:
 
 def held(holdings: Holdings) -> dict[str, Any]:
     """Neighbouring samples with one history become one cell, if that leaves only a few."""
-    counts, labels = holdings.counts, holdings.labels
+    counts, labels, blamed = holdings.counts, holdings.labels, holdings.included
     differs = (counts[:, :, 1:] != counts[:, :, :-1]).any(axis=(0, 1))
     kept = np.flatnonzero(np.append(True, differs))
     if len(labels) <= 16 or len(kept) > 16:
@@ -80,12 +79,13 @@ def held(holdings: Holdings) -> dict[str, Any]:
         ],
         "whole": holdings.whole[:, kept].ravel(),
         "changes": changes,
+        "blamed": None if blamed is None else np.searchsorted(kept, blamed, side="right") - 1,
     }
 
 
 def stages(subject: Subject) -> list[dict[str, str]]:
     """The IR after each pass. A loaded file's is known if compiling its request gives it again."""
-    choice: search.Choice | None = subject.choice or subject.best
+    choice = subject.choice or subject.recompiled
     if choice is None or choice.module != subject.module:
         return [{"name": "file", "text": _shortened(subject.module)}]
     return [{"name": name, "text": _shortened(module)} for name, module in choice.stages]

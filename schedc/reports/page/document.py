@@ -18,6 +18,7 @@ from schedc.reports.page.film import Film, film
 from schedc.reports.page.holdings import holdings
 from schedc.reports.page.layout import MOST_CHIPS, Layout, lay_out
 from schedc.reports.page.markup import Markup, joined, tag, trusted
+from schedc.reports.page.samples import Output
 from schedc.reports.subject import Subject
 
 MOST_COMPACT_CHIPS = 64
@@ -95,10 +96,11 @@ def _data(subject: Subject, scene: _Scene) -> dict[str, Any]:
     module, fault, chips = subject.module, subject.verdict.counterexample, scene.layout.chips
     found: dict[str, Any] = {"stages": data.stages(subject), "frames": []}
     if scene.film and len(scene.film.rounds):
-        element = None
-        if fault and fault.element is not None:
-            element = fault.spec or 0, fault.element
-        held = holdings(module, chips, scene.film.rounds[:, 1], element)
+        output = None
+        # The element of a race counts in a buffer.
+        if fault and fault.kind != "race" and fault.chip is not None and fault.element is not None:
+            output = Output(fault.spec, fault.chip, fault.element)
+        held = holdings(module, chips, scene.film.rounds[:, 1], output)
         found |= {
             "frames": data.frames(module, scene.film),
             "links": data.links(module.topology, scene.pairs, scene.film),

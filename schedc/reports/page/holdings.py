@@ -15,15 +15,14 @@ import numpy as np
 from schedc.ir import ops
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, DST, FLAGS, SRC, START, STOP, TO, Program
-from schedc.ir.specs import AllGather, AllToAll, Broadcast, Reduction
 from schedc.ir.timeline import scheduled
+from schedc.reports.page.samples import Output, Sample, sample_elements
 
 SAMPLES = (64, 9)
 """How many elements to follow: the first number that fits in `MOST_COUNTS`."""
 MOST_COUNTS = 1_000_000
 MOST_COPIES = 2**16 - 1
 """A wrong schedule may double a count in every round."""
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,8 @@ class Holdings:
     labels: list[str]
     counts: np.ndarray
     whole: np.ndarray
-
-
-class _Sample(NamedTuple):
-    """An element of a spec's input: on every chip, or on one `member` of each group."""
-
-    spec: int
-    element: int
-    member: int | None
+    included: int | None
+    """The sample that stands for the output element that was asked for."""
 
 
 class _Traces(NamedTuple):
@@ -64,52 +57,29 @@ class _TooLargeError(Exception):
 
 
 def holdings(
-    module: Module, chips: list[int], ends: np.ndarray, include: tuple[int, int] | None = None
+    module: Module, chips: list[int], ends: np.ndarray, include: Output | None = None
 ) -> Holdings | None:
-    """For these chips, after each of the rounds `ends`. `include` is a spec and an element to have
-    among the samples. None if even a few samples spread to too many places."""
+    """For these chips, after each of the rounds `ends`. None if the samples spread too far."""
     for most in SAMPLES:
-        samples = _samples(module, most, include)
+        samples, included = sample_elements(module, most, include)
         try:
-            return _Follower(module, samples, np.array(chips), ends).run() if samples else None
+            return (
+                _Follower(module, samples, np.array(chips), ends).run(included) if samples else None
+            )
         except _TooLargeError:
             continue
     return None
 
 
-def _samples(module: Module, most: int, include: tuple[int, int] | None) -> list[_Sample]:
-    """One from each equal part of the data, at uneven offsets so as not to beat with the shards."""
-    sizes = [
-        spec.size * module.topology.group_size(spec.axes_in(module.topology))
-        if isinstance(spec, AllGather | AllToAll)
-        else spec.size
-        for spec in module.specs
-    ]
-    firsts, total = np.cumsum([0, *sizes]), sum(sizes)
-    count = min(most, total)
-    edges = np.arange(count + 1) * total // max(count, 1)
-    picks = edges[:-1] + (np.arange(count) * _GOLDEN % 1 * np.diff(edges)).astype(np.int64)
-    if include and (wanted := firsts[include[0]] + include[1]) < total:
-        picks[np.searchsorted(edges, wanted, side="right") - 1] = wanted
-    samples = []
-    for pick in picks.tolist():
-        index = int(np.searchsorted(firsts, pick, side="right")) - 1
-        spec = module.specs[index]
-        member, element = divmod(pick - int(firsts[index]), spec.size)
-        source = spec.root if isinstance(spec, Broadcast) else member
-        samples.append(_Sample(index, element, None if isinstance(spec, Reduction) else source))
-    return samples
-
-
 @dataclass
 class _Follower:
     module: Module
-    samples: list[_Sample]
+    samples: list[Sample]
     chips: np.ndarray
     ends: np.ndarray
     values: dict[str, _Traces] = field(default_factory=dict)
 
-    def run(self) -> Holdings:
+    def run(self, included: int | None) -> Holdings:
         module, topology = self.module, self.module.topology
         # -1 marks what a frame does not change.
         self.seen = np.full((len(self.ends) + 1, len(self.chips), len(self.samples)), -1, np.int32)
@@ -127,12 +97,8 @@ class _Follower:
             if sample.member is None:
                 axes = module.specs[sample.spec].axes_in(topology)
                 whole[list(topology.chips), number] = topology.group_sizes(axes)
-        return Holdings([*map(self.label, self.samples)], self.seen, whole[self.chips])
-
-    def label(self, sample: _Sample) -> str:
-        tensor = f"tensor {sample.spec}, " * self.module.listed
-        member = "" if sample.member is None else f" of member {sample.member}"
-        return f"{tensor}element {sample.element:,}{member}"
+        labels = [sample.label(module) for sample in self.samples]
+        return Holdings(labels, self.seen, whole[self.chips], included)
 
     def inputs(self, index: int) -> _Traces:
         topology = self.module.topology

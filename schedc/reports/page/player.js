@@ -82,7 +82,7 @@ class Holdings {
     return this.labels.map((label, i) => {
       const count = this.counts[this.rows.get(chip) + i];
       const whole = this.whole[this.rows.get(chip) + i];
-      const partial = `held${Math.ceil(5 * Math.sqrt(count / whole))}`;
+      const partial = `held${count && 1 + Math.ceil((4 * Math.log(count)) / Math.log(whole))}`;
       return { label, count, whole, shade: count > whole ? "excess" : count === whole ? "whole" : partial };
     });
   }
@@ -245,9 +245,9 @@ function inspect(chip, frame, traffic, holdings) {
   byId("chip-name").textContent = `Chip ${chip}`;
   if (holdings) {
     const cells = holdings.cells(chip);
-    const box = ({ label, count, whole, shade }) => {
+    const box = ({ label, count, whole, shade }, i) => {
       const title = `${label}: ${count} of ${whole} input${whole > 1 ? "s" : ""}`;
-      return element("i", { className: shade, title }, count && whole > 1 && whole < 1000 ? String(count) : "");
+      return element("i", { className: i === holdings.blamed ? `${shade} blamed` : shade, title }, count && whole > 1 && whole < 1000 ? String(count) : "");
     };
     byId("cells").style.gridTemplateColumns = `repeat(${holdings.columns}, 1fr)`;
     byId("cells").replaceChildren(...cells.map(box));

@@ -1,0 +1,127 @@
+"""The page in a real headless browser. Skipped where there is none."""
+
+import shutil
+
+import gallery
+import pytest
+
+from schedc.reports import page
+
+playwright = pytest.importorskip("playwright.sync_api")
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
+pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs chromium")
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=BROWSER)
+        yield browser.new_context(offline=True).new_page()
+        browser.close()
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens a schedule's page. Any error, dialog or other request then fails the test."""
+    path, events = tmp_path / "page.html", []
+    listeners = {
+        "pageerror": lambda error: events.append(str(error)),
+        "console": lambda message: events.append(message.text),
+        "dialog": lambda dialog: events.append(dialog.dismiss() or "dialog"),
+        "request": lambda request: events.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+
+    def show(name):
+        path.write_text(page.full(gallery.subject(name)), encoding="utf-8")
+        tab.goto(path.as_uri())
+        tab.wait_for_selector("body[data-ready]")
+        return tab
+
+    yield show
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert events == [path.as_uri()]
+
+
+def cells(tab):
+    return tab.locator("#cells i").all_inner_texts()
+
+
+@pytest.mark.parametrize("name", ["twisted", "slices", "graph", "once", "list", "pod"])
+def test_the_last_round_leaves_every_cell_whole(show, name):
+    tab = show(name)
+    tab.locator("#scrub").fill(tab.get_attribute("#scrub", "max"))
+    assert tab.locator(".held path").count() == tab.locator(".held .whole").count() == 1
+
+
+@pytest.mark.parametrize("name", ["one chip", "empty", "unlowered", "silent", "cut in two"])
+def test_without_rounds_there_is_a_picture_and_ir_but_no_player(show, name):
+    tab = show(name)
+    assert tab.is_visible(".mesh")
+    assert tab.inner_text("#ir-text").startswith("schedc 1")
+    assert not tab.is_visible("#play")
+
+
+def test_stepping_through_the_three_chip_ring(show):
+    tab = show("ring")
+    assert cells(tab) == ["1", "1", "1"]
+    tab.click("#next")
+    assert (tab.inner_text("#now"), cells(tab)) == ("Round 1 of 4", ["1", "2", "1"])
+    assert tab.locator(".wire.load5").count() == tab.locator(".wire.load0").count() == 3
+    tab.keyboard.press("ArrowRight")
+    tab.click(".chip[data-chip='2']")
+    assert cells(tab) == ["2", "1", "3"]
+    assert tab.inner_text("#traffic") == "4 B over the link to 0"
+    tab.click("#back")
+    assert cells(tab) == ["2", "1", "1"]
+
+
+def test_playing_runs_to_the_end_and_stops(show):
+    tab = show("ring")
+    tab.click("#play")
+    playwright.expect(tab.locator("#play")).to_have_text("Pause")
+    playwright.expect(tab.locator("#play")).to_have_text("Play", timeout=30_000)
+    assert cells(tab) == ["3", "3", "3"]
+
+
+def test_a_click_in_the_timeline_goes_to_that_message(show):
+    tab = show("ring")
+    tab.click(
+        "#timeline", position={"x": tab.locator("#timeline").bounding_box()["width"] - 20, "y": 5}
+    )
+    assert tab.inner_text("#now") == "Round 4 of 4"
+    assert "Link 0 \N{RIGHTWARDS ARROW} 1, busy 100%" in tab.inner_text("#pointed")
+
+
+def test_the_ir_of_each_pass_is_a_click_away(show):
+    tab = show("ring")
+    tab.get_by_role("tab", name="input").click()
+    assert "reduce_scatter" not in tab.inner_text("#ir-text")
+    tab.get_by_role("tab", name="decompose").click()
+    assert "reduce_scatter" in tab.inner_text("#ir-text")
+
+
+def test_a_refuted_schedule_opens_at_its_fault(show):
+    tab, fault = show("doubled"), gallery.subject("doubled").verdict.counterexample
+    assert fault.message in tab.inner_text(".alarm")
+    assert tab.inner_text("#now") == f"Round {fault.round} of 4"
+    assert tab.inner_text("#chip-name") == f"Chip {fault.chip}"
+    assert tab.is_visible(".fault circle")
+    tab.locator("#scrub").fill("4")
+    assert tab.get_attribute("#cells .blamed", "title") == "element 1: 5 of 3 inputs"
+
+
+def test_failures_are_crossed_out(show):
+    tab = show("failures")
+    assert tab.get_attribute(".chip.failed", "data-chip") == "4"
+    assert tab.locator(".broken").count() == 2 * (1 + 4)
+
+
+def test_names_from_a_file_stay_text(show):
+    tab = show("hostile")
+    tab.click("#next")
+    for where in "h1", ".badges", "#about", "#ir-text", "figcaption":
+        assert gallery.HOSTILE in tab.text_content(where)
+    assert tab.locator("img").count() == 0

@@ -1,0 +1,80 @@
+"""What `explain` says, in words and as data."""
+
+import json
+
+import gallery
+import pytest
+
+import schedc
+from schedc import AllReduce, Topology
+from schedc.reports import record, text, wording
+
+
+def flat(schedule):
+    return " ".join(schedule.explain().split())
+
+
+@pytest.mark.parametrize("name", gallery.STATUS)
+def test_every_kind_of_schedule_is_explained_with_its_verdict(name):
+    subject, status = gallery.subject(name), gallery.STATUS[name]
+    words = text.explain(subject)
+    assert f"Verdict\n  {status}" in words
+    assert "modelled" in words
+    assert all(line.isprintable() for line in words.split("\n"))
+    data = json.loads(json.dumps(record.explanation(subject), allow_nan=False))
+    assert data["verdict"]["status"] == status
+    assert (data["cost"] is None) == (data["unpriced"] is not None)
+
+
+def test_a_ring_has_two_phases_that_each_send_all_but_one_shard():
+    data = record.explanation(gallery.ring(4, 1000)._subject())
+    outline = [(p["collective"], p["rounds"], p["mean_bytes_per_chip"]) for p in data["phases"]]
+    assert outline == [("reduce_scatter", (1, 3), 3000), ("all_gather", (4, 6), 3000)]
+    assert data["cost"]["seconds"] == pytest.approx(6 * (1e-6 + 1000 / 90e9))
+
+
+def test_a_one_way_ring_is_at_twice_the_bound_and_names_the_cut():
+    topology = Topology.torus((8,), latency=0)
+    schedule = schedc.compile(AllReduce((2**20,)), topology, algorithm="ring")
+    assert "2.000 times the lower bound" in flat(schedule)
+    assert schedule._subject().bound.reason in flat(schedule)
+
+
+def test_a_loaded_schedule_gets_runners_up_and_learns_of_a_faster_one():
+    loaded = schedc.parse(str(gallery.ring(8, 2**24)))
+    others = record.explanation(loaded._subject())["runners_up"]
+    assert {other["algorithm"] for other in others} == {*schedc.algorithms()} - {"auto", "ring"}
+    assert "0.50x this time, faster" in flat(loaded)
+
+
+@pytest.mark.parametrize(("hbm", "words"), [(None, "pays here"), (1e9, "does not pay here")])
+def test_compression_pays_unless_encoding_costs_more_than_it_saves(hbm, words):
+    topology = Topology.torus((4,), hbm=hbm)
+    schedule = schedc.compile(AllReduce((2**22,)), topology, compression="bf16", algorithm="torus")
+    assert f"Compression {words}" in flat(schedule)
+    assert "sending 12 MiB per chip against 24 MiB" in flat(schedule)
+
+
+def test_ir_without_rounds_says_what_to_do_and_still_has_a_bound():
+    assert "schedc opt" in flat(gallery.schedule("unlowered"))
+    assert gallery.subject("unlowered").bound.seconds > 0
+
+
+def test_a_topology_in_two_parts_has_neither_time_nor_bound():
+    data = record.explanation(gallery.subject("cut in two"))
+    assert (data["cost"], data["bound"], data["runners_up"]) == (None, None, [])
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        (wording.seconds(0), "0 s"),
+        (wording.seconds(999.7e-6), "1 ms"),
+        (wording.seconds(4321), "4,321 s"),
+        (wording.size(1000), "1,000 B"),
+        (wording.size(3 * 2**27), "384 MiB"),
+        (wording.rate(6.25e9), "6.25 GB/s"),
+    ],
+)
+def test_quantities_have_three_digits_and_no_exponent(shown, expected):
+    assert shown == expected
