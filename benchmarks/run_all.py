@@ -1,0 +1,49 @@
+"""Run the benchmarks, or the named ones, and put what they print into docs/benchmarks.md."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from schedc.ir import files
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "benchmarks.md"
+NAMES = ("topologies", "published", "proofs", "interpreter", "gloo", "digits")
+
+INTRODUCTION = """\
+# Benchmarks
+
+`make bench` writes this page. Each section says whether its figures are measured or modelled.
+Nothing has run on TPU hardware; [what the TPU compiler makes of the code](tpu.md) was measured by
+compiling. Times depend on the machine, so targets are ratios within one run.
+"""
+
+
+def section(name: str) -> str:
+    command = [sys.executable, str(HERE / f"{name}.py")]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    machine = f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}"
+    packages = ", ".join(
+        f"{package} {version(package)}" for package in ("jax", "numpy", "z3-solver")
+    )
+    return f"{printed.strip()}\n\n`benchmarks/{name}.py` on {machine}, {packages}.\n"
+
+
+def main(wanted: list[str]) -> None:
+    if unknown := set(wanted) - set(NAMES):
+        sys.exit(f"no benchmark {', '.join(sorted(unknown))}; there are {', '.join(NAMES)}")
+    for name in wanted or NAMES:
+        print(f"running {name}", file=sys.stderr)
+        fresh = section(name)
+        parts = re.split(r"\n<!-- (\w+) -->\n", PAGE.read_text()) if PAGE.exists() else []
+        sections = dict(zip(parts[1::2], parts[2::2], strict=True)) | {name: fresh}
+        body = "".join(f"\n<!-- {key} -->\n{sections[key]}" for key in NAMES if key in sections)
+        files.write(PAGE, INTRODUCTION + body)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
