@@ -52,6 +52,14 @@ class _Writer:
         self.find_views()
         self.allocated: set[str] = set()
         self.runs = {op.name: self.run(op) for op in self.programmed}
+        for name, run in self.runs.items():
+            reader = (user := self.sole_user(name)) and self.runs.get(user.name)
+            if isinstance(run, Travelling) and isinstance(reader, Travelling):
+                run.hand_over(reader)
+
+    def sole_user(self, name: str) -> ops.Op | None:
+        users = self.body.users[name]
+        return users[0] if len(users) == 1 and name not in self.body.results else None
 
     def timeline(self, *, looped: bool) -> tuple[dict[str, int], dict[str, int]]:
         """When each op starts and ends, counting only those rounds of a program that have moves."""
@@ -87,21 +95,20 @@ class _Writer:
 
     def find_views(self) -> None:
         """Let colours read their slices of one array, and write their parts of another."""
-
-        def sole_user(name: str) -> ops.Op | None:
-            users = self.body.users[name]
-            return users[0] if len(users) == 1 and name not in self.body.results else None
-
         for op in self.ops:
-            user = sole_user(op.name)
+            user = self.sole_user(op.name)
             if isinstance(op, ops.Slice) and op.rows == 1:
                 if isinstance(user, ops.ReduceScatter) and user.name in self.travels:
                     self.views[user.name] = View(op.args[0], op.start)
                     self.silent.add(op.name)
             elif isinstance(op, ops.Concat) and op.rows == 1:
                 parts = [self.body[arg] for arg in op.args]
-                gathered = all(isinstance(p, ops.AllGather) and sole_user(p.name) for p in parts)
-                if gathered and self.travels.issuperset(op.args):
+                gathered = all(isinstance(p, ops.AllGather) for p in parts)
+                if (
+                    gathered
+                    and all(map(self.sole_user, op.args))
+                    and self.travels.issuperset(op.args)
+                ):
                     offset = 0
                     for arg in op.args:
                         self.views[arg] = View(op.name, offset)

@@ -88,6 +88,19 @@ class Travelling:
         self.own = [Cell(0, *cell) for cell in _ranges(program)]
         self.held: dict[Cell, str] = {}
         self.banked: set[Cell] = set()
+        self.leaves_terms = False
+
+    def hand_over(self, reader: Travelling) -> None:
+        """Leave the last sum to the result's only reader, if it can add as it reads.
+
+        The result is then a list of terms, and is never written to memory and read back.
+        """
+        last = [(target, flags) for _, hops in self.steps[-1:] for _, target, flags in hops]
+        self.leaves_terms = (
+            last == [(Cell(0, 0, self.program.slots), ADD)]
+            and self.scope.combiner(self.op) == "jnp.add"
+            and not (self.gathers or reader.gathers or reader.program.lossy or reader.errors)
+        )
 
     def begin(self) -> list[str]:
         layout = self.ring, self.unit * self.program.slots
@@ -117,6 +130,9 @@ class Travelling:
                 arrived = self.decoded(f"{self.ring}.send(payload, {shift})")
             else:
                 arrived = f"{self.ring}.send({sent}, {shift})"
+            if self.leaves_terms and step == self.rounds - 1:
+                own = self.held.get(target) or f"*{self.shards}.terms({self.array}, 0)"
+                return [f"{self.scope.value(self.op.name)} = [{own}, {arrived}]"]
             if flags & ADD:
                 arrived = self.combined(self.held.get(target) or self.read(target), arrived)
             self.held.pop(target, None)
@@ -130,7 +146,7 @@ class Travelling:
 
     def end(self) -> list[str]:
         result = self.scope.value(self.op.name)
-        if self.gathers:
+        if self.gathers or self.leaves_terms:
             return []
         parts = [self.held.get(cell) or self.read(cell) for cell in self.own]
         whole = parts[0] if len(parts) == 1 else f"jnp.concatenate([{', '.join(parts)}])"

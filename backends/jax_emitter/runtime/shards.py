@@ -34,8 +34,14 @@ class Shards:
 
     def read(self, array: Any, shift: int, start: int = 0, stop: Any = None) -> Any:
         """Elements [start:stop] of the shard of the member at `shift` from this chip."""
-        rows = ((stop or self.length) - start) // self.row
-        return take(self.tiled(array), self.first_row(shift, start), rows)
+        first, *others = self.terms(array, shift, start, stop)
+        return sum(others, first)
+
+    def terms(self, array: Any, shift: int, start: int = 0, stop: Any = None) -> Any:
+        """Those elements of each array in a list, which stands for their sum."""
+        first, rows = self.first_row(shift, start), ((stop or self.length) - start) // self.row
+        terms = array if isinstance(array, list) else [array]
+        return [take(self.tiled(term), first, rows) for term in terms]
 
     def write(self, array: Any, chunk: Any, shift: int, start: int = 0) -> Any:
         return put(self.tiled(array), self.first_row(shift, start), self.tiled(chunk)).reshape(-1)
