@@ -11,7 +11,7 @@ from schedc.passes.algorithms import (
     torus,
     trees,
 )
-from schedc.passes.algorithms.plan import Algorithm, Request, TableWriter
+from schedc.passes.algorithms.plan import Algorithm, TableWriter
 
 _FILES = naive, ring, per_axis, torus, colours, low_latency, breadth_first, hierarchy, trees
 
@@ -19,7 +19,5 @@ ALGORITHMS: dict[str, Algorithm] = {file.ALGORITHM.name: file.ALGORITHM for file
 """Simplest first, which is how `auto` breaks ties."""
 
 TABLES: dict[str, TableWriter] = {
-    using: (lambda *a, w=writer: w(a[0] if len(a) == 1 else Request(*a, 2**26, 4)))
-    for algorithm in ALGORITHMS.values()
-    for using, writer in algorithm.tables.items()
+    using: writer for algorithm in ALGORITHMS.values() for using, writer in algorithm.tables.items()
 }

@@ -22,9 +22,11 @@ def plan(request: Request) -> Plan:
     for tiers in _tierings(request):
         parts = [_carrier(request).along(axes) for axes in tiers]
         try:
-            options.append((sum(map(_seconds, parts)), tuple(map(_step, parts))))
+            steps = tuple(map(_step, parts))
         except DoesNotApplyError as error:
             refusal = error
+        else:
+            options.append((sum(map(_seconds, parts)), steps))
     if not options:
         raise DoesNotApplyError(str(refusal))
     least = min(seconds for seconds, _ in options)
@@ -61,8 +63,7 @@ def _step(part: Request) -> Step:
     if plain and (shape := chains.shape(part.topology, axes[0])):
         return Step(axes, "two_way" if shape == "ring" else "line")
     if isinstance(part.op, ops.AllToAll):
-        measures.require_small(part)
-        return Step(axes, "trees")
+        raise DoesNotApplyError("its AllToAll needs axes that are whole rings or lines")
     return replace(breadth_first.step(part), pieces=1)
 
 
@@ -72,11 +73,15 @@ def _seconds(part: Request) -> float:
 
 
 def floor(request: Request) -> float:
-    """In an AllReduce each step brings a member the whole input of all the others."""
-    if not isinstance(request.op, ops.AllReduce):
-        return 0.0
+    """Each step of an AllReduce brings a member the whole input of all the others. The first step
+    of a ReduceScatter, and the last of an AllGather, carry all the shards."""
     steps = plan(request).colours[0].steps
-    return max(measures.intake_seconds(_carrier(request).along(step.axes)) for step in steps)
+    if isinstance(request.op, ops.AllReduce):
+        return max(measures.intake_seconds(_carrier(request).along(step.axes)) for step in steps)
+    if isinstance(request.op, ops.Broadcast) or request.compressed:
+        return 0.0
+    first = request.along(steps[0].axes)
+    return measures.intake_seconds(first) * request.whole_bytes / first.whole_bytes
 
 
 ALGORITHM = Algorithm("low_latency", "the fewest hops, for small payloads", plan, floor=floor)

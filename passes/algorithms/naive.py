@@ -34,13 +34,18 @@ def direct(request: Request) -> Program:
 
 
 def floor(request: Request) -> float:
-    """Some link out of the best-linked chip carries its share of the messages, one by one."""
+    """Some link out of the best-linked chip carries its share of the messages, one by one; and
+    some link its share of the time for which routed messages hold every link on their way."""
     plan(request)
-    links, others = request.topology.links, request.members - 1
+    links, groups = request.topology.links, request.topology.groups(request.op.axes)
     splits = isinstance(request.op, ops.ReduceScatter | ops.AllToAll)
-    nbytes = request.nbytes / (request.members if splits else 1)
-    messages = -(-others // np.bincount(links.src).max())
-    return float(messages * (links.latency.min() + nbytes / links.bandwidth.max()))
+    transfer = request.nbytes / (request.members if splits else 1) / links.bandwidth.max()
+    latency, held = links.latency.min(), 0.0
+    if not isinstance(request.op, ops.Broadcast):
+        hops = np.array([links.hops_to(chip)[groups[0]] for chip in groups[0]])
+        held = len(groups) * (hops * (hops * latency + transfer)).sum() / len(links)
+    messages = -(-(request.members - 1) // np.bincount(links.src).max())
+    return float(max(messages * (latency + transfer), held))
 
 
 def _needs_routing(topology: Topology, op: ops.Collective) -> bool:

@@ -45,7 +45,7 @@ def pace_for(links: Links, slot_bytes: float, load: np.ndarray, share: float) ->
 
     def finish(length: float) -> float:
         pace = _at(length, slot, latency)
-        return float((load * pace.rounds / pace.room).max() * length)
+        return float(((load / pace.room + (load > 0)) * pace.rounds).max() * length)
 
     return _at(min(lengths, key=finish), slot, latency)
 

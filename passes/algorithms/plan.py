@@ -102,7 +102,6 @@ class Colour:
     steps: tuple[Step, ...]
     share: float = 1.0
     phases: tuple[int, ...] = ()
-    delay: int = 0
 
 
 @dataclass(frozen=True)

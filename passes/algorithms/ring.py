@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from schedc.ir import ops
 from schedc.ir.program import Program
 from schedc.ir.topology import Axes, Topology
 from schedc.passes.algorithms import chains
@@ -91,6 +94,9 @@ def _search(topology: Topology, groups: np.ndarray) -> list[int] | None:
 
 def floor(request: Request) -> float:
     plan(request)
+    if isinstance(request.op, ops.AllToAll):
+        # Shards go half-way round on average, so each link carries n / 2 of them per hop.
+        request = replace(request, size=request.size * request.members // 2)
     return chains.chain_floor(request, request.members)
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from schedc.ir.links import Links
 from schedc.ir.program import WRITE
 from schedc.passes.algorithms.forest import rows
 from schedc.passes.algorithms.network import Network
 from schedc.passes.algorithms.pace import Pace, pace_for
 
-PASSES = 4
+PASSES = 3
+HOP_PRICE = 0.3
+"""What any hop costs beside the busiest link. If detours were free, a batch would all take one."""
 
 
 def table(network: Network, shard_bytes: float) -> np.ndarray:
@@ -17,7 +20,7 @@ def table(network: Network, shard_bytes: float) -> np.ndarray:
     links, n = network.links, network.members
     src, dst = np.nonzero(~np.eye(n, dtype=bool))
     paths = _paths(network, src, dst, shard_bytes)
-    load = np.bincount(paths[paths >= 0], minlength=len(links))
+    load = _load(paths, len(links))
     seconds = (load * shard_bytes / links.bandwidth).max()
     rounds = min(np.sqrt(seconds / max(links.latency.min(), 1e-12)), 8.0 * paths.shape[1])
     times = _timetable(paths, pace_for(links, shard_bytes, load, seconds / max(rounds, 1.0)))
@@ -34,38 +37,46 @@ def table(network: Network, shard_bytes: float) -> np.ndarray:
 def _paths(network: Network, src: np.ndarray, dst: np.ndarray, shard_bytes: float) -> np.ndarray:
     """The links of each shard's path, filled up with -1.
 
-    The shards for one member follow a tree of cheapest paths. A link's price rises steeply with
-    its load, and each tree is laid again several times, against the load of the others.
+    Batch by batch, shards take the cheapest paths, where a link's price rises steeply with its
+    load. Later passes lay each batch again, against the load of all the others.
     """
     from scipy.sparse.csgraph import dijkstra
 
-    links, n = network.links, network.members
+    links, graph = network.links, network.adjacency.copy()
     shard = shard_bytes / links.bandwidth
-    load, own = np.zeros(len(links)), np.zeros((n, len(links)))
-    onward = np.full((n, links.size), -1)
-    graph = network.adjacency.copy()
-    for member in list(range(n)) * PASSES:
-        load -= own[member]
-        busy = (load + n / 8) * shard
+    count = min(47 if links.size <= 128 else 23, len(src))  # Prime, so that batches are mixed.
+    batches = [slice(first, None, count) for first in range(count)]
+    mixed = np.argsort((dst - src) % network.members, kind="stable")
+    laid = [np.zeros((0, 0), np.int64)] * len(batches)
+    load = np.zeros(len(links))
+    for number in list(range(len(batches))) * PASSES:
+        shards = mixed[batches[number]]
+        load -= _load(laid[number], len(links))
+        busy = (load + len(shards) / len(links) + 1) * shard
         pressure = np.square(np.square(busy / busy.max()))
-        price = links.latency + n * shard * (pressure + 0.01)
+        price = links.latency + network.members * (shard * pressure + HOP_PRICE * shard.max())
         # Whole numbers add up exactly, so that ties fall the same way on every host.
-        graph.data[:] = price = np.ceil(price * (2**30 / price.max()))
-        cost = dijkstra(graph.T, indices=member)
-        cheapest = np.flatnonzero(cost[links.src] == cost[links.dst] + price)
-        chips, first = np.unique(links.src[cheapest], return_index=True)
-        onward[member, chips] = cheapest[first]
-        taken = _followed(onward, links.dst, np.arange(n), np.full(n, member))
-        own[member] = np.bincount(taken[taken >= 0], minlength=len(links))
-        load += own[member]
-    return _followed(onward, links.dst, src, dst)
+        graph.data[:] = np.ceil(price * (2**30 / price.max()))
+        onward = dijkstra(graph.T, indices=range(network.members), return_predecessors=True)[1]
+        laid[number] = _followed(links, onward, src[shards], dst[shards])
+        load += _load(laid[number], len(links))
+    paths = np.full((len(src), max(part.shape[1] for part in laid)), -1)
+    for batch, part in zip(batches, laid, strict=True):
+        paths[mixed[batch], : part.shape[1]] = part
+    return paths
 
 
-def _followed(onward: np.ndarray, ends: np.ndarray, at: np.ndarray, dst: np.ndarray) -> np.ndarray:
+def _load(paths: np.ndarray, links: int) -> np.ndarray:
+    return np.bincount(paths[paths >= 0], minlength=links)
+
+
+def _followed(links: Links, onward: np.ndarray, at: np.ndarray, dst: np.ndarray) -> np.ndarray:
+    """`onward[d, c]` is the chip after c on the way to d."""
     hops = []
-    while (link := onward[dst, at]).max() >= 0:
-        hops.append(link)
-        at = np.where(link >= 0, ends[link], at)
+    while (at != dst).any():
+        then = np.where(at != dst, onward[dst, at], at)
+        hops.append(links.find(at, then))
+        at = then
     return np.column_stack(hops)
 
 

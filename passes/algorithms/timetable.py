@@ -17,20 +17,22 @@ from schedc.ir.cells import spread
 from schedc.passes.algorithms.forest import Forest, Sweep
 from schedc.passes.algorithms.pace import Pace
 
-PLAYS = 8
-TASKS = 1_500_000
-"""Large forests get fewer plays: about this many edges are scheduled after the pace is chosen."""
+TASKS = 600_000
+"""Plays are rationed so that each stage of the search schedules about this many edges."""
 
 
 def quickest(forest: Forest, paces: Sequence[Pace]) -> Forest:
-    """The best timetable found. Each pace gets a short trial, and the winner more plays."""
+    """The best timetable found. Each pace gets a short trial, and the best two more plays."""
     unlimited = replace(paces[0], room=np.full_like(paces[0].room, len(forest.roots)))
     forest = _Play(forest, unlimited, backwards=True).run(repairs=False)[1]
+    plays = TASKS // (2 * forest.up.link.size)
+    paces = paces if plays > 2 else paces[len(paces) // 2 - 1 :][:2]
     trials = [(*_improved(_staggered(forest, pace), pace, 2), pace) for pace in paces]
-    seconds, forest, pace = min(trials, key=lambda trial: trial[0])
-    plays = min(PLAYS, max(2, TASKS // (2 * forest.up.link.size)))
-    later, refined = _improved(forest, pace, plays)
-    return refined if later < seconds else forest
+    trials.sort(key=lambda trial: trial[0])
+    results = [trial[:2] for trial in trials]
+    for _, start, pace in trials[: 2 if plays > 12 else 1]:
+        results.append(_improved(start, pace, min(max(plays, 2), 8)))
+    return min(results, key=lambda result: result[0])[1]
 
 
 def _improved(forest: Forest, pace: Pace, plays: int) -> tuple[float, Forest]:
@@ -73,6 +75,7 @@ class _Play:
         self.place = np.zeros_like(self.link)
         self.place[self.queue] = np.arange(len(tasks))
         self.fronts = np.searchsorted(self.link[self.queue], np.arange(len(links) + 1))
+        self.backlog = np.diff(self.fronts)
         self.ready = np.zeros(len(tasks), bool)
         ups, downs = np.split(tasks, [np.searchsorted(tasks, self.cells)])
         self.awaited = np.bincount(self.cell(self.dst, ups), minlength=self.cells)
@@ -122,6 +125,7 @@ class _Play:
         edges = np.searchsorted(waiting, self.fronts)
         counts = np.minimum(np.diff(edges), room)
         room -= counts
+        self.backlog -= counts
         places = waiting[spread(np.column_stack([edges[:-1], edges[:-1] + counts]))[0]]
         self.ready[places] = False
         tasks = self.queue[places]
@@ -129,18 +133,21 @@ class _Play:
         return tasks
 
     def take_over(self, room: np.ndarray) -> np.ndarray:
-        """Tasks of other links that links with room can do now. Uses up `room`."""
+        """What links with room can do now for links that are further behind. Uses up `room`."""
         idle = np.flatnonzero(room)
         has, lacks = self.has.reshape(-1, self.slots), self.lacks.reshape(-1, self.slots)
         row, slot = divmod(np.flatnonzero(has[self.src[idle]] & lacks[self.dst[idle]]), self.slots)
         link = idle[row]
         tasks = self.cells + self.dst[link] * self.slots + slot
-        quick = self.pace.rounds[link] <= self.pace.rounds[self.link[tasks]]
-        link, tasks = link[quick], tasks[quick]
-        order = np.lexsort((self.due[tasks], link))
+        rounds, other = self.pace.rounds, self.link[tasks]
+        behind = self.backlog * rounds / self.pace.room
+        helps = (rounds[link] <= rounds[other]) & (behind[link] <= behind[other])
+        link, tasks, other = link[helps], tasks[helps], other[helps]
+        order = np.lexsort((self.due[tasks], -behind[other], link))
         link, tasks = link[order], tasks[order]
         fits = np.arange(len(link)) - np.searchsorted(link, link) < room[link]
         tasks, first = np.unique(tasks[fits], return_index=True)
+        self.backlog -= np.bincount(self.link[tasks], minlength=len(room))
         self.link[tasks] = link[fits][first]
         room -= np.bincount(self.link[tasks], minlength=len(room))
         self.lacks[tasks - self.cells] = self.ready[self.place[tasks]] = False

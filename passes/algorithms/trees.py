@@ -20,12 +20,11 @@ from schedc.passes.algorithms.pace import pace_for, uniform
 from schedc.passes.algorithms.plan import Algorithm, Colour, Plan, Request, Step
 
 MOST_SLOTS = 768
-ENTRIES = 400_000
-"""Slots are rationed so that a table has about this many entries at most, for the proof's sake."""
-ROOM = 2
-"""The slots in a message at the finest pace."""
-COARSER = 1, 1.5, 2
-"""The paces that are tried, as multiples of the finest."""
+SMALL, LARGE, HUGE = 40_000, 400_000, 1_600_000
+"""Limits on a table's entries, which the proof pays for: up to which slots are cut finer than they
+need be, up to which they are cut at all, and the latter where no regular algorithm could help."""
+PACES = 0.7, 1, 1.4, 2
+"""The lengths of message that are tried, as multiples of the estimate."""
 
 
 def plan(request: Request) -> Plan:
@@ -46,13 +45,16 @@ def _message_seconds(request: Request) -> float:
 
 
 def _pieces(request: Request) -> int:
+    """Enough for two slots in a message on the slow links, as far as the limits allow."""
     if isinstance(request.op, ops.AllToAll):
         return 1
-    rates = request.topology.links.bandwidth
-    slot = _message_seconds(request) / ROOM * max(rates.min(), np.median(rates) / 4)
-    sweeps = 2 if isinstance(request.op, ops.AllReduce) else 1
-    most = min(MOST_SLOTS, ENTRIES // (sweeps * measures.chips_listed(request)))
-    slots = min(request.whole_bytes / slot, most)
+    topology, rates = request.topology, request.topology.links.bandwidth
+    slot = _message_seconds(request) / 2 * max(rates.min(), np.median(rates) / 4)
+    wanted = request.whole_bytes / slot
+    edges = measures.chips_listed(request) * (2 if isinstance(request.op, ops.AllReduce) else 1)
+    slots = min(max(wanted, min(2 * wanted, SMALL / edges)), MOST_SLOTS, LARGE / edges)
+    if topology.has_failures or topology.edges is not None:
+        slots = max(slots, min(wanted, MOST_SLOTS / 2, HUGE / edges))
     return max(1, min(round(slots / request.shards), request.most_pieces))
 
 
@@ -72,7 +74,7 @@ def write(request: Request) -> Program:
         hop = links.latency + np.maximum(slot, message)
         ways = packing.packed(network, roots, slot, hop / 2, up, down)
         load = np.bincount(ways[ways >= 0], minlength=len(links))
-        paces = [pace_for(links, slot_bytes, load, message * factor) for factor in COARSER]
+        paces = [pace_for(links, slot_bytes, load, message * factor) for factor in PACES]
         distinct = [pace for number, pace in enumerate(paces) if pace not in paces[:number]]
         forest = Forest(network, roots, *(Sweep(way, way * 0) for way in ways))
         return timetable.quickest(forest, distinct).table()
@@ -88,7 +90,7 @@ def floor(request: Request) -> float:
     if uniform(links) and not isinstance(request.op, ops.AllToAll):
         slot = slot_bytes / links.bandwidth[0]
         # Messages are rounded to whole slots, and padding may lengthen both a little.
-        longest = 1.02 * max(slot, max(COARSER) * _message_seconds(step) + slot / 2)
+        longest = 1.02 * max(slot, max(PACES) * _message_seconds(step) + slot / 2)
         seconds *= 1 + links.latency[0] / longest
     return float(max(seconds, measures.longest_trip(request, slot_bytes)))
 

@@ -107,6 +107,8 @@ def _demands(job: Job, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, floa
     group, part = divmod(keys, parts)
     members = (groups >= 0).sum(axis=1)[group]
     away = members - here
+    enters: np.ndarray
+    leaves: np.ndarray
     match job.kind:
         case "all_reduce":
             enters = leaves = np.ones(len(keys))
