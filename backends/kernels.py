@@ -22,9 +22,14 @@ def noise(xp: Any, *counters: Any) -> Any:
     An encode passes (seed, step, row of the chip, index of the op in its body, round of the op's
     program or 0, index of the element in the op's data), so that no two share a stream.
     """
-    bits = xp.zeros((1,), xp.uint32)
-    for counter in counters:
-        bits = mix(xp, mix(xp, bits + xp.uint32(0x9E3779B9)) ^ xp.asarray(counter).astype("uint32"))
+    # Two polynomials of the counters make the key. Mixing after each counter would make a chain so
+    # deep that LLVM, which XLA hands it to, may never finish compiling it.
+    *keys, place = (xp.asarray(counter).astype("uint32") for counter in counters)
+    first = second = xp.ones((1,), xp.uint32)
+    for key in keys:
+        first = first * xp.uint32(0x9E3779B1) + key
+        second = second * xp.uint32(0x27D4EB2F) + key
+    bits = mix(xp, mix(xp, mix(xp, first) + second) ^ place)
     return (bits >> 8).astype("float32") / xp.float32(2**24)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 
 def planes(bits: int) -> list[int]:
-    """The widths, each of which divides a byte, that add up to `bits`."""
-    return [8] * (bits // 8) + [width for width in (4, 2, 1) if bits & width]
+    """Widths that add up to `bits`: whole bytes, then those that divide a byte."""
+    return [width for width in (bits // 8 * 8, bits & 4, bits & 2, bits & 1) if width]
 
 
 def packed_bytes(count: int, bits: int) -> int:
@@ -26,15 +26,22 @@ def pieces(xp: Any, x: Any, length: int, count: int) -> Any:
     return x.reshape(x.shape[0], count, length)
 
 
+def offsets(xp: Any, stop: int, step: int, dtype: Any) -> Any:
+    """The bits at which fields start, along the middle of three dimensions."""
+    return (xp.arange(stop // step, dtype=dtype) * step).reshape(1, -1, 1)
+
+
 def pack(xp: Any, codes: Any, bits: int) -> Any:
     """The low `bits` bits of integers [rows, count], as uint8[rows, bytes]."""
-    packed, shift = [], 0
+    (rows, count), packed, shift = codes.shape, [], 0
     for width in planes(bits):
-        plane = (codes >> shift if shift else codes).astype("uint8")
+        plane = codes >> shift if shift else codes
+        if width > 8:
+            plane = (plane[:, None] >> offsets(xp, width, 8, plane.dtype)).reshape(rows, -1)
+        plane = plane.astype("uint8")
         if width < 8:
-            share = 8 // width
-            parts = pieces(xp, plane & (2**width - 1), -(-codes.shape[1] // share), share)
-            plane = sum(parts[:, i] << i * width for i in range(share))
+            fields = pieces(xp, plane & (2**width - 1), packed_bytes(count, width), 8 // width)
+            plane = (fields << offsets(xp, 8, width, "uint8")).sum(axis=1, dtype="uint8")
         packed.append(plane)
         shift += width
     return xp.concatenate(packed, axis=1)
@@ -42,14 +49,17 @@ def pack(xp: Any, codes: Any, bits: int) -> Any:
 
 def unpack(xp: Any, payload: Any, count: int, bits: int) -> Any:
     """The uint32[rows, count] that were packed at the start of `payload`."""
-    codes, shift, start = None, 0, 0
+    rows, codes, shift, start = payload.shape[0], None, 0, 0
     for width in planes(bits):
         stop = start + packed_bytes(count, width)
         plane = payload[:, start:stop]
         if width < 8:
-            parts = [(plane >> i) & (2**width - 1) for i in range(0, 8, width)]
-            plane = xp.concatenate(parts, axis=1)[:, :count]
+            fields = (plane[:, None] >> offsets(xp, 8, width, "uint8")) & (2**width - 1)
+            plane = fields.reshape(rows, -1)[:, :count]
         plane = plane.astype("uint32")
+        if width > 8:
+            fields = plane.reshape(rows, -1, count) << offsets(xp, width, 8, "uint32")
+            plane = fields.sum(axis=1, dtype="uint32")
         codes = plane if codes is None else codes | plane << shift
         shift, start = shift + width, stop
     return codes
