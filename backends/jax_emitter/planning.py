@@ -36,7 +36,6 @@ class Plan:
     members: int | None
     shapes: np.ndarray
     moves: np.ndarray
-    by_channel: bool
 
     @property
     def rounds(self) -> int:
@@ -80,27 +79,7 @@ def plan(program: Program, topology: Topology, axes: Axes, *, looped: bool) -> P
     places = len(shapes) * (members or 1) * (int(channel.max()) + 1)
     limits.enforce("rounds times chips times channels", places, MOST_PLACES, "use fewer rounds")
     moves = np.column_stack([number, src, dst, channel, start, to, length, flags])
-    by_channel = (not looped or shapes.max() == 0) and _renumber_channels(moves, shapes[steps])
-    slots = program.slots // grain
-    return Plan(program.name, slots, grain, members, shapes, _windowed(moves), bool(by_channel))
-
-
-def _renumber_channels(moves: np.ndarray, shape: np.ndarray) -> bool:
-    """Try to put the channels in an order in which arrivals add up as they are listed.
-
-    That spares copying them to one inbox. It is tried where all moves have one slot.
-    """
-    number, _, dst, channel, _, to, length, _ = moves.T
-    order = np.lexsort((to, dst, number))
-    meet = ~np.diff(np.column_stack([number, dst, to])[order], axis=0).any(axis=1)
-    rise, where = np.diff(channel[order])[meet], shape[order][1:][meet]
-    backwards = np.isin(shape, where[rise < 0])
-    if length.max() > 1 or np.isin(where[rise > 0], shape[backwards]).any():
-        return False
-    last = np.zeros(shape.max() + 1, np.int64)
-    np.maximum.at(last, shape, channel)
-    moves[:, 3] = np.where(backwards, last[shape] - channel, channel)
-    return True
+    return Plan(program.name, program.slots // grain, grain, members, shapes, _windowed(moves))
 
 
 class _Routes:

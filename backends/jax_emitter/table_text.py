@@ -24,8 +24,8 @@ def plan_text(plan: Plan) -> str:
         rounds = np.column_stack(np.unique(plan.moves[:, 0], return_counts=True))
         tables = rounds, *_distinct(plan.moves[:, 1:4]), *_distinct(plan.moves[:, 4:])
         moves = call("unpacked", *map(_digits, tables))
-    header = {"slots": plan.slots, "members": plan.members, "by_channel": plan.by_channel}
-    return call("Plan", **header, shapes=number_list(plan.shapes), moves=moves)
+    shapes = number_list(plan.shapes)
+    return call("Plan", slots=plan.slots, members=plan.members, shapes=shapes, moves=moves)
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

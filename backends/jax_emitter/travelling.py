@@ -6,26 +6,38 @@ into a buffer. A ReduceScatter only reads its operand, and an AllGather only wri
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from schedc.backends.jax_emitter.layout import call
 from schedc.backends.jax_emitter.scope import Scope
 from schedc.ir import ops
-from schedc.ir.program import ADD, BANK, ENCODE, START, STOP, TO, Program
+from schedc.ir.program import ADD, BANK, ENCODE, Program
 
 MOST_ENTRIES = 32
+MOST_SLOTS = 64
 
 
-class Cell(NamedTuple):
+class Chunk(NamedTuple):
     """Slots [start:stop] of the shard for which the chip plays `member`."""
 
     member: int
     start: int
     stop: int
+
+    @property
+    def slots(self) -> list[tuple[int, int]]:
+        return [(self.member, slot) for slot in range(self.start, self.stop)]
+
+
+class Hop(NamedTuple):
+    """An entry, as one chip sees it: the chunk that it sends, and the one that it receives."""
+
+    source: Chunk
+    target: Chunk
+    flags: int
 
 
 @dataclass(frozen=True)
@@ -37,37 +49,31 @@ class View:
 
 
 def applies(op: ops.Collective, program: Program) -> bool:
-    """Whether chunks stay whole, a link carries one at a time, and a gather only passes them on."""
-    table = program.table
-    if program.shifts is None or len(table) > MOST_ENTRIES:
+    """Whether a link carries one chunk at a time, and a gather only passes chunks on."""
+    if program.shifts is None or len(program.table) > MOST_ENTRIES or program.slots > MOST_SLOTS:
         return False
-    cells = set(_ranges(program))
-    held, used = {Cell(0, *cell) for cell in cells}, set()
-    for number, entries in program.by_round():
-        arrived = set()
-        for source, target, flags in _hops(entries):
+    held, used = set(Chunk(0, 0, program.slots).slots), set()
+    for number, hops in _rounds(program):
+        before = set(held)
+        for source, target, flags in hops:
             link = number, int(program.shifts.subtract(target.member, source.member))
-            if link in used or not {source[1:], target[1:]} <= cells:
-                return False
-            if isinstance(op, ops.AllGather) and (flags or source not in held or target in held):
+            passes_on = not flags and before >= {*source.slots} and held.isdisjoint(target.slots)
+            if link in used or (isinstance(op, ops.AllGather) and not passes_on):
                 return False
             used.add(link)
-            arrived.add(target)
-        held |= arrived
+            held.update(target.slots)
     return True
 
 
-def _ranges(program: Program) -> list[tuple[int, int]]:
-    start, stop, to = program.table[:, [START, STOP, TO]].T
-    cuts = np.unique([0, program.slots, *start, *stop, *to, *(to + stop - start)])
-    return list(pairwise(cuts.tolist()))
+def _rounds(program: Program) -> list[tuple[int, list[Hop]]]:
+    def hop(src: int, dst: int, start: int, stop: int, to: int, flags: int) -> Hop:
+        return Hop(Chunk(src, start, stop), Chunk(dst, to, to + stop - start), flags)
+
+    return [(n, [hop(*row) for row in rows[:, 1:].tolist()]) for n, rows in program.by_round()]
 
 
-def _hops(entries: np.ndarray) -> list[tuple[Cell, Cell, int]]:
-    return [
-        (Cell(src, start, stop), Cell(dst, to, to + stop - start), flags)
-        for _, src, dst, start, stop, to, flags in entries.tolist()
-    ]
+_Held = dict[tuple[int, int], tuple[str, Chunk]]
+"""For a (member, slot), the variable with its latest value, and all that this variable holds."""
 
 
 class Travelling:
@@ -83,102 +89,117 @@ class Travelling:
         self.array, self.shards = scope.value(view.whole), f"shards{self.number}"
         self.ring = scope.ring(op.axes, self.shifts)
         self.gathers = isinstance(op, ops.AllGather)
-        self.steps = [(number, _hops(entries)) for number, entries in program.by_round()]
-        self.rounds = len(self.steps)
-        self.own = [Cell(0, *cell) for cell in _ranges(program)]
-        self.held: dict[Cell, str] = {}
-        self.banked: set[Cell] = set()
+        self.steps = _rounds(program)
+        self.hops = [hop for _, hops in self.steps for hop in hops]
+        self.own = Chunk(0, 0, program.slots)
+        self.held: _Held = {}
+        self.banked: set[tuple[int, int]] = set()
         self.leaves_terms = False
+        self.variables = 0
 
     def hand_over(self, reader: Travelling) -> None:
         """Leave the last sum to the result's only reader, if it can add as it reads.
 
         The result is then a list of terms, and is never written to memory and read back.
         """
-        last = [(target, flags) for _, hops in self.steps[-1:] for _, target, flags in hops]
         self.leaves_terms = (
-            last == [(Cell(0, 0, self.program.slots), ADD)]
+            [hop[1:] for hop in self.hops[-1:]] == [(self.own, ADD)]
             and self.scope.combiner(self.op) == "jnp.add"
             and not (self.gathers or reader.gathers or reader.program.lossy or reader.errors)
         )
 
     def begin(self) -> list[str]:
         layout = self.ring, self.unit * self.program.slots
-        lines = [
-            f"{self.shards} = {call('Shards', *layout, start=self.view.start, tile=self.tile)}"
-        ]
+        shards = call("Shards", *layout, start=self.view.start, tile=self.tile)
+        lines = [f"{self.shards} = {shards}"]
         if self.errors:
             size = self.scope.module.width(self.op)
             lines.append(f"lost{self.number} = jnp.zeros_like({self.array}, shape={size})")
             if self.view.start:
                 lines.append(f"errors{self.number} = {call('Shards', *layout, tile=self.tile)}")
-        for cell in self.own * self.gathers:
-            start, stop = cell.start * self.unit, cell.stop * self.unit
-            part = self.scope.value(self.op.args[0]) + f"[{start}:{stop}]" * (len(self.own) > 1)
-            name = self.held[cell] = self.free_name(set(self.held.values()))
-            lines += [f"{name} = {self.shards}.tiled({part})", self.store(cell)]
+        if self.gathers:
+            lines += self.hold(
+                self.own, f"{self.shards}.tiled({self.scope.value(self.op.args[0])})"
+            )
         return lines
 
     def round(self, step: int) -> list[str]:
         number, hops = self.steps[step]
         before, lines = dict(self.held), []
-        for index, (source, target, flags) in enumerate(hops):
-            sent = before.get(source) or self.read(source)
-            shift = self.shift(self.shifts.subtract(target.member, source.member))
+        for hop in hops:
+            source, target, flags = hop
+            sent = self.value(source, before)
+            shift = self.shift(int(self.shifts.subtract(target.member, source.member)))
             if flags & ENCODE:
                 lines += self.encode(sent, source, number, bank=bool(flags & BANK))
                 arrived = self.decoded(f"{self.ring}.send(payload, {shift})")
             else:
                 arrived = f"{self.ring}.send({sent}, {shift})"
-            if self.leaves_terms and step == self.rounds - 1:
-                own = self.held.get(target) or f"*{self.shards}.terms({self.array}, 0)"
-                return [f"{self.scope.value(self.op.name)} = [{own}, {arrived}]"]
+            if self.leaves_terms and hop is self.hops[-1]:
+                untouched = self.held.keys().isdisjoint(target.slots)
+                terms = f"*{self.shards}.terms({self.array}, 0)"
+                own = terms if untouched else self.value(target, self.held)
+                return [*lines, f"{self.scope.value(self.op.name)} = [{own}, {arrived}]"]
             if flags & ADD:
-                arrived = self.combined(self.held.get(target) or self.read(target), arrived)
-            self.held.pop(target, None)
-            wanted = self.wanted(step, index)
-            live = {name for cell, name in self.held.items() if cell in wanted}
-            live |= {before[cell] for cell, _, _ in hops[index + 1 :] if cell in before}
-            is_read = self.gathers or target in wanted
-            name = self.held[target] = self.free_name(live) if is_read else "_"
-            lines += [f"{name} = {arrived}", *[self.store(target)] * self.gathers]
+                own, combiner = self.value(target, self.held), self.scope.combiner(self.op)
+                arrived = (
+                    f"{own} + {arrived}" if combiner == "jnp.add" else call(combiner, own, arrived)
+                )
+            lines += self.hold(target, arrived)
         return lines
 
     def end(self) -> list[str]:
-        result = self.scope.value(self.op.name)
         if self.gathers or self.leaves_terms:
             return []
-        parts = [self.held.get(cell) or self.read(cell) for cell in self.own]
-        whole = parts[0] if len(parts) == 1 else f"jnp.concatenate([{', '.join(parts)}])"
-        return [f"{result} = {whole}.ravel()"]
+        return [f"{self.scope.value(self.op.name)} = {self.value(self.own, self.held)}.ravel()"]
 
-    def wanted(self, step: int, index: int) -> set[Cell]:
-        """The cells that something reads after this entry's round, or adds to after the entry."""
-        later = [hop for _, hops in self.steps[step + 1 :] for hop in hops]
-        adding = [*self.steps[step][1][index + 1 :], *later]
-        return {
-            *(source for source, _, _ in later),
-            *(target for _, target, flags in adding if flags & ADD),
-            *self.own * (not self.gathers),
-        }
+    def hold(self, chunk: Chunk, expression: str) -> list[str]:
+        """Give a chunk a new value. A gather also writes it to its result."""
+        self.variables += 1
+        name = f"part{self.number}" + f"_{self.variables}" * (not self.is_one_chain())
+        self.held.update(dict.fromkeys(chunk.slots, (name, chunk)))
+        store = call(f"{self.shards}.write", self.array, name, *self.place(chunk)[:2])
+        return [f"{name} = {expression}", *[f"{self.array} = {store}"] * self.gathers]
 
-    def encode(self, sent: str, cell: Cell, number: int, *, bank: bool) -> list[str]:
+    def is_one_chain(self) -> bool:
+        """Whether each value is read in the next round alone, so that one variable serves all."""
+        visited = [*(hop.source for hop in self.hops[:1]), *(hop.target for hop in self.hops)]
+        return (
+            len(self.hops) == len(self.steps)
+            and all(a.target == b.source for a, b in pairwise(self.hops))
+            and len({chunk.member for chunk in visited}) == len(visited)
+            and (self.gathers or visited[-1:] == [self.own])
+        )
+
+    def value(self, chunk: Chunk, held: _Held) -> str:
+        """An expression for a chunk, pieced together from variables and the operand."""
+        parts, rows = [], self.unit // math.prod(self.tile)
+        for holder, slots in groupby(chunk.slots, held.get):
+            numbers = [slot for _, slot in slots]
+            part = Chunk(chunk.member, numbers[0], numbers[-1] + 1)
+            if holder is None:
+                parts.append(call(f"{self.shards}.read", self.array, *self.place(part)))
+            else:
+                name, whole = holder
+                start, stop = (part.start - whole.start) * rows, (part.stop - whole.start) * rows
+                parts.append(name if part == whole else f"{name}[{start}:{stop}]")
+        return parts[0] if len(parts) == 1 else f"jnp.concatenate([{', '.join(parts)}])"
+
+    def encode(self, sent: str, chunk: Chunk, number: int, *, bank: bool) -> list[str]:
         assert isinstance(self.op, ops.Reducing) and self.op.codec
-        lost, lines = f"lost{self.number}", []
+        lost, lines, place = f"lost{self.number}", [], self.place(chunk)
         if not sent.isidentifier():
             lines, sent = [f"chunk = {sent}"], "chunk"
-        elements = call(f"{self.shards}.elements", *self.place(cell))
-        noise = (number, elements) if self.op.codec.stochastic else ()
-        lines.append(f"payload = {call(f'{self.coder()}.encode', sent, *noise)}")
+        noise = number, call(f"{self.shards}.elements", *place)
+        payload = call(f"{self.coder()}.encode", sent, *noise * self.op.codec.stochastic)
+        lines.append(f"payload = {payload}")
         if bank and self.errors:
             errors = f"errors{self.number}" if self.view.start else self.shards
             lines.append(f"error = {sent} - {self.decoded('payload')}")
-            if cell in self.banked:
-                lines.append(f"error += {call(f'{errors}.read', lost, *self.place(cell))}")
-            lines.append(
-                f"{lost} = {call(f'{errors}.write', lost, 'error', *self.place(cell)[:2])}"
-            )
-            self.banked.add(cell)
+            if not self.banked.isdisjoint(chunk.slots):
+                lines.append(f"error += {call(f'{errors}.read', lost, *place)}")
+            lines.append(f"{lost} = {call(f'{errors}.write', lost, 'error', *place[:2])}")
+            self.banked.update(chunk.slots)
         return lines
 
     def coder(self) -> str:
@@ -189,28 +210,15 @@ class Travelling:
     def decoded(self, payload: str) -> str:
         return call(f"{self.coder()}.decode", payload, tile=self.tile)
 
-    def combined(self, held: str, arrived: str) -> str:
-        combiner = self.scope.combiner(self.op)
-        return f"{held} + {arrived}" if combiner == "jnp.add" else call(combiner, held, arrived)
-
-    def read(self, cell: Cell) -> str:
-        return call(f"{self.shards}.read", self.array, *self.place(cell))
-
-    def store(self, cell: Cell) -> str:
-        write = call(f"{self.shards}.write", self.array, self.held[cell], *self.place(cell)[:2])
-        return f"{self.array} = {write}"
-
-    def place(self, cell: Cell) -> tuple[int, ...]:
+    def place(self, chunk: Chunk) -> tuple[int, ...]:
         """The chip plays member m for the shard whose owner is m back from it."""
-        part = (cell.start * self.unit, cell.stop * self.unit) if len(self.own) > 1 else ()
-        return -self.shift(cell.member), *part
+        part = (
+            () if chunk[1:] == self.own[1:] else (chunk.start * self.unit, chunk.stop * self.unit)
+        )
+        return -self.shift(chunk.member), *part
 
-    def shift(self, member: int | np.ndarray) -> int:
+    def shift(self, member: int) -> int:
         """The shift from member 0 to this one; on a plain ring, by the shorter way."""
         shifts = self.shifts
-        point = shifts.order.index(int(member)) if shifts.order else int(member)
+        point = shifts.order.index(member) if shifts.order else member
         return point - shifts.size * (len(shifts.dims) == 1 and 2 * point > shifts.size)
-
-    def free_name(self, live: set[str]) -> str:
-        names = (f"part{self.number}" + f"_{n}" * (n > 1) for n in count(1))
-        return next(name for name in names if name not in live)

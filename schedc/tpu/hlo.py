@@ -54,6 +54,12 @@ def permutes_in_flight(text: str) -> int:
     return most
 
 
+def asynchronous_bytes(text: str) -> int:
+    """The messages of the permutes that are split into a start and a done."""
+    starts = [line for line in text.splitlines() if " collective-permute-start(" in line]
+    return sum(transfer.nbytes for transfer in transfers("\n".join(starts)))
+
+
 def has_loops(text: str) -> bool:
     return " while(" in text
 

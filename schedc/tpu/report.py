@@ -20,8 +20,9 @@ class Report:
     """Figures of the compiler, not of a run. It counts the body of a loop once.
 
     `traffic` is its "bytes accessed" and `scratch` its temporary memory, both per chip and over
-    the payload, which is a chip's input or output, whichever is larger. `wire_types` are HLO's
-    names, the one with the most bytes first. `neighbours_only` is about permutes.
+    the payload, which is a chip's input or output, whichever is larger. The compiler counts four
+    times the message for an asynchronous permute; `net_traffic` counts one read and one write.
+    `wire_types` are HLO's names, the one with the most bytes first.
     """
 
     slice: str
@@ -30,6 +31,7 @@ class Report:
     neighbours_only: bool
     wire_types: tuple[str, ...]
     traffic: float
+    net_traffic: float
     scratch: float
     has_loops: bool
     compile_seconds: float
@@ -44,6 +46,8 @@ class Report:
         rows["wire types"] = ", ".join(self.wire_types) or "none"
         once = ", with each loop's body counted once" * self.has_loops
         rows["memory traffic"] = f"{self.traffic:.1f} times the payload{once}"
+        if self.net_traffic < self.traffic:
+            rows[""] = f"({self.net_traffic:.1f} with a permute as one read and one write)"
         rows["scratch"] = f"{self.scratch:.2f} times the payload"
         rows["compile time"] = f"{self.compile_seconds:.1f} s"
         lines = [f"  {name:<20}{value}" for name, value in rows.items()]
@@ -84,6 +88,7 @@ def compile_for_tpu(schedule: Schedule, *, native: bool = False) -> Report:
         neighbours_only=_are_neighbours(name, np.array(answer["places"]), sorted(pairs)),
         wire_types=tuple(dtype for dtype, _ in volumes.most_common()),
         traffic=answer["accessed"] / payload,
+        net_traffic=(answer["accessed"] - 2 * hlo.asynchronous_bytes(answer["hlo"])) / payload,
         scratch=answer["scratch"] / payload,
         has_loops=hlo.has_loops(answer["hlo"]),
         compile_seconds=answer["seconds"],

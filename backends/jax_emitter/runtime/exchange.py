@@ -40,41 +40,32 @@ class Exchange:
 
     def round(self, step: Any, carry: Any) -> Any:
         plan, place = self.plan, step * self.plan.members + self.member
+        arrivals = np.diff(plan.first_in).reshape(-1, plan.members)
 
         def delivery(shape: int, size: int) -> Any:
-            def deliver(carry: Any) -> Any:
-                arrived, errors = self.deliver(step, place, plan.channels[shape], *carry)
-                if plan.inboxes == 1:
-                    return [self.padded(jnp.concatenate(arrived), size)], errors
-                return [self.padded(part, len(part) // self.rows) for part in arrived], errors
-
-            return deliver
+            return lambda carry: self.deliver(step, place, plan.channels[shape], size, *carry)
 
         if isinstance(step, int) or len(plan.channels) == 1:
             shape = plan.shapes[step] if isinstance(step, int) else 0
-            inboxes, errors = delivery(shape, plan.sizes[shape].sum())(carry)
+            inbox, errors = delivery(shape, plan.sizes[shape].sum())(carry)
         else:
             size = plan.sizes.sum(axis=1).max()
             deliveries = [delivery(shape, size) for shape in range(len(plan.channels))]
-            inboxes, errors = lax.switch(jnp.asarray(plan.shapes)[step], deliveries, carry)
+            inbox, errors = lax.switch(jnp.asarray(plan.shapes)[step], deliveries, carry)
 
-        buffer, counts = carry[0], np.diff(plan.first_in).reshape(-1, plan.members, plan.inboxes)
-        counts = counts[step] if isinstance(step, int) else counts
-        for number, inbox in enumerate(inboxes):
-            span = take(self.first_in, place * plan.inboxes + number, 2)
-            buffer = self.unpack(buffer, inbox, span, counts[..., number])
-        return buffer, errors
-
-    def unpack(self, buffer: Any, inbox: Any, span: Any, counts: Any) -> Any:
         def apply(buffer: Any, slot: Any, offset: Any, length: Any, flags: Any) -> Any:
-            modes = {flag & 1 for flag in self.plan.flags}
+            modes = {flag & 1 for flag in plan.flags}
             add = flags & 1 if len(modes) > 1 else max(modes)
             return self.copy(inbox, offset, buffer, slot, length, add)
 
-        return self.each(self.incoming, span, counts.min(), counts.max(), apply, buffer)
+        counts = arrivals[step] if isinstance(step, int) else arrivals
+        span = take(self.first_in, place, 2)
+        return self.each(self.incoming, span, counts.min(), counts.max(), apply, carry[0]), errors
 
-    def deliver(self, step: Any, place: Any, channels: Any, buffer: Any, errors: Any) -> Any:
-        """What arrives on each channel, and the errors after this round."""
+    def deliver(
+        self, step: Any, place: Any, channels: Any, size: int, buffer: Any, errors: Any
+    ) -> Any:
+        """What arrives on all channels, end to end, and the errors after this round."""
         arrived = []
         for channel, (pairs, slots, most, encoded) in channels.items():
             span = take(self.first_out, place * self.plan.width + channel, 2)
@@ -88,7 +79,7 @@ class Exchange:
                 arrived.append(self.coder.decode(self.peers.permute(payload, *ends), self.tile))
             else:
                 arrived.append(self.peers.permute(message, *ends))
-        return arrived, errors
+        return self.padded(jnp.concatenate(arrived), size), errors
 
     def pack(self, buffer: Any, span: Any, slots: int, most: int, rows: Any = None) -> Any:
         rows = rows or self.rows

@@ -58,8 +58,10 @@ def lookup(table: Any, index: Any) -> Any:
 
 
 def on_the_wire(collective: Any, x: Any, *arguments: Any, **options: Any) -> Any:
-    """A collective that only moves data. XLA would widen 16-bit floats, but leaves integers be."""
-    if x.dtype not in ("bfloat16", "float16"):
+    """A collective that only moves data. XLA may widen 16-bit floats, but leaves integers be."""
+    # A TPU sends bfloat16 as it is, and would copy it to call it something else.
+    on_tpu = "TPU" in str(jax.sharding.get_abstract_mesh().abstract_device)
+    if x.dtype not in ("bfloat16", "float16") or (on_tpu and x.dtype == "bfloat16"):
         return collective(x, *arguments, **options)
 
     @jax.custom_jvp

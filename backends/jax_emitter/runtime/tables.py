@@ -11,12 +11,9 @@ class Plan:
     A channel is one `ppermute`, and its message is the sender's moves end to end. Rounds of the
     same entry in `shapes` share their channels, and so their code. Flags are 1 to add, 2 to encode
     and 4 to keep the error of that. Without `members`, the moves are those of shard 0 on a ring.
-    With `by_channel`, it changes nothing to apply arrivals channel by channel.
     """
 
-    def __init__(
-        self, slots: int, shapes: Any, moves: Any, members: Any = None, by_channel: bool = False
-    ) -> None:
+    def __init__(self, slots: int, shapes: Any, moves: Any, members: Any = None) -> None:
         number, src, dst, channel, start, to, length, flags = np.array(moves).T
         self.numbers, step = np.unique(number, return_inverse=True)
         self.slots, self.shapes, self.shifted = slots, np.array(shapes), members is None
@@ -36,11 +33,8 @@ class Plan:
         shape = self.shapes[step]
         self.sizes = np.zeros((shape.max() + 1, self.width), int)
         np.maximum.at(self.sizes, (shape, channel), offset + length)
-        self.inboxes, inbox = (self.width, channel) if by_channel else (1, 0)
-        if not by_channel:
-            offset += (self.sizes.cumsum(axis=1) - self.sizes)[shape, channel]
-        inbox = (step * self.members + dst % self.members) * self.inboxes + inbox
-        order, self.first_in = sorted_by(inbox, places * self.inboxes)
+        offset += (self.sizes.cumsum(axis=1) - self.sizes)[shape, channel]
+        order, self.first_in = sorted_by(step * self.members + dst % self.members, places)
         self.incoming = np.column_stack([dst, to, offset, length, flags])[order]
 
         self.channels: Any = [{} for _ in self.sizes]

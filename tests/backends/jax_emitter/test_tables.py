@@ -55,6 +55,22 @@ def test_shifted_programs(shifts, rounds, entries, longest):
     assert_runs_as_interpreted(module)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_chunks_that_are_split_and_joined_between_two_axes(seed):
+    table = random_table(np.random.default_rng(seed), 2, 4, rounds=5, entries=1)
+    table += [(99, 1, 0, 0, 4, 0, ADD)]
+    steps = (
+        ops.Input(name="0"),
+        ops.ReduceScatter(("0",), "1", axes=("x",), program="any"),
+        ops.ReduceScatter(("1",), "2", axes=("y",), program="any"),
+    )
+    programs = (Program("any", 2, 4, table, Shifts((2,))),)
+    spec = ReduceScatter((16, 128))
+    module = Module(Topology.torus((2, 2)), (spec,), Body(steps, ("2",)), programs=programs)
+    assert "Exchange" not in emit(module)
+    assert_runs_as_interpreted(module)
+
+
 def test_a_gather_in_two_halves_and_directions():
     table = [(hop, hop - 1, hop, 0, 1, 0, WRITE) for hop in (1, 2, 3)]
     table += [(hop, (5 - hop) % 4, 4 - hop, 1, 3, 1, WRITE) for hop in (1, 2, 3)]
