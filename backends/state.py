@@ -28,6 +28,16 @@ class State(NamedTuple):
 def init_state(module: Module, seed: int = 0) -> State:
     if whole_number("seed", seed) >= 2**32:
         raise SchedcError(f"seed must be below 2^32, not {seed}")
+    try:
+        return _fresh(module, seed)
+    except (MemoryError, ValueError) as error:
+        raise SchedcError(
+            f"the state of all {len(module.topology.chips):,} chips does not fit in this "
+            f"machine's memory ({error}); use smaller shapes or fewer chips"
+        ) from error
+
+
+def _fresh(module: Module, seed: int) -> State:
     chips = len(module.topology.chips)
     residuals = [
         np.zeros((chips, *spec.shape), dtypes.widened(spec.dtype)) for spec in module.specs

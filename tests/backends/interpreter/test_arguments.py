@@ -114,6 +114,12 @@ def test_a_state_that_does_not_fit_is_refused(change, words):
         step(module, X, change(init_state(module)))
 
 
+def test_a_state_too_large_for_any_machine_is_refused():
+    module = lowered(AllReduce((2**44,)), Topology.torus((64, 64)), "ring", ())
+    with pytest.raises(SchedcError, match="does not fit in this machine's memory"):
+        init_state(module)
+
+
 def test_a_stateless_module_still_counts_the_steps_of_a_given_state():
     module = lowered(AllReduce((8,)), PAIR, "ring")
     assert step(module, X, init_state(module))[1].step.tolist() == [1, 1]
