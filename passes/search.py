@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from schedc.ir import ops
+from schedc.ir.codec import Codec
 from schedc.ir.errors import SchedcError
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
 from schedc.passes import pipeline
 from schedc.passes.algorithms import ALGORITHMS
-from schedc.passes.algorithms.plan import DoesNotApplyError, Request
+from schedc.passes.algorithms.plan import Algorithm, DoesNotApplyError, Request
 from schedc.passes.bounds import lower_bound
 from schedc.passes.cost import Cost
 from schedc.passes.decompose import request_for
@@ -19,6 +21,9 @@ from schedc.passes.decompose import request_for
 TIE = 1.004
 """Within this factor the simpler algorithm wins. It can apply twice, once to skip an algorithm and
 once to choose, which keeps `auto` within 1% of the best."""
+
+_ROUNDED_DOWN = 0.5
+"""A codec that shares out a budget among chunks, as top-k does, spends at least this much of it."""
 
 _SHARED = pipeline.PIPELINE[: pipeline.PIPELINE.index("decompose")]
 
@@ -100,10 +105,12 @@ def _floors(request: Module) -> tuple[dict[str, float], list[Candidate]]:
     if not asked:
         return dict.fromkeys(ALGORITHMS, 0.0), []
     bound = lower_bound(shared, thorough=False).seconds
+    if any(first.compressed and _per_tensor(first.op) for first, *_ in asked):
+        bound *= _ROUNDED_DOWN
     floors, refused = {}, []
     for name, algorithm in ALGORITHMS.items():
         try:
-            own = max(min(map(algorithm.floor, readings)) for readings in asked)
+            own = max(_least_floor(algorithm, *readings) for readings in asked)
         except DoesNotApplyError as error:
             refused.append(Candidate(name, None, reason=str(error)))
         else:
@@ -111,19 +118,32 @@ def _floors(request: Module) -> tuple[dict[str, float], list[Candidate]]:
     return floors, refused
 
 
+def _least_floor(algorithm: Algorithm, request: Request, *others: Request) -> float:
+    least = algorithm.floor(request)
+    for other in others:
+        with suppress(DoesNotApplyError):
+            least = min(least, algorithm.floor(other))
+    return least
+
+
 def _readings(module: Module, op: ops.Collective) -> list[Request]:
     """Requests of which an algorithm has to answer one. With compression along only some axes,
     it may be asked for the others first, on their own."""
     request = request_for(module, op, module.types[op.args[0]])
-    if not (isinstance(op, ops.Reducing) and op.codec):
+    if not request.compressed:
         return [request]
-    if op.codec.per_tensor:
-        nbytes = payload_bytes(op.codec.for_chunk(request.size, request.size), request.size)
-        request = replace(request, wire_itemsize=nbytes / request.size)
+    if codec := _per_tensor(op):
+        nbytes = payload_bytes(codec.for_chunk(request.size, request.size), request.size)
+        request = replace(request, wire_itemsize=nbytes / request.size * _ROUNDED_DOWN)
     if not (dense := tuple(axis for axis in op.axes if axis not in request.compressed)):
         return [request]
     first = Request(module.topology, ops.ReduceScatter(axes=dense), request.size, request.itemsize)
     return [request, first]
+
+
+def _per_tensor(op: ops.Collective) -> Codec | None:
+    codec = op.codec if isinstance(op, ops.Reducing) else None
+    return codec if codec and codec.per_tensor else None
 
 
 def applicable(request: Module) -> list[str]:

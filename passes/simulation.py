@@ -8,6 +8,7 @@ route. Local copies and arithmetic are free.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ from schedc.ir.module import Module
 from schedc.ir.program import DST, SRC, Program
 from schedc.ir.timeline import scheduled
 from schedc.passes.traffic import wire_bytes
+
+MOST_PARTS = 2**22
+"""Past this many parts on all chips together, a value counts as ready once all of it is."""
 
 
 class Messages(NamedTuple):
@@ -152,6 +156,27 @@ class _Clock:
                 waiting += self.module.body[name].args
         return times
 
+    def parts(self, value: str) -> np.ndarray:
+        """When each of some equal parts of a value is there, in a row for each chip.
+
+        A Broadcast or an AllToAll along one axis can start on parts that the last one delivered
+        early. The first message of any other step waits for the last of the step before.
+        """
+        op, chips = self.module.body[value], self.module.topology.size
+        if (run := self.runs.get(value)) and run.operand is not None:
+            return run.parts()
+        if isinstance(op, ops.Transpose) and chips * (count := math.prod(op.shape)) <= MOST_PARTS:
+            moved = np.arange(count).reshape(op.shape).transpose(op.order).ravel()
+            return _recut(self.parts(op.args[0]), count)[:, moved]
+        return self.ready(value)[:, None]
+
+
+def _recut(times: np.ndarray, count: int) -> np.ndarray:
+    """The times of `count` equal parts, from those of another number."""
+    edges = np.arange(count + 1) * times.shape[1]
+    inner = np.maximum.reduceat(times, edges[:-1] // count, axis=1)
+    return np.maximum(inner, times[:, (edges[1:] - 1) // count])
+
 
 class _Run:
     """One op's progress: when each cell is ready, in each run of its table."""
@@ -171,6 +196,35 @@ class _Run:
         self.rank = module.body.ops.index(op) << 32
         self.times: np.ndarray | None = None
         self.done = np.zeros(0)
+        self.operand: np.ndarray | None = None
+        """When each chip has each slot of the operand, if that is followed slot by slot."""
+
+    def begin(self, clock: _Clock) -> np.ndarray:
+        self.done = clock.ready(self.op.args[0])
+        times = self.done[self.chips(self.cells.member)]
+        in_parts = isinstance(self.op, ops.Broadcast | ops.AllToAll)
+        if in_parts and len(self.done) * self.program.slots <= MOST_PARTS:
+            self.operand = _recut(clock.parts(self.op.args[0]), self.program.slots)
+            cell, chips, slot = self.slots()
+            times[:] = 0
+            np.maximum.at(times, cell, self.operand[chips, slot])
+        return times
+
+    def slots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each data slot that the table touches: its cell, its chips and its number."""
+        cells = self.cells
+        touched = np.unique(spread(np.concatenate([cells.read, cells.written]))[0])
+        ends = np.column_stack([cells.start[touched], cells.start[touched + 1]])
+        slot, counts = spread(ends.clip(0, self.program.slots))
+        cell = touched.repeat(counts)
+        return cell, self.chips(cells.member[cell]), slot[:, None]
+
+    def parts(self) -> np.ndarray:
+        assert self.operand is not None and self.times is not None
+        cell, chips, slot = self.slots()
+        result = self.operand.copy()
+        result[chips, slot] = self.times[cell]
+        return result
 
     def chips(self, members: np.ndarray) -> np.ndarray:
         if self.folded:
@@ -180,8 +234,7 @@ class _Run:
     def sends(self, rows: slice, clock: _Clock) -> tuple[np.ndarray, ...]:
         """Sender, receiver, bytes, the time when the data is there, and place in the list."""
         if self.times is None:
-            self.done = clock.ready(self.op.args[0])
-            self.times = self.done[self.chips(self.cells.member)]
+            self.times = self.begin(clock)
         entries = self.program.table[rows]
         src = self.chips(entries[:, SRC])
         dst = self.folded.receivers[rows] if self.folded else self.chips(entries[:, DST])

@@ -22,7 +22,7 @@ def table(network: Network, shard_bytes: float) -> np.ndarray:
     paths = _paths(network, src, dst, shard_bytes)
     load = _load(paths, len(links))
     seconds = (load * shard_bytes / links.bandwidth).max()
-    rounds = min(np.sqrt(seconds / max(links.latency.min(), 1e-12)), 8.0 * paths.shape[1])
+    rounds = min(np.sqrt(seconds / max(links.latency.mean(), 1e-12)), 8.0 * paths.shape[1])
     times = _timetable(paths, pace_for(links, shard_bytes, load, seconds / max(rounds, 1.0)))
     shard, hop = np.nonzero(paths >= 0)
     link, held = paths[shard, hop], n + shard

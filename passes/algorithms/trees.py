@@ -40,7 +40,7 @@ def _message_seconds(request: Request) -> float:
     """A good length for a message. Each round costs a latency, and filling the pipeline costs the
     traffic of a number of rounds that grows with the trees' height."""
     height, seconds = measures.diameter(request), request.cut_seconds
-    latencies = seconds / max(request.topology.links.latency.min(), 1e-12)
+    latencies = seconds / max(request.topology.links.latency.mean(), 1e-12)
     return seconds / max(1.0, math.sqrt(latencies * height / 2), min(3 * height, latencies))
 
 
