@@ -10,8 +10,7 @@ from schedc.cli import collectives, options, outputs, topologies, values
 from schedc.cli.collectives import CollectiveOptions
 from schedc.cli.terminal import report
 from schedc.cli.topologies import TopologyOptions
-from schedc.compiler import make_request
-from schedc.ir.codec import resolve
+from schedc.compiler import make_compression, make_request
 from schedc.ir.errors import SchedcError, unknown
 from schedc.ir.module import Compression
 from schedc.ir.specs import AllReduce, Spec
@@ -133,8 +132,8 @@ def _codecs(
     """A codec that was asked for must apply; of the default ones, at least one must take `axes`."""
     found, refusals = {}, []
     for name in (name for name in names or CODECS if name.lower() != "none"):
-        codec = resolve(name)
-        compression = Compression(codec, codec.error_feedback, axes)
+        compression = make_compression(name, None, axes)
+        assert compression is not None
         try:
             make_request(spec, topology, compression)
             found[name] = compression

@@ -13,6 +13,7 @@ from schedc.cli.collectives import CollectiveOptions
 from schedc.cli.outputs import STANDARD
 from schedc.cli.terminal import report
 from schedc.cli.topologies import TopologyOptions
+from schedc.cli.values import Value
 from schedc.ir.codec import REGISTRY, LowRank, resolve
 from schedc.ir.errors import SchedcError, unknown
 from schedc.ir.specs import Spec
@@ -45,7 +46,11 @@ _how, _what = options.section("Compiling"), options.section("Output")
 )
 @collectives.declare
 @_how("--algorithm", metavar="NAME", default="auto", help=", ".join(compiler.algorithms()) + ".")
-@_how("--compression", metavar="CODEC", help=f"{', '.join(REGISTRY)}; or like 'topk(k=10)'.")
+@_how(
+    "--compression",
+    type=Value("codec", lambda text: None if text.lower() == "none" else resolve(text)),
+    help=f"{', '.join(REGISTRY)}; with arguments, like 'topk(k=10)'.",
+)
 @_how(
     "--error-feedback/--no-error-feedback",
     default=None,
@@ -114,7 +119,7 @@ def _specs(topology: Topology, given: dict[str, Any]) -> Spec | list[Spec]:
         both = ", not both" * bool(shapes)
         raise SchedcError(f"give one chip's input as --shape 1024x1024 or as --size 256MiB{both}")
     collective = CollectiveOptions.among(given)
-    matrix = codec is not None and isinstance(resolve(codec), LowRank)
+    matrix = isinstance(codec, LowRank)
     specs = [collective.of_shape(shape) for shape in shapes]
     specs += [collective.of_size(size, topology, matrix=matrix) for size in sizes]
     return specs if len(specs) > 1 else specs[0]

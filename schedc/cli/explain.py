@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from schedc.cli import options, outputs, sources
-from schedc.cli.terminal import report, status
+from schedc.cli.terminal import complain, report, status
 from schedc.ir.errors import SchedcError
 from schedc.progress import status_line
 from schedc.reports import page, record, text
@@ -52,6 +52,8 @@ def command(
         markup = "" if html is None else page.full(subject)
     if not piped:
         report(explanation)
+    if tpu and not compiled:
+        complain("warning: --tpu compiles emitted code, which only a proved schedule has")
     if html is not None:
         outputs.write(html, markup)
     return status(subject.verdict)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from schedc.cli import options, outputs, sources
-from schedc.cli.terminal import report, status
+from schedc.cli.terminal import complain, report, status
 from schedc.ir.errors import SchedcError
 from schedc.progress import status_line
 from schedc.reports import record
@@ -37,6 +37,8 @@ def command(
         report({**record.verdict(verdict), **record.request(schedule._module)})
     elif smtlib != outputs.STANDARD:
         report(printable(str(verdict)))
-    if smtlib is not None:
+    if smtlib is not None and verdict:
         outputs.write(smtlib, verdict.smtlib())
+    elif smtlib is not None:
+        complain(f"warning: there is no proof to write to {smtlib} ({verdict.status})")
     return status(verdict)

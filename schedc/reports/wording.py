@@ -55,6 +55,6 @@ def paragraph(text: str, label: str = "") -> list[str]:
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:
     """Three significant digits, in the largest unit that leaves at least 1."""
     power = 0
-    while round(value) >= step and power + 1 < len(units):
+    while value >= step - 0.5 and power + 1 < len(units):
         value, power = value / step, power + 1
-    return f"{value:,.0f} {units[power]}" if value >= 999.5 else f"{value:.3g} {units[power]}"
+    return f"{value:,.0f} {units[power]}" if 999.5 <= value < 1e9 else f"{value:.3g} {units[power]}"

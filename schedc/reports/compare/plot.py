@@ -47,7 +47,7 @@ def picture(comparison: Comparison, form: str) -> bytes:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         moves = comparison.dense.at(comparison.sizes).min() > 0
         panels = 1 + int(moves and any(any(codec.points) for codec in comparison.codecs))
-        figure = Figure((1 + 6 * panels, 5.6), dpi=130, layout="constrained")
+        figure = Figure((1 + 6 * panels, 5.6), dpi=100, layout="constrained")
         figure.suptitle(f"{tables.title(comparison)} (modelled)", fontweight="bold")
         left, *right = figure.subplots(1, panels, squeeze=False)[0]
         _algorithms(left, comparison)

@@ -93,7 +93,7 @@ def _chips(layout: Layout, topology: Topology) -> Iterator[Markup]:
         box = {"x": corner.real, "y": corner.imag, "width": CHIP, "height": CHIP, "rx": 8}
         yield tag("rect.chip" + ".failed" * failed, **box, data_chip=chip)
         if failed:
-            yield tag("path.cross", d=_cross(at, CHIP / 2 - 6))
+            yield tag("path.cross", d=_cross(at + 15j, 7))
 
 
 def _labels(layout: Layout) -> Iterator[Markup]:

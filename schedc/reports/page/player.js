@@ -279,6 +279,8 @@ class Player {
     this.timeline.resize();
     this.show(0);
     if (fault) this.pointAt(fault);
+    const linked = Number(location.hash.match(/^#round=(\d+)$/)?.[1]);
+    if (linked) this.seek(this.frameOf(linked));
   }
 
   listen() {
@@ -302,13 +304,16 @@ class Player {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
   }
 
-  // A wrong result has no round of its own, and shows at the end.
+  frameOf(round) {
+    return this.frames.findIndex(({ last }) => round <= last) + 1 || this.frames.length;
+  }
+
+  // A fault without a round of its own shows at the end.
   pointAt({ chip, round }) {
-    const found = round === null ? -1 : this.frames.findIndex(({ last }) => round <= last);
     const drawn = this.mesh.chips.some(({ number }) => number === chip);
     const go = () => {
       this.pause();
-      this.show(found + 1 || this.frames.length, drawn ? chip : this.chip);
+      this.show(this.frameOf(round ?? Infinity), drawn ? chip : this.chip);
     };
     Object.assign(byId("to-fault"), { hidden: false, onclick: go });
     go();

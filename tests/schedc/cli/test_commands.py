@@ -1,6 +1,7 @@
 """`schedc verify`, `opt`, `explain` and `compare`."""
 
 import importlib.util
+from types import SimpleNamespace
 
 import gallery
 import numpy as np
@@ -10,7 +11,6 @@ from shell import ok, refusal, run
 
 import schedc
 from schedc.cli import explain
-from schedc.tpu import Report
 
 
 @pytest.mark.parametrize("command", ["verify", "explain"])
@@ -41,6 +41,11 @@ def test_the_smtlib_script_is_unsatisfiable_in_a_fresh_solver(folder):
     context = z3.Context()
     answers = z3.Z3_eval_smtlib2_string(context.ref(), (folder / "proof.smt2").read_text())
     assert set(answers.split()) == {"unsat"}
+
+
+def test_a_wrong_schedule_leaves_no_script_that_could_pass_for_a_proof(folder):
+    assert "no proof to write" in run("verify wrong.sched --smtlib proof.smt2").err
+    assert not (folder / "proof.smt2").exists()
 
 
 def test_xml_takes_a_payload_and_a_topology():
@@ -101,14 +106,14 @@ def test_explain_adds_the_tpu_compiler_s_figures(monkeypatch):
     assert "is no TPU slice" in refusal("explain ring.sched --tpu")
 
     def compiler(schedule, native):
-        kind = "all-gather" if native else "collective-permute"
-        return Report("v5e:2x2", {kind: 4}, 0, True, ("f32",), 2.0, 0.0, False, 0.1, "long text")
+        return SimpleNamespace(collectives="all-gather" if native else "permute", hlo="long text")
 
     monkeypatch.setattr(explain, "compile_for_tpu", compiler)
-    assert "4 collective-permute" in ok("explain ring.sched --tpu").out
-    figures = ok("explain ring.sched --tpu --native --json").json["tpu"]
-    assert figures["collectives"] == {"all-gather": 4}
-    assert "hlo" not in figures
+    assert "permute" in ok("explain ring.sched --tpu").out
+    assert ok("explain ring.sched --tpu --native --json").json["tpu"] == {
+        "collectives": "all-gather"
+    }
+    assert "only a proved schedule" in run("explain wrong.sched --tpu").err
 
 
 def test_compare_answers_for_a_step_of_training():

@@ -51,7 +51,7 @@ def test_a_graph_file_takes_default_rates_from_the_options(folder):
 @pytest.mark.parametrize(
     ("arguments", "spec"),
     [
-        ("--size 1KiB --dtype bf16", AllReduce((512,), "bfloat16")),
+        ("--size 1KiB --dtype bf16 --compression none", AllReduce((512,), "bfloat16")),
         ("--shape scalar --op MAX --axes y", AllReduce((), op="max", axes=("y",))),
         ("--shape 4 --dtype f16 --accumulate f32", AllReduce((4,), "f16", accumulate="f32")),
         ("--size 1kB --collective reduce-scatter", ReduceScatter((252,))),

@@ -33,9 +33,9 @@ def show(tab, tmp_path):
     for event, listener in listeners.items():
         tab.on(event, listener)
 
-    def show(name):
+    def show(name, fragment=""):
         path.write_text(page.full(gallery.subject(name)), encoding="utf-8")
-        tab.goto(path.as_uri())
+        tab.goto(path.as_uri() + fragment)
         tab.wait_for_selector("body[data-ready]")
         return tab
 
@@ -76,6 +76,10 @@ def test_stepping_through_the_three_chip_ring(show):
     assert tab.inner_text("#traffic") == "4 B over the link to 0"
     tab.click("#back")
     assert cells(tab) == ["2", "1", "1"]
+
+
+def test_a_link_can_name_a_round(show):
+    assert show("ring", "#round=3").inner_text("#now") == "Round 3 of 4"
 
 
 def test_playing_runs_to_the_end_and_stops(show):
