@@ -9,7 +9,8 @@ from schedc.passes.algorithms.network import Network, is_shared, networks
 from schedc.passes.algorithms.plan import DoesNotApplyError, Request
 
 MOST_PAIRS = 2**20
-MOST_ROUTES = 2**16
+MOST_ROUTES, MOST_ROUTES_WITH_AXES = 2**18, 2**16
+"""An AllToAll has an entry for each hop of each pair, so it stops sooner if it can go by axes."""
 
 
 def kinds(request: Request) -> list[Network]:
@@ -61,7 +62,10 @@ def chips_listed(request: Request) -> int:
 def require_small(request: Request) -> None:
     """Raise if a table that lists every hop of every shard would be too long to prove."""
     pairs = chips_listed(request) * request.shards
-    most = MOST_ROUTES if isinstance(request.op, ops.AllToAll) else MOST_PAIRS
+    most, topology = MOST_PAIRS, request.topology
+    if isinstance(request.op, ops.AllToAll):
+        has_axes = len(request.op.axes) > 1 and not topology.failed_chips
+        most = MOST_ROUTES_WITH_AXES if has_axes else MOST_ROUTES
     if pairs > most:
         raise DoesNotApplyError(
             f"its table would list {pairs:,} pairs of chip and shard, past the limit of {most:,}"

@@ -33,7 +33,7 @@ def tour(request: Request) -> Program:
         )
 
     order = [*range(groups.shape[1])] if topology.failed_chips else _snake(topology, op.axes)
-    if not is_linked(order) and (topology.has_failures or topology.edges is not None):
+    if not is_linked(order) and request.irregular:
         order = _search(topology, groups) or order
     if not is_linked(order) and topology.has_failures:
         raise DoesNotApplyError("no ring was found that avoids the failures")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from schedc.ir.links import Links
@@ -22,8 +24,8 @@ def table(network: Network, shard_bytes: float) -> np.ndarray:
     paths = _paths(network, src, dst, shard_bytes)
     load = _load(paths, len(links))
     seconds = (load * shard_bytes / links.bandwidth).max()
-    rounds = min(np.sqrt(seconds / max(links.latency.mean(), 1e-12)), 8.0 * paths.shape[1])
-    times = _timetable(paths, pace_for(links, shard_bytes, load, seconds / max(rounds, 1.0)))
+    share = seconds / rounds_for(seconds, links.latency.mean(), paths.shape[1])
+    times = _timetable(paths, pace_for(links, shard_bytes, load, share))
     shard, hop = np.nonzero(paths >= 0)
     link, held = paths[shard, hop], n + shard
     to = np.where(links.dst[link] == dst[shard], src[shard], held)
@@ -32,6 +34,11 @@ def table(network: Network, shard_bytes: float) -> np.ndarray:
     sends = rows(times[shard, hop], links.src[link], links.dst[link], start, to, WRITE)
     saved = rows(1, src, src, dst, n + np.arange(len(src)), WRITE)
     return np.concatenate([saved[late], sends])
+
+
+def rounds_for(seconds: float, latency: float, hops: int) -> float:
+    """A good number of rounds for `seconds` of traffic on paths of up to `hops`."""
+    return max(1.0, min(math.sqrt(seconds / max(latency, 1e-12)), 8 * hops))
 
 
 def _paths(network: Network, src: np.ndarray, dst: np.ndarray, shard_bytes: float) -> np.ndarray:

@@ -17,8 +17,9 @@ from schedc.passes.algorithms import measures, packing, routes, timetable
 from schedc.passes.algorithms.forest import Forest, Sweep
 from schedc.passes.algorithms.network import Network, owners, program
 from schedc.passes.algorithms.pace import pace_for, uniform
-from schedc.passes.algorithms.plan import Algorithm, Colour, Plan, Request, Step
+from schedc.passes.algorithms.plan import Algorithm, Colour, DoesNotApplyError, Plan, Request, Step
 
+MOST_CHIPS = 1024
 MOST_SLOTS = 768
 SMALL, LARGE, HUGE = 40_000, 400_000, 1_600_000
 """Limits on a table's entries, which the proof pays for: up to which slots are cut finer than they
@@ -32,6 +33,10 @@ def plan(request: Request) -> Plan:
     whole = isinstance(request.op, ops.AllReduce) and not request.compressed
     step = request if whole else request.scattering()
     measures.require_small(step)
+    # Nothing else spreads a Broadcast over all the links, so it may take its time.
+    regular = not (request.irregular or isinstance(request.op, ops.Broadcast))
+    if regular and request.members > MOST_CHIPS:
+        raise DoesNotApplyError(f"on a torus without failures it stops at {MOST_CHIPS:,} chips")
     steps = (Step(request.op.axes, "trees", _pieces(step)),)
     return Plan((Colour(steps),), "whole" if whole else "scatter")
 
@@ -48,12 +53,12 @@ def _pieces(request: Request) -> int:
     """Enough for two slots in a message on the slow links, as far as the limits allow."""
     if isinstance(request.op, ops.AllToAll):
         return 1
-    topology, rates = request.topology, request.topology.links.bandwidth
+    rates = request.topology.links.bandwidth
     slot = _message_seconds(request) / 2 * max(rates.min(), np.median(rates) / 4)
     wanted = request.whole_bytes / slot
     edges = measures.chips_listed(request) * (2 if isinstance(request.op, ops.AllReduce) else 1)
     slots = min(max(wanted, min(2 * wanted, SMALL / edges)), MOST_SLOTS, LARGE / edges)
-    if topology.has_failures or topology.edges is not None:
+    if request.irregular and request.members * MOST_SLOTS > LARGE:
         slots = max(slots, min(wanted, MOST_SLOTS / 2, HUGE / edges))
     return max(1, min(round(slots / request.shards), request.most_pieces))
 
@@ -87,11 +92,16 @@ def floor(request: Request) -> float:
     links, seconds = request.topology.links, request.cut_seconds
     step = request.scattering() if request.compressed else request
     slot_bytes = step.whole_bytes / (plan(request).colours[0].steps[0].pieces * step.shards)
-    if uniform(links) and not isinstance(request.op, ops.AllToAll):
-        slot = slot_bytes / links.bandwidth[0]
+    # Relays are left out, since messages of several groups may share their links as one.
+    if uniform(links) and all(n.size == n.members for n in measures.kinds(request)):
+        slot, latency = slot_bytes / links.bandwidth[0], links.latency[0]
         # Messages are rounded to whole slots, and padding may lengthen both a little.
-        longest = 1.02 * max(slot, max(PACES) * _message_seconds(step) + slot / 2)
-        seconds *= 1 + links.latency[0] / longest
+        if isinstance(request.op, ops.AllToAll):
+            hops = min(network.diameter for network in measures.kinds(request))
+            messages = min(seconds / slot, routes.rounds_for(seconds, latency, hops) / 1.5)
+        else:
+            messages = seconds / max(slot, max(PACES) * _message_seconds(step) + slot / 2) / 1.02
+        seconds += messages * latency
     return float(max(seconds, measures.longest_trip(request, slot_bytes)))
 
 
