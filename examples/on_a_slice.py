@@ -32,7 +32,7 @@ ROUNDING = 1e-5
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mib", type=float, help="float32 per chip (default: 64; virtual: 0.25)")
+    parser.add_argument("--mib", type=float, help="float32 per chip (default: 64; virtual: 1)")
     parser.add_argument("--algorithm", default="auto", choices=schedc.algorithms())
     parser.add_argument("--compression", default="int8", choices=["bf16", "fp8", "int8", "int4"])
     parser.add_argument("--topology", help="a TPU name, such as v5p:4x4x8_twisted")
@@ -87,7 +87,7 @@ def main(arguments):
         topology = schedc.Topology.from_devices(devices)
     else:
         topology = schedc.Topology.torus((len(devices),))
-    mib = arguments.mib or (64 if real else 0.25)
+    mib = arguments.mib or (64 if real else 1)
     spec = schedc.AllReduce((max(1, round(mib * 2**18)),))
     mesh = schedc.jax.make_mesh(topology)
     say(f"{spec} on the {topology}, with JAX {jax.__version__} on {devices[0].device_kind}")

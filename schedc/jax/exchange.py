@@ -156,6 +156,9 @@ def _compiled(
         if better is None:
             return None
         algorithm = better
+    elif algorithm == "auto" and placement.assumed:
+        # A search would tune to made-up rates. This sends the least, in the fewest messages.
+        algorithm = "per_axis"
     if placement.misplaced:
         warnings.warn(
             f"the mesh's groups along {', '.join(map(str, exchange.along))} are not all the same "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from schedc.ir.codec import Compressor
 from schedc.ir.errors import SchedcError, SchedcWarning
@@ -43,7 +43,7 @@ def all_reduce(
     topology: Topology | None = None,
     algorithm: str = "auto",
     compress_axes: Sequence[str] | str | None = None,
-    mesh: Mesh | AbstractMesh | None = None,
+    mesh: Mesh | None = None,
     seed: int = 0,
 ) -> optax.GradientTransformation:
     """Average gradients along mesh axes. Put it first in a chain, feed it the gradients of
@@ -76,7 +76,7 @@ def all_reduce(
         if not jax.tree.leaves((state.residual, state.momentum, state.basis)):
             # Random keys are the same on every chip, so any spec will do.
             means, _ = mean.step(updates, rows.take(state)[0])
-            return means, state._replace(step=state.step + 1)
+            return means, state._replace(step=optax.safe_increment(state.step))
         whole = count >= chips > 1 and (rows.is_replicated(state) or not axes.checked(along))
         if count > 1:
             message = _gathering(chips) if whole else rows.surplus(count, along)
@@ -96,7 +96,7 @@ def _gathering(chips: int) -> str:
 
 
 def check_mesh(mesh: Any) -> None:
-    if not isinstance(mesh, Mesh | AbstractMesh | None):
+    if not isinstance(mesh, Mesh | None):
         raise SchedcError(f"mesh must be a jax.sharding.Mesh, not {mesh!r:.80}")
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from schedc.ir.codec import Compressor
 from schedc.ir.errors import SchedcError, SchedcWarning, whole_number
@@ -53,7 +53,7 @@ def local_sgd(
     topology: Topology | None = None,
     algorithm: str = "auto",
     compress_axes: Sequence[str] | str | None = None,
-    mesh: Mesh | AbstractMesh | None = None,
+    mesh: Mesh | None = None,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """Take `every` steps of `inner` on each chip alone, then average the change in parameters.

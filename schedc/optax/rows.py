@@ -60,27 +60,25 @@ def unowned(along: tuple[str, ...]) -> dict[str, Any]:
     return {axis: jnp.zeros(2, jnp.int32) for axis in along}
 
 
-def spread(state: Any, params: Any, mesh: Mesh | AbstractMesh | None) -> Any:
+def spread(state: Any, params: Any, mesh: Mesh | None) -> Any:
     """One chip's first state, as the rows of all chips; or inside `shard_map`, as its own row."""
     along = _sorted(state.owner)
     if all(map(axes.is_bound, along)):
         return axes.as_varying(jax.tree.map(lambda x: jnp.asarray(x)[None], state), along)
-    mesh = _mesh(along, params, mesh)
-    count = jax.device_count() if mesh is None else math.prod(mesh.shape[axis] for axis in along)
+    found = _mesh(along, params, mesh)
+    count = jax.device_count() if found is None else math.prod(found.shape[axis] for axis in along)
 
     def rows(one: Any) -> Any:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), one)
 
-    if mesh is None:
+    if found is None:
         return rows(state)
     # Each row is made on its own chip: all of them together may not fit on one.
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs(state))
+    shardings = jax.tree.map(lambda spec: NamedSharding(found, spec), state_specs(state))
     return jax.jit(rows, out_shardings=shardings)(state)
 
 
-def _mesh(
-    along: tuple[str, ...], params: Any, given: Mesh | AbstractMesh | None
-) -> Mesh | AbstractMesh | None:
+def _mesh(along: tuple[str, ...], params: Any, given: Mesh | None) -> Mesh | AbstractMesh | None:
     """The mesh that was given, or else that of the parameters, or else that of `jax.set_mesh`."""
     if given is not None:
         for axis in along:

@@ -24,8 +24,8 @@ def relative_error(found, exact):
 @pytest.mark.parametrize("compression", [None, "int8"])
 def test_fifty_leaves_take_no_more_collectives_than_one(compression):
     total = on_rows(lambda t: psum(t, "x", None, "torus", compression), mesh_of(x=4), P())
-    leaves = [normal(4, 3 + i, seed=i) for i in range(50)]
-    one = collectives(total, normal(4, 50 * 128))
+    leaves = [normal(4, 300 + i % 3, seed=i) for i in range(50)]
+    one = collectives(total, normal(4, 50 * 384))
     assert 0 < len(collectives(total, leaves)) <= len(one)
     for found, x in zip(total(leaves), leaves, strict=True):
         assert relative_error(found, x.sum(0)) < (0.03 if compression else 1e-6)

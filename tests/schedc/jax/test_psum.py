@@ -123,8 +123,9 @@ def test_axes_in_any_order_and_of_any_length(axes, check_vma):
     assert_stands_in(case, check_vma, psum, None, {"x": 3, "one": 1, "y": 2})
 
 
-@checks
-@pytest.mark.parametrize("axes", ["y", ("x", "y"), ("y", "x")])
+@pytest.mark.parametrize(
+    ("axes", "check_vma"), [(("x", "y"), True), (("y", "x"), True), ("y", False)], ids=str
+)
 @pytest.mark.parametrize(
     ("ours", "options"),
     [

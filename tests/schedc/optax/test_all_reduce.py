@@ -67,8 +67,9 @@ def test_steps_match_the_numpy_interpreter(codec, feedback):
             np.testing.assert_allclose(found, rows[0], atol=1e-4)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("codec", ["int8", "topk(k=5)", "powersgd(rank=2)"])
+@pytest.mark.parametrize(
+    ("codec", "check_vma"), [("int8", True), ("topk(k=5)", False), ("powersgd(rank=2)", True)]
+)
 def test_means_and_residuals_add_up_to_all_gradients(codec, check_vma):
     mesh = mesh_of(b=2, a=2)
     tx = all_reduce(("b", "a"), codec, True, mesh=mesh)

@@ -93,6 +93,18 @@ def test_a_mesh_of_explicit_axes():
     np.testing.assert_allclose(np.asarray(params)[0], expected_after(3), atol=1e-6)
 
 
+def test_gradients_that_an_explicit_axis_shards_keep_their_sharding():
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    tx = top_k()
+    with jax.set_mesh(mesh):
+        state = tx.init(jnp.zeros(ZERO.shape, out_sharding=P(None, "model")))
+        layout = {"in_specs": P("data"), "out_specs": (P(), P("data")), "axis_names": {"data"}}
+        gradients = jax.device_put(-TARGETS.reshape(-1, 20), P("data", "model"))
+        updates, _ = jax.jit(jax.shard_map(tx.update, **layout))(gradients, state)
+    assert updates.sharding.spec == P(None, "model")
+    np.testing.assert_allclose(updates, expected_after(1), atol=1e-6)
+
+
 def whole_run(targets):
     tx = top_k()
 
