@@ -56,8 +56,13 @@ def embed(x: np.ndarray, groups: Sequence[np.ndarray]) -> np.ndarray:
 
 def direct_all_reduce(x: np.ndarray, groups: Sequence[np.ndarray], combine: np.ufunc) -> np.ndarray:
     result = np.empty(x.shape, x.dtype)
-    for rows in groups:
-        result[rows] = fold(x[rows].reshape(1, -1), len(rows), combine)
+    for first, *others in groups:
+        total = result[first]
+        total[:] = x[first]
+        for row in others:
+            combine(total, x[row], out=total)
+        for row in others:
+            result[row] = total
     return result
 
 

@@ -41,14 +41,13 @@ def main() -> None:
     print(
         "`schedule.run` of a float32 AllReduce on 64 chips of 4 MiB, against "
         f"`np.broadcast_to(x.sum(0), x.shape).copy()`; each is the best of {REPEATS} runs taken in "
-        "turn. Memory is the peak that `tracemalloc` sees, output included, over the input's size. "
-        "`naive` is left out: each of its chips holds all 64 inputs.\n"
+        "turn. Memory is the peak that `tracemalloc` sees, with the output, over the input's size.\n"
     )
     print("| mesh | algorithm | ms | time / numpy (target: 6) | memory / input (target: 3) |")
     print("|---|---|---|---|---|")
     for mesh, topology in MESHES.items():
         for algorithm in schedc.algorithms():
-            if algorithm in ("naive", "auto"):
+            if algorithm == "auto":
                 continue
             try:
                 spec = schedc.AllReduce((ELEMENTS,))

@@ -45,6 +45,9 @@ class Machine:
             case ops.Input() | ops.State():
                 given = read_only(self.given(op).reshape(self.chips, -1))
                 memory.store(op.name, given, lasting=True)
+            case ops.AllGather() if fold := self.layout.folds.get(op.name):
+                x, groups = memory.value(op.args[0]), self.groups(op.axes)
+                memory.store(fold.name, reference.direct_all_reduce(x, groups, COMBINERS[fold.op]))
             case ops.Collective():
                 self.communicate(op)
             case ops.Pad() if op.name in self.layout.placement.views:

@@ -8,15 +8,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from schedc.backends.interpreter.fusion import folds_of_gathers, folds_of_payloads
+from schedc.backends.interpreter.rounds import windows
 from schedc.ir import dtypes, limits, ops
 from schedc.ir.module import Module
 from schedc.ir.placement import Place, place
-
-
-def windows(flat: np.ndarray, length: int) -> np.ndarray:
-    """A view whose row i is `flat[i : i + length]`, so that one index array picks many ranges."""
-    strides = flat.itemsize, flat.itemsize
-    return np.ndarray((flat.size - length + 1, length), flat.dtype, flat, 0, strides)
 
 
 def junk(chips: int, size: int, dtype: np.dtype) -> np.ndarray:
@@ -40,13 +36,13 @@ class Layout:
     """What is the same in every run of one body.
 
     Some ops are carried out along with an earlier one: an `error` with the op that loses it, and
-    with `fused` a `fold` with its `decompress`, whose own result then never exists.
+    with `fused` a `fold` with its operand's op, whose own result then never exists.
     """
 
     def __init__(self, module: Module, *, fused: bool = True) -> None:
         self.module, self.placement = module, place(module)
         body = module.body
-        self.folds = fusable_folds(module) if fused else {}
+        self.folds = folds_of_payloads(module) | folds_of_gathers(module) if fused else {}
         self.early = {
             op.name
             for op in body.ops
@@ -88,20 +84,6 @@ class Layout:
 def layouts(module: Module) -> list[Layout]:
     """One for each stage. They are remembered, since a training loop steps one module often."""
     return [Layout(stage) for stage in module.stages()]
-
-
-def fusable_folds(module: Module) -> dict[str, ops.Fold]:
-    """For each `decompress` whose payloads can be combined one by one, the op that does so."""
-    folds = (op for op in module.body.ops if isinstance(op, ops.Fold))
-    return {op.args[0]: op for op in folds if _can_fuse(module, op)}
-
-
-def _can_fuse(module: Module, op: ops.Fold) -> bool:
-    body = module.body
-    if not isinstance(source := body[op.args[0]], ops.Decompress):
-        return False
-    private = len(body.users[source.name]) == 1 and source.name not in body.results
-    return private and module.types[op.name].size % source.length == 0
 
 
 class Memory:

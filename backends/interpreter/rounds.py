@@ -10,7 +10,6 @@ from itertools import groupby
 import numpy as np
 
 from schedc.backends.interpreter.batches import Batch, batches
-from schedc.backends.interpreter.memory import windows
 from schedc.ir.program import ADD, BANK, DST, ENCODE, SRC, START, TO, Program
 
 COMBINERS: dict[str, np.ufunc] = {
@@ -28,6 +27,12 @@ LISTED_SENDS = 2**16
 
 Hop = Callable[[np.ndarray, np.ndarray, int, bool], np.ndarray]
 """From messages, where each was read, the round and whether to bank: what the receivers decode."""
+
+
+def windows(flat: np.ndarray, length: int) -> np.ndarray:
+    """A view whose row i is `flat[i : i + length]`, so that one index array picks many ranges."""
+    strides = flat.itemsize, flat.itemsize
+    return np.ndarray((flat.size - length + 1, length), flat.dtype, flat, 0, strides)
 
 
 @dataclass

@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from schedc.backends import kernels, reference
+from schedc.backends.interpreter.fusion import folds_of_payloads
 from schedc.backends.interpreter.machine import settings
-from schedc.backends.interpreter.memory import fusable_folds
 from schedc.backends.interpreter.rounds import COMBINERS
 from schedc.backends.numpy_plan import runtime
 from schedc.backends.numpy_plan.definitions import Definitions
@@ -39,7 +39,7 @@ class Statements:
     def __init__(self, module: Module, definitions: Definitions) -> None:
         self.module, self.body, self.definitions = module, module.body, definitions
         self.chips = len(module.topology.chips)
-        self.folds = fusable_folds(module)
+        self.folds = folds_of_payloads(module)
         self.done = finish_rounds(module)
         self.names: dict[str, str] = {}
         self.fresh = 0

@@ -101,6 +101,17 @@ def test_a_shard_that_never_arrives_is_noise_and_not_a_stale_sum():
     assert (output != 0).tolist() == [[False, False, True, True], [True, True, False, False]]
 
 
+@pytest.mark.parametrize(
+    ("entries", "right"),
+    [("0 -> 1 write 0", True), ("0 -> 1 add 0", False), ("1 -> 0 write 0", False)],
+)
+def test_a_fold_sees_what_its_gather_really_delivers(entries, right):
+    programs = f"program gather members=2 slots=1 shifts=[2] {{\nround 1\n{entries}\n}}"
+    body = "%g = all_gather %x axes=[x] program=gather\n%y = fold %g rows=2"
+    output = step(module_of(body, 1, programs), [[1000], [2000]])[0]
+    assert (output == 3000).tolist() == [[right], [right]]
+
+
 def test_a_value_survives_a_collective_that_also_reads_it():
     programs = "program swap members=2 slots=1 {\nround 1\n0 -> 1 write 0\n1 -> 0 write 0\n}"
     body = "%o = all_reduce %x axes=[x] program=swap\n%y = add %x, %o"
