@@ -41,7 +41,7 @@ def main() -> None:
     print(
         "`schedule.run` of a float32 AllReduce on 64 chips of 4 MiB, against "
         f"`np.broadcast_to(x.sum(0), x.shape).copy()`; each is the best of {REPEATS} runs taken in "
-        "turn. Memory is the peak that `tracemalloc` sees, with the output, over the input's size.\n"
+        "turn. Memory is the peak that `tracemalloc` sees, output too, over the input's size.\n"
     )
     print("| mesh | algorithm | ms | time / numpy (target: 6) | memory / input (target: 3) |")
     print("|---|---|---|---|---|")
