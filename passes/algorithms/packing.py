@@ -8,6 +8,10 @@ import numpy as np
 
 from schedc.passes.algorithms.network import Network
 
+RESERVE = 8
+"""Every link starts as if it had this many slots to carry. That spares the slow ones, which stand
+idle for longest while the pipeline fills and drains."""
+
 
 def central_roots(network: Network, count: int, seconds: np.ndarray) -> np.ndarray:
     """`count` roots, in turn from the most central quarter of the members, whose trees are low."""
@@ -25,7 +29,7 @@ def packed(
     `slot`, plus the `hop` of every link between it and the root.
     """
     links, mirror = network.links, network.mirror
-    load, step, depth = slot.tolist(), slot.tolist(), hop.tolist()
+    load, step, depth = (RESERVE * slot).tolist(), slot.tolist(), hop.tolist()
     outward, inward = _onward(links.src, links.dst), _onward(links.dst, links.src)
     back = mirror.tolist() if up and down and mirror is not None else None
     trees = np.full((2, len(roots), links.size), -1)
