@@ -50,7 +50,8 @@ class Case:
         narrow = EIGHT_BITS & set(report.wire_types)
         all_narrow = set(report.wire_types) <= EIGHT_BITS
         rules = {
-            "a pair is not neighbours": not report.neighbours_only,
+            # The permutes among native steps are XLA's own, and so are their routes.
+            "a pair is not neighbours": not (report.neighbours_only or self.native),
             "no collective is left": not report.collectives,
             "int8 is wider than 8 bits on the wire": self.compression
             and not (narrow and (all_narrow or self.slices > 1)),
