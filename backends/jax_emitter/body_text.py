@@ -145,7 +145,14 @@ class _Writer:
     def at_once(self, op: ops.Op) -> Iterator[str]:
         if op.name in self.runs:
             yield from [*self.begin(op), *self.runs[op.name].end()]
-        elif op.name not in self.silent:
+        elif op.name in self.silent:
+            writers = [self.runs[arg] for arg in op.args if isinstance(op, ops.Concat)]
+            if any(not run.tile for run in writers):
+                # XLA would push the caller's reshape up through these writes, one in each of its
+                # passes, and log an error after fifty.
+                value = self.scope.value(op.name)
+                yield f"{value} = lax.optimization_barrier({value})"
+        else:
             yield f"{self.scope.value(op.name)} = {local_ops.expression(self.scope, op)}"
 
     def begin(self, op: ops.Op) -> Iterator[str]:

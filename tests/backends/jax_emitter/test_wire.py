@@ -74,3 +74,11 @@ def test_16_bit_floats_are_not_widened(dtype):
     assert sum(transfer.nbytes for transfer in transfers(schedule)) == 2 * 3 * 16 * 2
     gather = compiled(AllGather((64,), dtype), (4,), algorithm="ring")
     assert [transfer.dtype for transfer in transfers(gather, native=True)] == ["u16"]
+
+
+def test_many_writes_to_one_output_do_not_make_xla_log_an_error(capfd):
+    slow_x = Topology.torus((2, 2, 4), bandwidth=(2e7, 1e8, 1e8))
+    schedule = compiled(AllReduce((60000,)), slow_x, algorithm="hierarchy")
+    assert schedule.emit("jax").count(".write(") > 50
+    transfers(schedule)
+    assert "simplification loop" not in capfd.readouterr().err
