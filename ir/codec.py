@@ -135,7 +135,8 @@ def resolve(compression: Any) -> Compressor:
         raise SchedcError(f"cannot read {compression!r} as a codec; write it like int8(block=128)")
     cls = REGISTRY.get(match[1].lower())
     if cls is None:
-        error = unknown("codec", match[1], REGISTRY)
+        error = str(unknown("codec", match[1], REGISTRY))
+        error += "" if error.endswith("?") else "."
         raise SchedcError(f"{error} A codec of your own needs schedc.codecs.register first.")
     arguments = _arguments(match[2] or "", compression)
     known = [field.name for field in dataclasses.fields(cls)]

@@ -24,10 +24,13 @@ class ParseError(SchedcError):
         self.message, self.line, self.column, self.text = message, line, column, text
 
     def __str__(self) -> str:
+        place = f"line {self.line}, column {self.column}: {self.message}"
+        if not self.text.strip():
+            return place
         first = max(0, self.column - 60)
         shown = self.text[first : first + 100].replace("\t", " ")
         caret = " " * (self.column - 1 - first) + "^"
-        return f"line {self.line}, column {self.column}: {self.message}\n  {shown}\n  {caret}"
+        return f"{place}\n  {shown}\n  {caret}"
 
 
 class NotProvedError(SchedcError):

@@ -7,6 +7,7 @@ codec, since where the hops are is not known before decomposing.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite
@@ -14,7 +15,7 @@ from schedc.ir.codec import Codec, Compressor, LowRank
 from schedc.ir.errors import SchedcError
 from schedc.ir.module import Body, Keep, Module
 from schedc.ir.topology import Axes
-from schedc.passes.payloads import around_fast_axes, compressed_axes, once
+from schedc.passes.payloads import around_fast_axes, compressed_axes, through_payloads
 
 
 def compress(module: Module) -> Module:
@@ -67,23 +68,36 @@ class _Tensor:
             operands = value, self.state("momentum")
             value = momentum = builder.add(ops.Apply(operands, function="momentum", decay=decay))
         op = replace(self.op, args=(self.with_residual(value),))
-        total, first = builder.size(value), len(builder.ops)
+        first = len(builder.ops)
         if isinstance(op, ops.Reducing) and codec.recompress:
             result = builder.add(replace(op, codec=codec))
         else:
-            result = around_fast_axes(
-                builder,
-                op,
-                slow,
-                codec.alignment,
-                lambda inner: once(builder, inner, codec, total, builder.add),
-                builder.add,
-            )
+            once = partial(self.once, codec)
+            result = around_fast_axes(builder, op, slow, codec.alignment, once, builder.add)
         if decay:
             sent = self.own_share(first) or result
             masked = builder.add(ops.Apply((momentum, sent), function="mask"))
             builder.keeps.append(Keep("momentum", self.index, masked))
         return result
+
+    def once(self, codec: Codec, op: ops.Collective) -> str:
+        """Each chip compresses its operand, the tensor or a shard of it, a single time. Whoever
+        needs a sum decodes the payloads and adds them in member order."""
+        builder, (value,) = self.builder, op.args
+        members = builder.module.topology.group_size(op.axes)
+        scatters = isinstance(op, ops.ReduceScatter)
+        length = builder.size(value) // (members if scatters else 1)
+        carrier = ops.AllToAll if scatters else ops.AllGather
+        decoded = through_payloads(
+            builder,
+            value,
+            codec.for_chunk(length, builder.size(self.op.args[0])),
+            length,
+            lambda payload: builder.add(carrier((payload,), axes=op.axes)),
+        )
+        if isinstance(op, ops.AllGather):
+            return decoded
+        return builder.add(ops.Fold((decoded,), rows=members, axes=op.axes))
 
     def own_share(self, first: int) -> str | None:
         """What the chip itself sent, if an op from `first` on compressed its whole tensor."""

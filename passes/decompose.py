@@ -57,8 +57,6 @@ def _decomposed(builder: Builder, op: ops.Collective, total: int = 0) -> str:
 
     if codec and slow != op.axes and not _separates(plan, slow):
         return payloads.around_fast_axes(builder, op, slow, codec.alignment, again, again)
-    if codec and plan.form == "gather" and isinstance(op, ops.AllReduce):
-        return payloads.once(builder, op, codec, total, again)
     return _Splitter(builder, op, plan, codec, slow, total).run()
 
 
@@ -191,14 +189,15 @@ class _Splitter:
 def _lengths(size: int, shares: Sequence[float], grains: Sequence[int]) -> list[int]:
     """Multiples of the grains, in proportion to the shares, that add up to `size` or just over."""
     lengths: list[int] = []
-    for number, grain in enumerate(grains):
-        end = size
-        if number + 1 < len(grains):
-            end = min(size, round(size * sum(shares[: number + 1]) / sum(shares)))
-            # Whole tiles, as far as they unbalance the colours by less than one part in 500.
+    for number, grain in enumerate(grains, 1):
+        is_last = number == len(grains)
+        end = size if is_last else min(size, round(size * sum(shares[:number]) / sum(shares)))
+        due = max(0, end - sum(lengths))
+        if not is_last or due % grain:
+            # Whole tiles, as far as they cost less than one part in 500; never the only padding.
             room = size // (500 * len(grains) * grain)
             grain *= min(TILE, 1 << max(room.bit_length() - 1, 0))
-        lengths.append(max(0, -(-(end - sum(lengths)) // grain) * grain))
+        lengths.append(-(-due // grain) * grain)
     return lengths
 
 

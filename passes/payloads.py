@@ -8,6 +8,7 @@ from dataclasses import replace
 from schedc.ir import ops
 from schedc.ir.builder import Builder
 from schedc.ir.codec import Codec
+from schedc.ir.errors import SchedcError
 from schedc.ir.module import Module
 from schedc.ir.topology import Axes
 
@@ -30,26 +31,6 @@ def through_payloads(
     return builder.add(ops.Decompress((move(payload),), codec=codec, length=length, dtype=dtype))
 
 
-def once(builder: Builder, op: ops.Collective, codec: Codec, total: int, emit: Emit) -> str:
-    """Each chip compresses its operand, part of a tensor of `total` elements, a single time.
-    Whoever needs a sum decodes the payloads and adds them in member order."""
-    (value,) = op.args
-    members = builder.module.topology.group_size(op.axes)
-    scatters = isinstance(op, ops.ReduceScatter)
-    length = builder.size(value) // (members if scatters else 1)
-    carrier = ops.AllToAll if scatters else ops.AllGather
-    decoded = through_payloads(
-        builder,
-        value,
-        codec.for_chunk(length, total),
-        length,
-        lambda payload: emit(carrier((payload,), axes=op.axes)),
-    )
-    if isinstance(op, ops.AllGather):
-        return decoded
-    return builder.add(ops.Fold((decoded,), rows=members, axes=op.axes))
-
-
 def around_fast_axes(
     builder: Builder, op: ops.Collective, slow: Axes, alignment: int, inner: Emit, dense: Emit
 ) -> str:
@@ -59,6 +40,11 @@ def around_fast_axes(
     if not fast:
         return inner(op)
     topology, (value,) = builder.module.topology, op.args
+    if topology.failed_chips and not isinstance(op, ops.AllReduce):
+        raise SchedcError(
+            f"with failed chips, {type(op).__name__} cannot be compressed along only some of its "
+            "axes; drop compress_axes"
+        )
     if isinstance(op, ops.AllReduce):
         padded = builder.pad(value, topology.group_size(fast) * alignment)
         shard = dense(ops.ReduceScatter((padded,), axes=fast))

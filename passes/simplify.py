@@ -19,7 +19,7 @@ def _fused(builder: Builder, op: ops.Op) -> str | None:
     if not isinstance(op, ops.Slice | ops.Pad):
         return None
     inner = builder.ops[op.args[0]]
-    if not isinstance(inner, ops.Slice | ops.Pad | ops.Concat) or inner.rows != op.rows:
+    if not isinstance(inner, ops.Slice | ops.Pad) or inner.rows != op.rows:
         return None
     rows = op.rows
     match op, inner:

@@ -11,6 +11,9 @@ from schedc.ir.placement import place
 from schedc.ir.program import ADD, DST, ENCODE, FLAGS, SRC, START, STOP, Program
 from schedc.ir.timeline import scheduled
 
+_WRITTEN_OUT_ROUNDS = 16
+"""The longest shifted program that the JAX emitter writes out round by round."""
+
 
 def wire_bytes(module: Module, op: ops.Collective, program: Program) -> np.ndarray:
     """What each entry puts on the wire, scales and indices included."""
@@ -48,11 +51,15 @@ def memory_bytes(module: Module) -> float:
     """The most memory traffic that the emitted code causes on any chip, codecs aside.
 
     A `ppermute` reads and writes its message. Storing it reads and writes it again, and adding it
-    also reads what it is added to. A local op that is no view reads and writes everything once.
+    also reads what it is added to. Code that runs from tables also packs each message and copies
+    it to an inbox. A local op that is no view reads and writes everything once.
     """
     total = np.zeros(module.topology.size)
     for op, program, _ in scheduled(module):
-        stored = _plain_bytes(module, op, program) * (2 + (program.table[:, FLAGS] & ADD))
+        tabled = program.shifts is None or program.rounds > _WRITTEN_OUT_ROUNDS
+        passes = 2 + (program.table[:, FLAGS] & ADD) + 4 * tabled
+        stored = _plain_bytes(module, op, program) * passes
+        total += 2 * module.types[op.args[0]].nbytes * isinstance(op, ops.AllGather)
         total += _per_chip(module, op, program, DST, 2 * wire_bytes(module, op, program) + stored)
     views = place(module).views
     moving = ops.Cast | ops.Scale | ops.Pad | ops.Slice | ops.Concat | ops.Transpose

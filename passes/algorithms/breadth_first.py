@@ -25,7 +25,7 @@ ENTRIES = 20_000
 
 def plan(request: Request) -> Plan:
     if isinstance(request.op, ops.AllToAll):
-        raise DoesNotApplyError("it sends the same shard to everyone, which AllToAll does not")
+        raise DoesNotApplyError("it cannot send each member a shard of its own, as this needs")
     if not isinstance(request.op, ops.Broadcast) and request.ragged:
         raise DoesNotApplyError("failed chips leave groups of unequal size")
     return Plan((Colour((step(request),)),))

@@ -15,8 +15,7 @@ from schedc.passes.algorithms.plan import Algorithm, Colour, DoesNotApplyError, 
 
 
 def plan(request: Request) -> Plan:
-    gathers = isinstance(request.op, ops.AllReduce)
-    if request.ragged and gathers:
+    if request.ragged and isinstance(request.op, ops.AllReduce):
         raise DoesNotApplyError("failed chips leave groups of unequal size")
     options, refusal = [], None
     for tiers in _tierings(request):
@@ -31,14 +30,14 @@ def plan(request: Request) -> Plan:
         raise DoesNotApplyError(str(refusal))
     least = min(seconds for seconds, _ in options)
     steps = next(steps for seconds, steps in options if seconds <= least * 1.001)
-    return Plan((Colour(steps),), "gather" if gathers else "scatter")
+    return Plan((Colour(steps),), "gather" if request.may_gather else "scatter")
 
 
 def _carrier(request: Request) -> Request:
     """The collective that the steps are."""
-    if isinstance(request.op, ops.AllReduce):
+    if request.may_gather:
         return replace(request, op=ops.AllGather(axes=request.op.axes))
-    return request
+    return request.scattering()
 
 
 def _tierings(request: Request) -> list[list[Axes]]:
@@ -63,7 +62,7 @@ def _step(part: Request) -> Step:
     if plain and (shape := chains.shape(part.topology, axes[0])):
         return Step(axes, "two_way" if shape == "ring" else "line")
     if isinstance(part.op, ops.AllToAll):
-        raise DoesNotApplyError("its AllToAll needs axes that are whole rings or lines")
+        raise DoesNotApplyError("it exchanges shards only along whole rings or lines")
     return replace(breadth_first.step(part), pieces=1)
 
 
@@ -76,7 +75,7 @@ def floor(request: Request) -> float:
     """Each step of an AllReduce brings a member the whole input of all the others. The first step
     of a ReduceScatter, and the last of an AllGather, carry all the shards."""
     steps = plan(request).colours[0].steps
-    if isinstance(request.op, ops.AllReduce):
+    if request.may_gather:
         return max(measures.intake_seconds(_carrier(request).along(step.axes)) for step in steps)
     if isinstance(request.op, ops.Broadcast) or request.compressed:
         return 0.0

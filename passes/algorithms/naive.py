@@ -17,7 +17,8 @@ def plan(request: Request) -> Plan:
     if request.members > MOST_CHIPS:
         raise DoesNotApplyError(f"its messages grow with the square of over {MOST_CHIPS} chips")
     _needs_routing(request.topology, request.op)
-    return Plan((Colour((Step(request.op.axes, "direct"),)),), "gather")
+    colour = Colour((Step(request.op.axes, "direct"),))
+    return Plan((colour,), "gather" if request.may_gather else "scatter")
 
 
 def direct(request: Request) -> Program:
@@ -38,7 +39,7 @@ def floor(request: Request) -> float:
     some link its share of the time for which routed messages hold every link on their way."""
     plan(request)
     links, groups = request.topology.links, request.topology.groups(request.op.axes)
-    splits = isinstance(request.op, ops.ReduceScatter | ops.AllToAll)
+    splits = request.compressed or isinstance(request.op, ops.ReduceScatter | ops.AllToAll)
     transfer = request.nbytes / (request.members if splits else 1) / links.bandwidth.max()
     latency, held = links.latency.min(), 0.0
     if not isinstance(request.op, ops.Broadcast):

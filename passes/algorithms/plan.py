@@ -74,6 +74,12 @@ class Request:
         """The bandwidth bound."""
         return cut_bound(Job.of(self.topology, self.op), self.nbytes).seconds
 
+    @property
+    def may_gather(self) -> bool:
+        """Whether this is an AllReduce that can gather whole inputs. With a codec, that would be
+        compressing once, where the user asked to recompress."""
+        return isinstance(self.op, ops.AllReduce) and not self.compressed
+
     def along(self, axes: Axes, share: float = 1.0) -> Request:
         """The same op along some of its axes, with a share of the payload."""
         return replace(self, op=replace(self.op, axes=axes), size=max(1, int(self.size * share)))
@@ -115,7 +121,9 @@ class Plan:
 
     scatter   ReduceScatter step by step, then AllGather back
     gather    AllGather and add up locally, step by step
-    whole     AllReduce step by step, which cannot compress each hop
+    whole     AllReduce step by step
+
+    Only the first can compress each hop.
     """
 
     colours: tuple[Colour, ...]

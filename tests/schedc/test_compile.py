@@ -90,6 +90,21 @@ def test_an_algorithm_that_does_not_apply_names_those_that_do():
         )
 
 
+@pytest.mark.filterwarnings("ignore::schedc.SchedcWarning")
+@pytest.mark.parametrize("algorithm", ["auto", "naive", "low_latency"])
+@pytest.mark.parametrize("size", [1024, 2**16])
+def test_a_codec_that_recompresses_is_never_carried_once_instead(algorithm, size):
+    ring = Topology.torus((8,))
+    schedule = schedc.compile(AllReduce((size,)), ring, algorithm=algorithm, compression="int8")
+    assert schedule.cost.bytes_per_chip == 2 * 7 / 8 * size * (128 + 4) / 128
+
+
+def test_compress_axes_with_a_failed_chip_is_explained():
+    topology = Topology.torus((3, 3)).without_chips([4])
+    with pytest.raises(SchedcError, match="drop compress_axes"):
+        schedc.compile(schedc.ReduceScatter((24,)), topology, compression="int8", compress_axes="x")
+
+
 def test_compression_that_sends_more_bytes_warns():
     with pytest.warns(schedc.SchedcWarning, match="sends 16 times the bytes"):
         schedc.compile(
