@@ -8,6 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from schedc.ir import ops
+
+
+def settings(op: ops.Apply) -> dict[str, float]:
+    """What the op's kernel takes after its operands. This alone is never copied."""
+    return {"momentum": {"decay": op.decay}, "mask": {}}.get(op.function, {"rank": op.rank})
+
 
 def mix(xp: Any, bits: Any) -> Any:
     """The 32-bit finaliser of MurmurHash3, in which every bit in moves every bit out."""

@@ -9,7 +9,7 @@ import numpy as np
 from schedc.backends import kernels
 from schedc.ir import dtypes
 from schedc.ir.errors import SchedcError, whole_number
-from schedc.ir.module import Module
+from schedc.ir.module import Module, Type
 
 
 class State(NamedTuple):
@@ -25,9 +25,24 @@ class State(NamedTuple):
     """Flat arrays named "momentum0", "basis3" and so on, by kind and spec."""
 
 
-def init_state(module: Module, seed: int = 0) -> State:
+def checked_seed(seed: int) -> int:
     if whole_number("seed", seed) >= 2**32:
         raise SchedcError(f"seed must be below 2^32, not {seed}")
+    return int(seed)
+
+
+def memory_types(module: Module) -> dict[str, Type]:
+    """The keys of `State.memory`, and the type of one chip's row of each."""
+    return {
+        f"{kind}{index}": kept
+        for index in range(len(module.specs))
+        for kind in ("momentum", "basis")
+        if (kept := module.state_type(kind, index))
+    }
+
+
+def init_state(module: Module, seed: int = 0) -> State:
+    seed = checked_seed(seed)
     try:
         return _fresh(module, seed)
     except (MemoryError, ValueError) as error:
@@ -42,13 +57,11 @@ def _fresh(module: Module, seed: int) -> State:
     residuals = [
         np.zeros((chips, *spec.shape), dtypes.widened(spec.dtype)) for spec in module.specs
     ]
-    memory = {}
+    types = memory_types(module).items()
+    memory = {key: np.zeros((chips, size), dtype) for key, (dtype, size) in types}
     for index in range(len(module.specs)):
-        if momentum := module.state_type("momentum", index):
-            memory[f"momentum{index}"] = np.zeros((chips, momentum.size), momentum.dtype)
         if basis := module.state_type("basis", index):
-            shared = kernels.initial_basis(np, seed, index, basis.size).astype(basis.dtype)
-            memory[f"basis{index}"] = np.tile(shared, (chips, 1))
+            memory[f"basis{index}"][:] = kernels.initial_basis(np, seed, index, basis.size)
     return State(
         residuals if module.listed else residuals[0],
         np.zeros(chips, np.int32),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from schedc.backends.state import State
+from schedc.backends.state import State, memory_types
 from schedc.ir import dtypes
 from schedc.ir.errors import SchedcError
 from schedc.ir.module import Module
@@ -50,12 +50,7 @@ def checked_state(module: Module, state: Any) -> State:
 
 
 def _memory(module: Module, given: Any) -> dict[str, np.ndarray]:
-    types = {
-        f"{kind}{index}": kept
-        for index in range(len(module.specs))
-        for kind in ("momentum", "basis")
-        if (kept := module.state_type(kind, index))
-    }
+    types = memory_types(module)
     if not isinstance(given, Mapping) or set(given) != set(types):
         raise SchedcError(
             f"state.memory must be a dict with the keys {list(types)}, not {_described(given)}; "

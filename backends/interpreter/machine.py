@@ -99,7 +99,7 @@ class Machine:
                 coder = self.coder(op.codec, op.length)
                 return coder.decompress(x, fold.rows, COMBINERS[fold.op], op.dtype)
             case ops.Apply():
-                return getattr(kernels, op.function)(np, x, *others, **settings(op))
+                return getattr(kernels, op.function)(np, x, *others, **kernels.settings(op))
             case ops.Expand():
                 result = kernels.expand(np, others[0], others[1], op.rank)
                 members = self.topology.group_sizes(op.axes)[:, None].astype(x.dtype)
@@ -195,11 +195,6 @@ class Machine:
         zero = np.zeros(self.chips, np.uint32)
         seed, step = (self.state.seed, self.state.step) if self.state else (zero, zero)
         return Coder(codec, length, self.number, seed, step)
-
-
-def settings(op: ops.Apply) -> dict[str, float]:
-    """What the op's kernel takes besides its operands."""
-    return {"momentum": {"decay": op.decay}, "mask": {}}.get(op.function, {"rank": op.rank})
 
 
 def _lossy_hop(coder: Coder, stride: int, starts: np.ndarray, banked: np.ndarray | None) -> Hop:

@@ -70,9 +70,8 @@ def expression(scope: Scope, op: ops.Op) -> str:
         case ops.Error():
             return _error(scope, module.body[op.args[0]])
         case ops.Apply():
-            extra = {"momentum": [literal(op.decay)], "mask": []}.get(op.function, [str(op.rank)])
             kernel = scope.top.kernels.function(getattr(kernels, op.function))
-            return call(kernel, "jnp", *args, *extra)
+            return call(kernel, "jnp", *args, *map(literal, kernels.settings(op).values()))
         case ops.Expand():
             return call(scope.top.kernels.function(kernels.expand), "jnp", *args[1:], op.rank)
         case ops.Collective():

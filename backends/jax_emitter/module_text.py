@@ -11,8 +11,9 @@ from schedc.backends.jax_emitter import library
 from schedc.backends.jax_emitter.body_text import statements
 from schedc.backends.jax_emitter.layout import WIDTH, block, call, harmless, identifier, indented
 from schedc.backends.jax_emitter.scope import Scope, TopLevel
+from schedc.backends.state import memory_types
 from schedc.ir import ops
-from schedc.ir.module import Module, Type
+from schedc.ir.module import Module
 
 _IMPORTS = "import jax\nimport jax.numpy as jnp\nimport numpy as np\nfrom jax import lax"
 _WIDE = ("float64", "complex128", "int64", "uint64")
@@ -69,7 +70,7 @@ def _constants(module: Module, name: str) -> str:
         "MESH_SHAPE": mesh,
         "MESH_AXES": tuple(mesh),
         "INPUTS": [(spec.shape, spec.dtype) for spec in module.specs],
-        "MEMORY": {key: (size, dtype) for key, (dtype, size) in _memory(module).items()},
+        "MEMORY": {key: (size, dtype) for key, (dtype, size) in memory_types(module).items()},
         "COMPILER_OPTIONS": _compiler_options(module),
     }
     if not module.stateful:
@@ -86,15 +87,6 @@ def _compiler_options(module: Module) -> dict[str, int]:
         # Each element is read and written once, so a copy to or from fast memory only adds traffic.
         "xla_vf_vmem_max_outstanding_prefetches": 0,
         "xla_vf_vmem_max_outstanding_evictions": 0,
-    }
-
-
-def _memory(module: Module) -> dict[str, Type]:
-    return {
-        f"{kind}{index}": kept
-        for index in range(len(module.specs))
-        for kind in ops.STATE_KINDS
-        if kind != "residual" and (kept := module.state_type(kind, index))
     }
 
 
@@ -199,7 +191,7 @@ def _body(name: str, scope: Scope) -> str:
     if not module.stateful:
         return _function(f"{name}(chip, x)", [*lines, f"return {packed(outputs)}"])
     residuals = [f"state.residual{f'[{i}]' * module.listed}" for i in range(len(module.specs))]
-    memory = {key: f'state.memory["{key}"]' for key in _memory(module)}
+    memory = {key: f'state.memory["{key}"]' for key in memory_types(module)}
     for kind, index, value in module.body.keeps:
         kept = call(scope.top.kernels.function(kernels.finite), "jnp", scope.value(value))
         if kind == "residual":

@@ -8,7 +8,6 @@ from typing import Any
 
 from schedc.backends import kernels, reference
 from schedc.backends.interpreter.fusion import folds_of_payloads
-from schedc.backends.interpreter.machine import settings
 from schedc.backends.interpreter.rounds import COMBINERS
 from schedc.backends.numpy_plan import runtime
 from schedc.backends.numpy_plan.definitions import Definitions
@@ -159,7 +158,7 @@ class Statements:
             case ops.Error():
                 return self.error(self.body[op.args[0]], operands)
             case ops.Apply():
-                named = [f"{key}={value}" for key, value in settings(op).items()]
+                named = [f"{key}={value}" for key, value in kernels.settings(op).items()]
                 return call(getattr(kernels, op.function), "np", *operands, *named)
             case ops.Expand():
                 return call(kernels.expand, "np", *operands[1:], f"rank={op.rank}")

@@ -13,10 +13,10 @@ import optax
 
 from schedc import compiler
 from schedc.backends import kernels
-from schedc.backends.state import State
+from schedc.backends.state import State, checked_seed
 from schedc.ir import dtypes, ops
 from schedc.ir.codec import Compressor
-from schedc.ir.errors import SchedcError, whole_number
+from schedc.ir.errors import SchedcError
 from schedc.ir.module import Type
 from schedc.ir.specs import AllReduce
 from schedc.ir.topology import Topology
@@ -42,8 +42,7 @@ class Mean:
         compress_axes: Sequence[str] | str | None,
         seed: int,
     ) -> Mean:
-        if whole_number("seed", seed) >= 2**32:
-            raise SchedcError(f"seed must be below 2^32, not {seed}")
+        seed = checked_seed(seed)
         along = rows.axis_names(axis_name)
         compression = compiler.make_compression(codec, error_feedback, compress_axes)
         collectives.keeps_state(compression)  # Refuses a pair that would diverge.
