@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from schedc.jax import late
 from schedc.jax.axes import Names
 
 
@@ -46,11 +45,6 @@ class Relabelled:
         for axis in reversed(self.span):
             everyone = lax.all_gather(everyone, axis, tiled=True)
         return jnp.where(sender < 0, jnp.zeros_like(x), everyone[sender])
-
-    def empty(self, shape: Any, dtype: Any) -> Any:
-        """On JAX 0.10 `vmap` batches every `lax.empty`, and with it a result that `jacfwd` needs
-        unbatched. On a TPU the schedule is traced only after all transformations."""
-        return lax.empty(shape, dtype) if late.on_tpu() else jnp.zeros(shape, dtype)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(lax, name)

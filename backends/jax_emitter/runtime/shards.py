@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,7 +20,9 @@ def put(array: Any, start: Any, rows: Any) -> Any:
 
 def blank(size: int, like: Any) -> Any:
     """Memory that will be written before it is read, and so need not be cleared."""
-    return varying(lax.empty((size,), like.dtype), like)
+    # `vmap` would batch a bare `lax.empty`, and with it results that `jacfwd` needs unbatched.
+    empty = jax.custom_batching.sequential_vmap(lambda: lax.empty((size,), like.dtype))
+    return varying(empty(), like)
 
 
 class Shards:

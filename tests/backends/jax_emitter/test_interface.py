@@ -62,6 +62,12 @@ def test_other_mesh_axes_work_on_their_own(native):
     np.testing.assert_array_equal(y.reshape(x.shape), np.broadcast_to(x.sum(axis=0), x.shape))
 
 
+def test_per_device_has_a_forward_jacobian():
+    emitted = load(compiled(AllReduce((3,)), (3,), algorithm="ring"))
+    jacobian = mapped(jax.jacfwd(emitted.per_device), mesh_of(x=3))(np.ones((3, 3), "float32"))
+    np.testing.assert_array_equal(jacobian[0], 3 * np.eye(3))
+
+
 def test_an_input_that_all_chips_share_is_summed_too():
     y = mapped(load(dense()).per_device, mesh_of(x=3, y=2), P())(np.ones((1, 4, 5), "float32"))
     np.testing.assert_array_equal(y, np.full((6, 4, 5), 6))
