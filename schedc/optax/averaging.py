@@ -85,7 +85,7 @@ def all_reduce(
         means, own = mean.step(updates, own, foreign)
         return means, (rows.gather if whole else rows.put)(state, own)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(init, rows.or_bare(update))
 
 
 def _gathering(chips: int) -> str:

@@ -106,7 +106,7 @@ def local_sgd(
         )
         return rows.spoilt(steps, foreign), rows.put(state, own)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, rows.or_bare(update))
 
 
 def _own_row(state: Any, params: Any, along: tuple[str, ...]) -> tuple[LocalSGDState, Any]:

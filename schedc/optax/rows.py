@@ -7,7 +7,9 @@ length, or zeros before the first step. The names of those axes are what `state_
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -64,7 +66,7 @@ def spread(state: Any, params: Any, mesh: Mesh | None) -> Any:
     """One chip's first state, as the rows of all chips; or inside `shard_map`, as its own row."""
     along = _sorted(state.owner)
     if all(map(axes.is_bound, along)):
-        return axes.as_varying(jax.tree.map(lambda x: jnp.asarray(x)[None], state), along)
+        return axes.as_varying(_one_row(state), along)
     found = _mesh(along, params, mesh)
     count = jax.device_count() if found is None else math.prod(found.shape[axis] for axis in along)
 
@@ -93,6 +95,23 @@ def _mesh(along: tuple[str, ...], params: Any, given: Mesh | None) -> Mesh | Abs
     meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in placed]
     found = (m for m in (*meshes, jax.sharding.get_abstract_mesh()) if m is not None)
     return next((mesh for mesh in found if set(along) <= set(mesh.shape)), None)
+
+
+def or_bare(update: Callable[..., Any]) -> Callable[..., Any]:
+    """Let `update` also take a row without its leading dimension, as `pmap` and `vmap` pass it."""
+
+    @functools.wraps(update)
+    def either(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if type(state) not in PER_CHIP or {*map(jnp.ndim, jax.tree.leaves(state.owner))} != {1}:
+            return update(updates, state, params, **extra)
+        updates, state = update(updates, _one_row(state), params, **extra)
+        return updates, jax.tree.map(lambda x: x[0], state)
+
+    return either
+
+
+def _one_row(own: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
 
 
 def count(state: Any) -> int:
@@ -126,7 +145,7 @@ def take(state: Any, row: Any = 0) -> tuple[Any, Any]:
 def put(state: Any, own: Any) -> Any:
     """The rows of `state` with `own` as the first."""
     if count(state) == 1:
-        return jax.tree.map(lambda x: x[None], own)
+        return _one_row(own)
     return jax.tree.map(lambda rows, x: jnp.asarray(rows).at[0].set(x), state, own)
 
 

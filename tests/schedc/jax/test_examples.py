@@ -3,7 +3,9 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from meshes import collectives, mesh_of
 
 import schedc
 
@@ -15,6 +17,25 @@ def test_digits_trains_as_well_with_one_percent_of_the_gradients():
     accuracy, loss = runpy.run_path(str(EXAMPLES / "digits.py"))["train"]("topk(fraction=0.01)", 1)
     assert accuracy >= 96.5
     assert loss < 0.09
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("dense", {("all-reduce", "f32")}),
+        ("int8", {("collective-permute", "u8")}),
+        ("topk(fraction=0.01)", {("collective-permute", "u8")}),
+        ("powersgd(rank=2)", {("collective-permute", "f32")}),
+    ],
+)
+def test_the_digits_step_holds_no_other_all_reduce(method, expected):
+    digits, mesh = runpy.run_path(str(EXAMPLES / "digits.py")), mesh_of(data=8)
+    tx = digits["optimiser"](method, mesh, 0)
+    params = digits["first_params"](np.random.default_rng(0))
+    state, batch = tx.init(params), (np.zeros((128, 64), "float32"), np.zeros(128, "int32"))
+    found = collectives(digits["make_step"](tx, mesh, state, local=False), params, state, batch)
+    assert {(opcode, result.lstrip("(").split("[")[0]) for opcode, result in found} == expected
+    assert method != "dense" or len(found) == 1
 
 
 @pytest.mark.parametrize("wrong", [False, True])

@@ -122,6 +122,23 @@ def test_a_whole_run_inside_shard_map_or_vmap_needs_no_specs():
     np.testing.assert_allclose(found[2], expected_after(4), atol=1e-6)
 
 
+@pytest.mark.parametrize("mapped", [jax.pmap, jax.vmap])
+@pytest.mark.parametrize("local", [False, True])
+def test_pmap_and_vmap_hand_each_chip_its_row(mapped, local):
+    mesh = mesh_of(data=4)
+    tx = local_sgd(optax.sgd(0.1), "data", 2, mesh=mesh) if local else top_k(mesh=mesh)
+
+    def step(weights, state, targets):
+        updates, state = tx.update(weights - targets, state, weights)
+        return weights + updates, state
+
+    params, _ = run(
+        mapped(step, axis_name="data"), START, through_a_file(tx.init(ZERO)), TARGETS, 2
+    )
+    expected = 0.19 * TARGETS.mean(0) if local else expected_after(2)
+    np.testing.assert_allclose(np.asarray(params)[3], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("codec", ["int8", "terngrad"])
 def test_a_codec_with_nothing_per_chip_takes_any_spec_at_no_cost(codec):
     mesh = mesh_of(data=4)
