@@ -1,29 +1,20 @@
 """Compressed schedules behind one interface, in the interpreter or in emitted JAX."""
 
-import warnings
 from functools import cache
 
+import emitted
 import jax
 import numpy as np
 import pytest
-
-import schedc
 
 in_both = pytest.mark.parametrize("backend", ["numpy", "jax"])
 
 
 @cache
 def compiled(spec, dims, compression, algorithm="per_axis", **options):
-    """A tuple of specs stands for a list. Tensors this small do not always shrink."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", schedc.SchedcWarning)
-        return schedc.compile(
-            list(spec) if isinstance(spec, tuple) else spec,
-            schedc.Topology.torus(dims),
-            algorithm=algorithm,
-            compression=compression,
-            **options,
-        )
+    """A tuple of specs stands for a list."""
+    spec = list(spec) if isinstance(spec, tuple) else spec
+    return emitted.compiled(spec, dims, algorithm=algorithm, compression=compression, **options)
 
 
 @cache

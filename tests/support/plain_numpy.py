@@ -1,4 +1,8 @@
-"""Each spec's result by numpy's own means, and modules to hold against it."""
+"""Each spec's result by numpy's own means, and modules to hold against it.
+
+`expected` works from coordinates alone. `schedc.testing` asks the topology for its groups, as the
+code under test does, and so would share a fault in them.
+"""
 
 import numpy as np
 

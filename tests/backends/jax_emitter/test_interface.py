@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from emitted import assert_alike, compiled, inputs_for, load
-from jax.sharding import AxisType, Mesh
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType
+from meshes import mesh_of, on_rows
 
 from schedc import AllReduce, SchedcError, Topology
 
@@ -27,30 +27,13 @@ def stateful(compression):
     return compiled(AllReduce((8, 9)), (2,), algorithm="per_axis", compression=compression)
 
 
-def mesh_of(**shape):
-    devices = jax.devices()[: np.prod(list(shape.values()))]
-    return Mesh(np.reshape(devices, list(shape.values())), tuple(shape))
-
-
-def mapped(function, mesh, spec=None, **options):
-    spec = P(mesh.axis_names) if spec is None else spec
-
-    def one_row(*rows):
-        results = function(*jax.tree.map(lambda array: array[0], rows))
-        return jax.tree.map(lambda array: array[None], results)
-
-    return jax.jit(
-        jax.shard_map(one_row, mesh=mesh, in_specs=spec, out_specs=P(mesh.axis_names), **options)
-    )
-
-
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("native", [False, True])
 def test_per_device_runs_under_a_users_own_axes(native, check_vma):
     emitted, x = load(dense().emit("jax", native=native)), inputs_for(dense()._module)
     for mesh, name in (mesh_of(data=6), "data"), (mesh_of(a=2, b=3), ("a", "b")):
         per_device = lambda x, name=name: emitted.per_device(x, axis_name=name)  # noqa: E731
-        assert_alike(mapped(per_device, mesh, check_vma=check_vma)(x), dense().run(x), 1e-6)
+        assert_alike(on_rows(per_device, mesh, check_vma=check_vma)(x), dense().run(x), 1e-6)
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -58,18 +41,19 @@ def test_other_mesh_axes_work_on_their_own(native):
     schedule = compiled(AllReduce((50,)), (18,), algorithm="ring")
     emitted = load(schedule.emit("jax", native=native))
     x = np.arange(36 * 50, dtype="float32").reshape(18, 2, 50)
-    y = mapped(emitted.per_device, mesh_of(x=18, model=2))(x.reshape(36, 50))
+    y = on_rows(emitted.per_device, mesh_of(x=18, model=2))(x.reshape(36, 50))
     np.testing.assert_array_equal(y.reshape(x.shape), np.broadcast_to(x.sum(axis=0), x.shape))
 
 
 def test_per_device_has_a_forward_jacobian():
     emitted = load(compiled(AllReduce((3,)), (3,), algorithm="ring"))
-    jacobian = mapped(jax.jacfwd(emitted.per_device), mesh_of(x=3))(np.ones((3, 3), "float32"))
+    jacobian = on_rows(jax.jacfwd(emitted.per_device), mesh_of(x=3))(np.ones((3, 3), "float32"))
     np.testing.assert_array_equal(jacobian[0], 3 * np.eye(3))
 
 
 def test_an_input_that_all_chips_share_is_summed_too():
-    y = mapped(load(dense()).per_device, mesh_of(x=3, y=2), P())(np.ones((1, 4, 5), "float32"))
+    per_device = load(dense()).per_device
+    y = on_rows(lambda _: per_device(jnp.ones((4, 5))), mesh_of(x=3, y=2))(np.zeros(6))
     np.testing.assert_array_equal(y, np.full((6, 4, 5), 6))
 
 
@@ -113,7 +97,7 @@ def test_any_state_with_the_fields_comes_back_as_it_came_and_an_unused_residual_
 def test_a_warm_up_runs_without_check_vma():
     schedule = stateful("powersgd(rank=1, start=1)")
     x, state = inputs_for(schedule._module), schedule.init_state()
-    function = mapped(load(schedule).per_device, mesh_of(x=2), check_vma=False)
+    function = on_rows(load(schedule).per_device, mesh_of(x=2), check_vma=False)
     assert_alike(function(x, state), schedule.step(x, state), 1e-6)
 
 
@@ -133,8 +117,8 @@ ROWS = np.ones((6, 4, 5), "float32")
         (lambda m: m.build(m.make_mesh())([ROWS]), "not a list"),
         (lambda m: m.build(m.make_mesh())(ROWS * 1j), "complex64, which float32 cannot hold"),
         (lambda m: m.per_device(ROWS[0]), "must run in a shard_map"),
-        (lambda m: mapped(m.per_device, mesh_of(x=2, y=3))(ROWS), "needs 6 chips"),
-        (lambda m: mapped(m.per_device, mesh_of(y=2, x=3))(ROWS), "in the mesh's order"),
+        (lambda m: on_rows(m.per_device, mesh_of(x=2, y=3))(ROWS), "needs 6 chips"),
+        (lambda m: on_rows(m.per_device, mesh_of(y=2, x=3))(ROWS), "in the mesh's order"),
     ],
 )
 def test_misuse_is_named(misuse, message):

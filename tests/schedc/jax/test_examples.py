@@ -12,6 +12,25 @@ import schedc
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+def printed_rows(example, capsys):
+    runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+    return [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+
+
+def test_linear_regression_prints_the_known_losses_and_true_bytes(capsys):
+    found = [[*map(float, row[-4:])] for row in printed_rows("linear_regression.py", capsys)[:3]]
+    # Each of 8 workers, in 60 steps, sends 14 shards of 13 floats or 7 payloads of 80 bytes.
+    dense, sparse = [48000, 480 * 14 * 52], [4800, 480 * 7 * 80]
+    expected = [[0.247179] * 2 + dense, [0.246605] * 2 + sparse, [12.390879] * 2 + sparse]
+    np.testing.assert_allclose(found, expected, rtol=5e-6)
+
+
+def test_the_custom_codec_beats_int8_on_heavy_tails_in_both_backends(capsys):
+    rows = printed_rows("custom_codec.py", capsys)
+    int8, mulaw = (np.array([float(cell.rstrip("%")) for cell in row[-2:]]) for row in rows)
+    assert (mulaw > 0).all() and (mulaw < int8).all()
+
+
 def test_digits_trains_as_well_with_one_percent_of_the_gradients():
     # With no error feedback, or no communication, the loss stays above 0.2.
     accuracy, loss = runpy.run_path(str(EXAMPLES / "digits.py"))["train"]("topk(fraction=0.01)", 1)
