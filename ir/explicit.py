@@ -61,6 +61,8 @@ def from_rounds(spec: Spec, topology: Topology, rounds: Iterable[Iterable[Send]]
         for number, sends in enumerate(rounds, 1):
             for send in sends:
                 src, dst, start, stop, reduce, to = send if len(send) == 6 else Send(*send)
+                if reduce not in (True, False):
+                    raise TypeError("reduce is True or False")
                 if start != stop or start < 0:
                     to = start if to is None else index(to)
                     rows += number, index(src), index(dst), index(start), index(stop), to
@@ -103,6 +105,10 @@ def flatten(module: Module) -> Program:
             "only an uncompressed schedule of one spec has explicit rounds; print it to see its IR"
         )
     return _Flattener(module).run()
+
+
+def _limit(sends: int) -> None:
+    limits.enforce("explicit sends", sends, limits.SENDS, "print the schedule instead")
 
 
 class _Flattener:
@@ -169,6 +175,8 @@ class _Flattener:
     ) -> int:
         """Emit a local op after `step`, and return its last step."""
         sizes = [self.module.types[arg].size for arg in op.args]
+        pieces = math.prod(op.shape) if isinstance(op, ops.Transpose) else getattr(op, "rows", 1)
+        _limit(pieces * len(self.chips))
         size, key, source = self.module.types[op.name].size, (ready, step + 1), operands[0]
         match op:
             case ops.Pad() | ops.Slice():
@@ -232,7 +240,7 @@ class _Flattener:
 
     def reserve(self, sends: int) -> None:
         self.count += sends
-        limits.enforce("explicit sends", self.count, limits.SENDS, "print the schedule instead")
+        _limit(self.count)
 
     def append(self, step: int, columns: list[Any]) -> None:
         self.blocks.append((step, np.stack(np.broadcast_arrays(*columns), -1).reshape(-1, 7)))

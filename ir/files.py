@@ -25,7 +25,9 @@ def read_text(path: PathLike) -> str:
     try:
         with as_path(path).open("rb") as file:
             limits.enforce(f"bytes in {path}", os.fstat(file.fileno()).st_size, limits.FILE_BYTES)
-            return decode(file.read())
+            data = file.read(limits.FILE_BYTES + 1)  # A pipe has no size to ask for.
+            limits.enforce(f"bytes in {path}", len(data), limits.FILE_BYTES)
+            return decode(data)
     except OSError as error:
         raise SchedcError(f"cannot read {path}: {error.strerror}") from error
 

@@ -60,6 +60,10 @@ class _Composition:
         weight = Fraction(1, walk.members(self.digits) if claim.mean else 1)
         self.wanted = replace(wanted, weight=weight)
         self.output = self.checked(walk.leaves(claim.value, self.root), claim.arithmetic)
+        for label, path in self.output:
+            # Otherwise two halves of a contribution would pass for the whole of it.
+            if label == claim.source and path.weight != weight:
+                self.space.demand(path.case)
         self.kept = [Leaf(claim.old, self.wanted)]
         if claim.kept:
             kept = walk.leaves(claim.kept, replace(self.wanted, history=()))

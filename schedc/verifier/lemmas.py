@@ -7,8 +7,10 @@ that the contract asks for. Anything else, such as another element or scratch, i
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -100,12 +102,21 @@ class _Proof:
     banks: bool
 
     def lemma(self, solver: Solver) -> Lemma:
-        goals = dict.fromkeys(goal for _, goal in self.goals(solver))
+        # A wrong table can have a goal for every pair of members, so look for faults on the way.
+        goals: dict[_Goal, bool] = {}
+        faults, is_plausible = [], self.screen()
+        for cell, goal in self.goals(solver):
+            if (plausible := goals.get(goal)) is None:
+                goals[goal] = plausible = is_plausible(goal)
+            if not plausible:
+                faults.append(Cell(*cell))
+                if len(faults) == MOST_FAULTS:
+                    break
         claim = f"program {self.program.name} is a correct {self.op.opcode} for its members"
         if self.program.lossy:
             claim += f", less errors that are each {'banked' if self.banks else 'counted'} once"
-        if solver.refute(claim, "QF_LRA", *self.linear(list(goals))) is not None:
-            return Lemma(self.replay, False, tuple(islice(self.faults(solver), MOST_FAULTS)))
+        if faults or solver.refute(claim, "QF_LRA", *self.linear(list(goals))) is not None:
+            return Lemma(self.replay, False, tuple(faults))
         return Lemma(
             self.replay, True, (), isinstance(self.op, ops.AllReduce) and self.same(solver)
         )
@@ -123,9 +134,20 @@ class _Proof:
                         if not lossy:
                             yield (member, start, stop), _Goal(node, (), number, sources)
                             continue
-                        for slot in range(start, stop):
+                        for slot, end in self.alike(start, stop):
+                            solver.check_clock()
                             errors = self.errors(value, slot, group)
-                            yield (member, slot, slot + 1), _Goal(node, errors, number, sources)
+                            yield (member, slot, end), _Goal(node, errors, number, sources)
+
+    def alike(self, start: int, stop: int) -> Iterable[tuple[int, int]]:
+        """A run of one value, cut into ranges whose slots have the same errors."""
+        slots = self.banked_slots
+        inside = slots[bisect_left(slots, start) : bisect_left(slots, stop)]
+        return pairwise(sorted({start, stop, *inside, *(slot + 1 for slot in inside)}))
+
+    @cached_property
+    def banked_slots(self) -> list[int]:
+        return sorted(self.replay.banked) if self.banks else []
 
     def errors(self, value: Value, slot: int, group: list[int]) -> tuple[int, ...]:
         """The encodings whose errors make up for a slot: the group's banked ones, or its own."""
@@ -136,8 +158,7 @@ class _Proof:
                 encoding for member, encoding in replay.banked.get(slot, ()) if member in members
             )
             return tuple(STRAY if shift else node for node, shift in kept)
-        inside = (node for node, _ in replay.expand(value[0], 0) if node >= replay.members)
-        return tuple(dict.fromkeys(node for node in inside if replay.right[node] == ENCODED))
+        return replay.encodings(value[0])
 
     def linear(self, goals: list[_Goal]) -> tuple[list[str], list[str]]:
         """Premises and goals over the reals. A chain of additions is written as one long sum."""
@@ -176,9 +197,9 @@ class _Proof:
             claims.append(f"(= {total([*summands(node, True), *map(error, errors)])} {wanted})")
         return [*declared(reals, "Real"), *lines], claims
 
-    def faults(self, solver: Solver) -> Iterator[Cell]:
-        """Where to look for a counterexample, found with random numbers. It proves nothing."""
-        replay, draw, prime = self.replay, random.Random(0).getrandbits, 2**61 - 1
+    def screen(self) -> Callable[[_Goal], bool]:
+        """A test of goals on random numbers. It shows where to look, and proves nothing."""
+        replay, draw, prime = self.replay, random.Random(0).getrandbits, 2**61 - 31
         values = [draw(60) for _ in range(replay.members)]
         errors = {STRAY: draw(60)}
         for node in range(replay.members, len(replay.left)):
@@ -188,10 +209,14 @@ class _Proof:
                 other = errors[STRAY] if replay.skew[node] else values[right]
             values.append((values[replay.left[node]] + other) % prime)
         sums = [sum(values[member] for member in group) for group in self.groups]
-        for cell, (node, kept, number, sources) in self.goals(solver):
+
+        def is_plausible(goal: _Goal) -> bool:
+            node, kept, number, sources = goal
             wanted = sums[number] if len(sources) > 1 else values[self.groups[number][sources[0]]]
-            if node == STRAY or (values[node] + sum(errors[e] for e in kept) - wanted) % prime:
-                yield Cell(*cell)
+            found = values[node] + sum(errors[encoding] for encoding in kept)
+            return node != STRAY and (found - wanted) % prime == 0
+
+        return is_plausible
 
     def same(self, solver: Solver) -> bool:
         """Floats do not associate, so this uses an uninterpreted op. Only addition commutes."""

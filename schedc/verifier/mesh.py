@@ -21,7 +21,8 @@ class Finding:
     """What is wrong with one element of a claim's value.
 
     `excess` is by how much each atom's weight is off, in units of one contribution, and `due` the
-    atoms that belong there. `words` describe a fault that no weight shows.
+    atoms that belong there. `words` describe a fault that no weight shows. If `masked`, the
+    value is right all the same.
     """
 
     kind: str
@@ -30,6 +31,7 @@ class Finding:
     excess: dict[Atom, Weight]
     due: frozenset[Atom] = frozenset()
     words: str = ""
+    masked: bool = False
 
 
 class Judge:
@@ -55,12 +57,16 @@ class Judge:
         old = [Atom(claim.old, c, place) for c in chips] if claim.old else []
         extras = {a: -1 for a in weights if claims.is_error(a.label)}
         extras |= {a: 1 for a in old if a in weights}
+        words = self.objection(claim.arithmetic, [term])
         if excess := self.balance(output, dict.fromkeys(due, 1) | extras):
             kind = next((atom.label for atom in excess if atom.fault), "wrong result")
             kind = "residual" if all(atom.label == claim.old for atom in excess) else kind
-            return Finding(kind, chip, index, excess, frozenset(due + old))
-        if words := self.objection(claim.arithmetic, [term]):
-            return Finding("wrong result", chip, index, {}, words=words)
+            return Finding(kind, chip, index, excess, frozenset(due + old), words)
+        counts = terms.weights([(term, 1)], scaled=False)
+        repeats = {atom: counts[atom] - 1 for atom in due if counts[atom] > 1}
+        if words or repeats:
+            why = words or "a scale only hides that"
+            return Finding("wrong result", chip, index, repeats, frozenset(due), why, not words)
         if claim.old:
             kept = [tracer.at(claim.kept, c, place) for c in chips] if claim.kept else []
             self.run = min([self.run, *(length for _, length in kept)])
@@ -68,7 +74,7 @@ class Judge:
             excess = self.balance(both, dict.fromkeys(due + old * bool(kept), 1))
             words = self.objection(claim.residual_arithmetic, [residual for residual, _ in kept])
             if excess or words:
-                return Finding("residual", chip, index, excess, frozenset(due + old), words or "")
+                return Finding("residual", chip, index, excess, frozenset(due + old), words)
         self._sound[key] = self.run
         return None
 
@@ -108,6 +114,6 @@ class Judge:
         self._equations[f"(= {weighted_sum(found + owed)} 0)"] = None
         return terms.weights(found + owed)
 
-    def objection(self, allowed: Arithmetic, roots: list[int]) -> str | None:
+    def objection(self, allowed: Arithmetic, roots: list[int]) -> str:
         histories = sorted({past for root in roots for past in self.tracer.terms.histories[root]})
-        return next(filter(None, (objection(allowed, past) for past in histories)), None)
+        return next(filter(None, (objection(allowed, past) for past in histories)), "")

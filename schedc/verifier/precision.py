@@ -41,8 +41,8 @@ def objection(allowed: Arithmetic, history: History) -> str | None:
                 return f"it passes through {dtype}, which cannot hold {previous}"
             rounded = rounded or not _holds(dtype, needed)
         elif action == "scale":
-            if allowed.op == "prod":
-                return "it scales a product"
+            if allowed.op != "sum":
+                return f"it scales a {allowed.op}"
             needed = allowed.partial if _holds(dtype, allowed.partial) else dtype
         elif action != allowed.op:
             return f"it is combined by {action}, not by {allowed.op}"

@@ -48,7 +48,7 @@ def verify(module: Module, timeout: float | None = None) -> Verdict:
 def _prove_stage(module: Module, lemmas: Lemmas) -> Iterator[bool]:
     """For each claim with replicas, whether they are identical. Raises if one is not proved."""
     lemmas.solver.check_clock()
-    check_structure(module)
+    check_structure(module, lemmas.solver.check_clock)
     for claim in claims_of(module):
         identical = _prove_claim(module, claim, lemmas) if claim.size else True
         if claim.has_replicas:

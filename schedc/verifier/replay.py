@@ -20,6 +20,9 @@ ENCODED = -1
 MOST_PIECES = 40_000_000
 """Sends that keep cutting each other's ranges can fragment a buffer without end."""
 
+_HEAVY = 8
+"""A range in flight, a new cut or a banked slot takes the memory of this many pieces."""
+_STRIDE = 1000
 _END = 2**62
 
 
@@ -40,12 +43,10 @@ class Replay:
         parts = np.split(cells.start[inner], np.searchsorted(cells.member[inner], range(1, n)))
         self._cuts = [[0, *part.tolist(), _END] for part in parts]
         self._values = [[(member, 0)] * len(cuts) for member, cuts in enumerate(self._cuts)]
-        self._pieces = 0
+        self._name, self._check_clock = program.name, check_clock
+        self._pieces = self._checked = 0
         for _, entries in program.by_round():
-            check_clock()
             self._write(self._read(entries.tolist()))
-            if self._pieces > MOST_PIECES:
-                raise UndecidedError(f"{program.name} moves over {MOST_PIECES:,} separate ranges")
 
     def runs(self, member: int, start: int, stop: int) -> Iterator[tuple[int, int, Value]]:
         """The longest ranges within [start:stop] whose slots hold one value."""
@@ -56,6 +57,7 @@ class Replay:
             i += 1
             while cuts[i] < stop and values[i] == value:
                 i += 1
+                self._pieces += 1
             end = min(cuts[i], stop)
             yield start, end, value
             start = end
@@ -72,6 +74,16 @@ class Replay:
                 counts[operand] += counts[-negated, position]
         return counts
 
+    def encodings(self, top: int) -> tuple[int, ...]:
+        """The encodings that a node is made of, each once."""
+        seen, waiting = {top: None}, [top]
+        while waiting:
+            for node, _ in self.operands(waiting.pop(), 0):
+                if node not in seen:
+                    seen[node] = None
+                    waiting.append(node)
+        return tuple(node for node in seen if self.right[node] == ENCODED)
+
     def operands(self, node: int, position: int) -> list[tuple[int, int]]:
         if node < self.members:
             return []
@@ -79,14 +91,19 @@ class Replay:
         return [left] if right == ENCODED else [left, (right, position + self.skew[node])]
 
     def _read(self, entries: list[list[int]]) -> list[tuple[int, int, int, Value, int]]:
-        arrivals = []
+        arrivals: list[tuple[int, int, int, Value, int]] = []
+        checked = _STRIDE
         for _, src, dst, start, stop, to, flags in entries:
             move = to - start
+            if flags & BANK:
+                self._count(_HEAVY * (stop - start))
+            if len(arrivals) > checked or self._pieces > self._checked:
+                checked = len(arrivals) + _STRIDE
+                self._count(0, in_flight=len(arrivals))
             for first, end, (node, shift) in self.runs(src, start, stop):
                 if flags & ENCODE:
                     node = self._node(node, ENCODED, 0)
-                    self._pieces += end - first
-                if flags & BANK and self._pieces <= MOST_PIECES:
+                if flags & BANK:
                     for slot in range(first, end):
                         self.banked.setdefault(slot, []).append((src, (node, shift)))
                 arrivals.append((dst, first + move, end + move, (node, shift - move), flags & ADD))
@@ -95,9 +112,11 @@ class Replay:
     def _write(self, arrivals: list[tuple[int, int, int, Value, int]]) -> None:
         for dst, start, stop, value, adds in arrivals:
             cuts, values = self._cuts[dst], self._values[dst]
-            first = _cut(cuts, values, start)
-            end = first + 1 if cuts[first + 1] == stop else _cut(cuts, values, stop)
+            first = self._cut(cuts, values, start)
+            end = first + 1 if cuts[first + 1] == stop else self._cut(cuts, values, stop)
             self._pieces += end - first
+            if self._pieces > self._checked:
+                self._count(0)
             old = None
             new = value
             for i in range(first, end):
@@ -106,16 +125,24 @@ class Replay:
                     new = self._node(node, value[0], value[1] - shift), shift
                 values[i] = new
 
+    def _count(self, pieces: int, in_flight: int = 0) -> None:
+        """Keep the clock and the limit, also within a round, which can be any amount of work."""
+        self._check_clock()
+        self._pieces += pieces
+        self._checked = self._pieces + _STRIDE
+        if self._pieces + _HEAVY * in_flight > MOST_PIECES:
+            raise UndecidedError(f"{self._name} cuts its buffers into too many ranges to follow")
+
     def _node(self, left: int, right: int, skew: int) -> int:
         self.left.append(left)
         self.right.append(right)
         self.skew.append(skew)
         return len(self.left) - 1
 
-
-def _cut(cuts: list[int], values: list[Value], at: int) -> int:
-    i = bisect_left(cuts, at)
-    if cuts[i] != at:
-        cuts.insert(i, at)
-        values.insert(i, values[i - 1])
-    return i
+    def _cut(self, cuts: list[int], values: list[Value], at: int) -> int:
+        i = bisect_left(cuts, at)
+        if cuts[i] != at:
+            cuts.insert(i, at)
+            values.insert(i, values[i - 1])
+            self._pieces += _HEAVY + len(cuts) // 512
+        return i

@@ -72,6 +72,8 @@ def total(terms: Iterable[str]) -> str:
 
 
 def numeral(value: int | Fraction) -> str:
+    if max(value.numerator.bit_length(), value.denominator.bit_length()) > 4096:
+        raise UndecidedError("the scales multiply to a number too long to write down")
     if value < 0:
         return f"(- {numeral(-value)})"
     return str(value) if value.denominator == 1 else f"(/ {value.numerator} {value.denominator})"

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.cells import Cells
+from schedc.ir.errors import SchedcError
+from schedc.ir.inference import require
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, DST, FLAGS, ROUND, SRC, TO, Program
 from schedc.ir.timeline import finish_rounds
 from schedc.ir.topology import Topology
 from schedc.verifier.verdict import Counterexample, RefutedError
 
+_BATCH = 2**20
+"""Sends whose links are looked up at once."""
 
-def check_structure(module: Module) -> None:
+
+def check_structure(module: Module, check_clock: Callable[[], None]) -> None:
     done = finish_rounds(module)
     seen = set()
     for op in module.body.collectives:
+        if op.using == ops.NATIVE:
+            _check_native(module.topology, op)
         if (program := module.program(op)) is None:
             continue
         after, ready = done[op.name] - program.rounds, done[op.args[0]]
@@ -28,21 +37,40 @@ def check_structure(module: Module) -> None:
             raise RefutedError(Counterexample("order", message, round=after + 1))
         if (program.name, op.axes) not in seen:
             seen.add((program.name, op.axes))
-            _check_links(module.topology, op, program, after)
+            for rows in _distinct_entries(module.topology, op, program):
+                check_clock()
+                _check_links(module.topology, op, program, rows, after)
             _check_races(module, op, program, after)
 
 
-def _check_links(topology: Topology, op: ops.Collective, program: Program, after: int) -> None:
-    table, links = program.table, topology.links
-    routes = program.routed and not topology.has_failures
-    if routes and topology.edges is None:
-        return
-    # Entries with one offset, or one pair of members, use the same links over all their runs.
-    src, dst = table[:, SRC], table[:, DST]
+def _check_native(topology: Topology, op: ops.Collective) -> None:
+    """XLA picks its own links, so all must work."""
+    try:
+        require(not topology.has_failures, "the hardware does not route round failures")
+        topology.require_connected(op.axes)
+    except SchedcError as error:
+        message = f"%{op.name} = {op.opcode} is left to XLA, but {error}"
+        raise RefutedError(Counterexample("missing link", message)) from None
+
+
+def _distinct_entries(topology: Topology, op: ops.Collective, program: Program) -> list[np.ndarray]:
+    """Batches of the rows that stand for all: entries with one offset, or one pair of members,
+    use the same links over all their runs."""
+    if program.routed and not topology.has_failures and topology.edges is None:
+        return []
+    src, dst = program.table[:, SRC], program.table[:, DST]
     kinds = program.shifts.subtract(dst, src) if program.shifts else src * program.members + dst
     rows = np.sort(np.unique(kinds, return_index=True)[1])
-    groups = topology.groups(op.axes)
-    senders, receivers = program.chips(groups, src[rows]), program.chips(groups, dst[rows])
+    step = _BATCH if program.mesh else _BATCH // (len(topology.groups(op.axes)) * program.lanes)
+    return [rows[first : first + step] for first in range(0, len(rows), step)]
+
+
+def _check_links(
+    topology: Topology, op: ops.Collective, program: Program, rows: np.ndarray, after: int
+) -> None:
+    table, links, groups = program.table, topology.links, topology.groups(op.axes)
+    routes = program.routed and not topology.has_failures
+    senders, receivers = (program.chips(groups, table[rows, end]) for end in (SRC, DST))
     dead = np.isin(senders, topology.failed_chips) | np.isin(receivers, topology.failed_chips)
     missing = dead | ((links.find(senders, receivers) < 0) & (senders != receivers))
     if routes and missing.any():

@@ -72,8 +72,10 @@ class Terms:
         """What a codec makes of a term."""
         return self._number(_Term("cast", dtype, ((term, 1), (self.atom(error, dtype), -1))))
 
-    def weights(self, roots: Iterable[tuple[int, Weight]]) -> dict[Atom, Weight]:
-        """A weighted sum of terms, as the weights of the atoms in it."""
+    def weights(
+        self, roots: Iterable[tuple[int, Weight]], *, scaled: bool = True
+    ) -> dict[Atom, Weight]:
+        """A weighted sum of terms, as the weights of its atoms; unless `scaled`, their counts."""
         due: dict[int, Weight] = {}
         waiting: list[int] = []
         found: dict[Atom, Weight] = {}
@@ -87,7 +89,9 @@ class Terms:
             if not waiting:
                 return {atom: weight for atom, weight in found.items() if weight}
             number = -heappop(waiting)
-            factor, (_, _, owed, atom) = due[number], self._terms[number]
+            factor, (action, _, owed, atom) = due[number], self._terms[number]
+            if action == "scale" and not scaled:
+                owed = ((owed[0][0], 1),)
             if atom:
                 found[atom] = found.get(atom, 0) + factor
 

@@ -16,7 +16,7 @@ from schedc.verifier.claims import Claim
 from schedc.verifier.diagnosis import first_fault
 from schedc.verifier.lemmas import Lemmas
 from schedc.verifier.mesh import Finding
-from schedc.verifier.terms import Atom
+from schedc.verifier.terms import Atom, Weight
 from schedc.verifier.trace import Tracer
 from schedc.verifier.verdict import Counterexample
 
@@ -36,9 +36,6 @@ def counterexample(
     tracer.at(claim.value, chip, element)
     if moment := first_fault(module, lemmas, tracer.doubtful):
         message += f". It first shows in round {moment.round}: {moment.words}"
-    only_repeats = bool(excess) and all(a in finding.due and off > 0 for a, off in excess.items())
-    idempotent = claim.arithmetic.op in ("max", "min") or claim.arithmetic.partial == "bool"
-    hidden = finding.kind == "residual" or (only_repeats and idempotent)
     return Counterexample(
         finding.kind,
         message,
@@ -49,13 +46,25 @@ def counterexample(
         repeated,
         moment.round if moment else None,
         moment.link if moment else None,
-        None if hidden else partial(_inputs, module, claim, finding),
+        partial(_inputs, module, claim, finding) if _shows(claim, finding) else None,
     )
 
 
+def _shows(claim: Claim, finding: Finding) -> bool:
+    """Whether there are inputs on which one step of `run` is wrong."""
+    if finding.kind == "residual" or finding.masked:
+        return False
+    op, logical = claim.arithmetic.op, claim.arithmetic.partial == "bool"
+
+    def harmless(atom: Atom, off: Weight) -> bool:
+        if atom.fault:  # `run` fills a bool's scratch with True.
+            return logical and op in ("min", "prod")
+        return atom in finding.due and off > 0 and (logical or op in ("max", "min"))
+
+    return bool(finding.words) or not all(map(harmless, finding.excess, finding.excess.values()))
+
+
 def _clauses(claim: Claim, finding: Finding) -> Iterator[str]:
-    if finding.words:
-        yield finding.words
     alike: dict[tuple[str, Any], list[Atom]] = {}
     for atom, off in finding.excess.items():
         alike.setdefault((atom.label, off if atom in finding.due else off > 0), []).append(atom)
@@ -72,9 +81,17 @@ def _clauses(claim: Claim, finding: Finding) -> Iterator[str]:
             yield f"it wrongly holds element {atom.element} of {atom.label} from {whose}"
         else:
             what = "old residual" if atom.label == claim.old else "contribution"
-            times = "twice" if off == 1 else f"{off + 1} times"
-            how = "is missing" if off == -1 else f"is counted {times}"
-            yield f"the {what} of {whose} {how}"
+            yield f"the {what} of {whose} {_how_often(off + 1)}"
+    if finding.words:
+        yield finding.words
+
+
+def _how_often(weight: Weight) -> str:
+    if weight > 2**64:
+        return "is counted more than 2^64 times"
+    if weight.denominator > 1:
+        return f"has {float(weight):.3g} times the weight that it should"
+    return {0: "is missing", 2: "is counted twice"}.get(int(weight), f"is counted {weight} times")
 
 
 def _inputs(module: Module, claim: Claim, finding: Finding) -> Any:
@@ -107,7 +124,7 @@ def _inputs(module: Module, claim: Claim, finding: Finding) -> Any:
 
 
 def _varied(module: Module, index: int) -> np.ndarray:
-    """Values that tell the ops apart, and that a narrower type cannot hold."""
+    """Values that tell the ops apart, that a narrower type cannot hold, and that a zero beats."""
     spec, topology = module.specs[index], module.topology
     places = topology.positions(spec.axes_in(topology))[:, None]
     if spec.dtype == "bool":
@@ -117,5 +134,7 @@ def _varied(module: Module, index: int) -> np.ndarray:
     else:
         fractions = np.random.default_rng(0).random((len(places), spec.size))
         values = 1 + (places % 3 + fractions) / 3 + (1j if spec.dtype in dtypes.COMPLEX else 0)
+    if getattr(spec, "op", None) == "max" and not spec.dtype.startswith(("uint", "bool")):
+        values = -values
     values = np.broadcast_to(values, (len(places), spec.size))
     return values.astype(dtypes.to_numpy(spec.dtype)).reshape(len(places), *spec.shape)

@@ -153,6 +153,50 @@ def test_scales_ops_and_casts_are_checked(body, words):
     assert abs(schedule.run(fault.inputs)[fault.chip, fault.element] - right) > 1e-5
 
 
+def on_a_pair(spec, body, topology="dims=[2]"):
+    head = f"schedc 1\ntopology torus {topology}\nspec {spec}"
+    return schedc.parse(f"{head}\nmain {{\n%x = input\n{body}\nreturn %y\n}}")
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "max", "min"])
+def test_a_scale_cannot_make_up_for_a_repeat(op):
+    reduce = f"axes=[x] using=xla op={op.replace('mean', 'sum')}"
+    body = f"%a = all_reduce %x {reduce}\n%b = all_reduce %a {reduce}\n%y = scale %b over="
+    schedule = on_a_pair(f"all_reduce shape=[2] op={op}", body + ("4" if op == "mean" else "2"))
+    fault = fault_of(schedule)
+    assert fault.repeated == [0, 1]
+    assert fault.inputs is None if op in ("sum", "mean") else not is_right(schedule, fault.inputs)
+
+
+def test_inputs_show_zeros_that_enter_a_max():
+    body = (
+        "%a = all_reduce %x axes=[x] op=max using=xla\n%b = embed %a axes=[x]\n"
+        "%y = reduce_scatter %b axes=[x] op=max using=xla"
+    )
+    schedule = on_a_pair("all_reduce shape=[1] op=max", body)
+    assert not is_right(schedule, fault_of(schedule).inputs)
+
+
+def test_xla_is_not_trusted_to_route_round_failures():
+    body = "%y = all_reduce %x axes=[x] using=xla"
+    assert schedc.verify(on_a_pair("all_reduce shape=[1]", body))
+    broken = on_a_pair("all_reduce shape=[1]", body, "dims=[2] failed_links=[[0,1]]")
+    assert fault_of(broken).kind == "missing link"
+
+
+@pytest.mark.parametrize(
+    "spec", [schedc.AllGather((2,)), schedc.AllToAll((4,)), schedc.Broadcast((2,))], ids=str
+)
+def test_a_collective_that_only_moves_data_is_blamed_on_a_round_too(spec):
+    rounds = schedc.compile(spec, RING, algorithm="ring").rounds()
+    for number, (first, *others) in enumerate(rounds):
+        before, after = rounds[:number], rounds[number + 1 :]
+        adding = [*before, [first._replace(reduce=True), *others], *after]
+        fault = fault_of(Schedule.from_rounds(spec, RING, adding))
+        assert (fault.round, fault.link) == (number + 1, first[:2])
+        assert fault_of(Schedule.from_rounds(spec, RING, [*before, others, *after])).round
+
+
 def test_ir_without_tables_is_not_proved(tmp_path):
     schedc.compile(SPEC, RING, algorithm="ring", dump=tmp_path)
     verdict = schedc.verify(schedc.load(tmp_path / "04-decompose.sched"))
