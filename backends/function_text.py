@@ -11,6 +11,7 @@ import re
 import symtable
 import textwrap
 from collections.abc import Iterator
+from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -143,6 +144,17 @@ def _rejoined(signature: re.Match[str]) -> str:
     """Without annotations a signature may fit one line, with room for a class's indentation."""
     line = f"{signature[1]}{signature[2]}):"
     return line if len(line) <= 96 else signature[0]
+
+
+def definitions_in(path: str) -> dict[str, str]:
+    """Each function and class of a file under `backends`, which is read and not imported."""
+    source = (resources.files(__package__) / path).read_text("utf-8")
+    lines = re.sub(r" +# type: ignore.*", "", source).split("\n")
+    return {
+        node.name: FunctionText("\n".join(lines[node.lineno - 1 : node.end_lineno])).text
+        for node in ast.parse(source).body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    }
 
 
 def source_of(function: Any) -> str:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import re
 from functools import cache
-from importlib import resources
 
-from schedc.backends.function_text import FunctionText
+from schedc.backends.function_text import definitions_in
 
 FILES = ("mesh", "interface", "groups", "shards", "arithmetic", "native", "tables", "exchange")
 
@@ -15,15 +13,10 @@ FILES = ("mesh", "interface", "groups", "shards", "arithmetic", "native", "table
 @cache
 def definitions() -> dict[str, str]:
     """Each function and class of the runtime. It is read, not imported, to leave jax unloaded."""
-    folder, found = resources.files(__package__) / "runtime", {}
+    found = {}
     for name in FILES:
-        source = (folder / f"{name}.py").read_text("utf-8")
-        lines = re.sub(r" +# type: ignore.*", "", source).split("\n")
-        for node in ast.parse(source).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
-                found[node.name] = FunctionText(text).text
-    return found
+        found |= definitions_in(f"jax_emitter/runtime/{name}.py")
+    return found | definitions_in("emitted_state.py")
 
 
 def needed_by(code: str) -> list[str]:

@@ -17,8 +17,8 @@ from schedc.ir.program import ADD, BANK, ENCODE, Program
 from schedc.ir.topology import Axes
 
 _OWN_NAMES = (
-    *("np", "ml_dtypes", "run", "step", "init_state", "main_step", "State"),
-    *("DIMS", "CHIPS", "FAILED", "SHAPES"),
+    *("np", "ml_dtypes", "run", "step", "init_state", "main_step", "State", "check_seed"),
+    *("DIMS", "CHIPS", "FAILED", "SHAPES", "MEMORY"),
 )
 _COPIED = [
     function

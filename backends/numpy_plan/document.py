@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from schedc.backends import kernels
+from schedc.backends.function_text import definitions_in
 from schedc.backends.numpy_plan import runtime
 from schedc.backends.numpy_plan.definitions import Definitions
 from schedc.backends.numpy_plan.statements import INDENT, Statements
 from schedc.backends.numpy_plan.text import comment, dtype_text, listing
+from schedc.backends.state import memory_types
 from schedc.ir import dtypes
 from schedc.ir.module import Module
 
@@ -15,32 +17,28 @@ _DOCSTRING = '''"""A collective, carried out in numpy on all chips at once. Writ
 Call `run(inputs)`. Every array has one leading row for each live chip.
 """'''
 
-_STATE = '''class State(tuple):
-    """What one step leaves for the next. A schedule's own state will do as well."""
-
-    residual = property(lambda self: self[0])
-    step = property(lambda self: self[1])
-    seed = property(lambda self: self[2])
-    memory = property(lambda self: self[3])
-
-
-def init_state(seed=0):
+_STATE = '''def init_state(seed=0):
+    check_seed(seed)
 {memory}
     residuals = [np.zeros(shape, dtype) for shape, dtype in SHAPES]
     steps, seeds = np.zeros(len(CHIPS), "int32"), np.full(len(CHIPS), seed, "uint32")
-    return State(({residuals}, steps, seeds, memory))
+    return State({residuals}, steps, seeds, memory)
 
 
 def step(inputs, state):
     """The outputs, and the state for the next step."""
+    if isinstance(state, dict):
+        state = State(**{{"memory": {{}}, **state}})
     residual, steps, seeds, memory = state
+    if set(memory) != set(MEMORY):
+        raise ValueError(f"state.memory must be a dict of {{MEMORY}}, as from init_state()")
     steps, seeds = np.asarray(steps, "int32"), np.asarray(seeds, "uint32")
     kept = {{name: np.asarray(value) for name, value in memory.items()}}
     for index, (given, kind) in enumerate(zip({given}, SHAPES, strict=True)):
         kept[f"residual{{index}}"] = {flat}(given, *kind)
 {dispatch}
     residuals = [kept.pop(f"residual{{i}}").reshape(shape) for i, (shape, _) in enumerate(SHAPES)]
-    return outputs, State(({residuals}, steps + 1, seeds, kept))
+    return outputs, State({residuals}, steps + 1, seeds, kept)
 
 
 def run(inputs):
@@ -114,4 +112,9 @@ def _stepping(module: Module, names: list[str], definitions: Definitions) -> lis
         flat=definitions.function(runtime.flat),
         dispatch="\n".join(INDENT + line for line in calls),
     )
-    return ["# The residual of each input.\n" + listing("SHAPES = [", shapes, "]"), state]
+    constants = [
+        "# The residual of each input, and the keys of a state's memory.",
+        listing("SHAPES = [", shapes, "]"),
+        listing("MEMORY = [", [f'"{key}"' for key in memory_types(module)], "]"),
+    ]
+    return ["\n".join(constants), *definitions_in("emitted_state.py").values(), state]

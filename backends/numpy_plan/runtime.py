@@ -17,9 +17,9 @@ def flat(array: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     if array.shape != shape:
         raise ValueError(f"expected shape {shape}, one row per chip, not {array.shape}")
     copy = (array if np.dtype(dtype).kind == "c" else array.real).astype(dtype)
-    # Rounding a real number to a float is the only change allowed.
+    # Rounding a real number to a float, without overflow, is the only change allowed.
     rounds = copy.dtype.kind in "fcV" and np.iscomplexobj(array) <= np.iscomplexobj(copy)
-    if not (rounds or np.array_equal(copy, array)):
+    if not np.array_equal(*(map(np.isfinite, (copy, array)) if rounds else (copy, array))):
         raise ValueError(f"{copy.dtype} cannot hold these {array.dtype} values; convert them first")
     return copy.reshape(shape[0], -1)
 

@@ -94,8 +94,21 @@ def test_compressed_plans_and_their_state(compression, specs):
         for _ in range(3):
             outputs, own = plan["step"](inputs, own)
             wanted, state = interpreter.step(module, inputs, state)
-            fields = own.residual, own.step, own.seed, own.memory
-            jax.tree.map(assert_same_bits, (outputs, fields), (wanted, tuple(state)))
+            jax.tree.map(assert_same_bits, (outputs, own._asdict()), (wanted, state._asdict()))
+
+
+def test_a_plans_state_is_a_pytree_and_is_checked():
+    module = lowered(AllReduce((20, 15)), TORUS, "ring", compression=COMPRESSIONS[-1])
+    plan, x = loaded(module), random_inputs(module.specs[0], TORUS)
+    state = plan["step"](x, plan["init_state"]())[1]
+    assert len(jax.tree.leaves(state)) == 3 + len(state.memory)
+    assert_same_bits(plan["step"](x, state._asdict())[0], plan["step"](x, state)[0])
+    with pytest.raises(ValueError, match=r"state\.memory must be"):
+        plan["step"](x, state._replace(memory={"basis9": x}))
+    with pytest.raises(ValueError, match="seed must be a whole number"):
+        plan["init_state"](1.5)
+    with pytest.raises(ValueError, match="float32 cannot hold"):
+        plan["run"](np.full(x.shape, 1e300))
 
 
 def test_bad_inputs_raise():

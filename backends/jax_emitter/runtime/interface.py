@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from schedc.backends.emitted_state import State, check_seed
 from schedc.backends.jax_emitter.runtime.constants import (
     CHIPS,
     COMPILER_OPTIONS,
@@ -67,7 +68,10 @@ def checked_list(what: str, arrays: Any, leading: Any, types: Any) -> Any:
 def checked_state(state: Any, leading: Any) -> Any:
     """The state with all fields but `residual` checked."""
     if not set(getattr(state, "_fields", ())) >= set(State._fields):
-        raise ValueError(f"state must come from init_state(), not be a {type(state).__name__}")
+        raise ValueError(
+            f"state must come from init_state(), not be a {type(state).__name__}; "
+            "restore a dict of its fields with init_state()._replace(**fields)"
+        )
     if not (isinstance(state.memory, dict) and set(state.memory) == set(MEMORY)):
         raise ValueError(f"state.memory must be a dict of {list(MEMORY)}, as from init_state()")
     memory = {
@@ -91,32 +95,9 @@ def require_x64(dtype: str) -> None:
         )
 
 
-class State(tuple):
-    """A named tuple of arrays, and so a pytree, that one step hands to the next."""
-
-    _fields = ("residual", "step", "seed", "memory")
-    residual = property(lambda self: self[0])
-    step = property(lambda self: self[1])
-    seed = property(lambda self: self[2])
-    memory = property(lambda self: self[3])
-
-    def __new__(cls, residual: Any, step: Any, seed: Any, memory: Any) -> Any:
-        return super().__new__(cls, (residual, step, seed, memory))
-
-    def __getnewargs__(self) -> Any:
-        return tuple(self)
-
-    def _asdict(self) -> Any:
-        return dict(zip(self._fields, self, strict=True))
-
-    def _replace(self, **changes: Any) -> Any:
-        return type(self)(**self._asdict() | changes)
-
-
 def zero_state(seed: int) -> Any:
     """A state of zeros, with a list of residuals."""
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be a whole number from 0 to 2^32 - 1, not {seed!r}")
+    check_seed(seed)
     return State(
         [np.zeros((CHIPS, *shape), dtype) for shape, dtype in residual_types()],
         np.zeros(CHIPS, "int32"),
