@@ -13,7 +13,7 @@ FILES = ("mesh", "interface", "groups", "shards", "arithmetic", "native", "table
 @cache
 def definitions() -> dict[str, str]:
     """Each function and class of the runtime. It is read, not imported, to leave jax unloaded."""
-    found = {}
+    found: dict[str, str] = {}
     for name in FILES:
         found |= definitions_in(f"jax_emitter/runtime/{name}.py")
     return found | definitions_in("emitted_state.py")
