@@ -15,6 +15,7 @@ from schedc.ir.program import DST, FLAGS, ROUND, SRC, START, STOP, TO, Program
 from schedc.ir.topology import Axes, Topology
 from schedc.passes.algorithms import scratch
 from schedc.passes.algorithms.plan import Request
+from schedc.passes.bounds import parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,10 @@ class Network:
 
     @cached_property
     def adjacency(self) -> Any:
-        return _matrix(self.links.src, self.links.dst, self.size)
+        from scipy.sparse import csr_matrix
+
+        links = self.links
+        return csr_matrix((np.ones(len(links)), (links.src, links.dst)), (self.size, self.size))
 
     def hops(self, sources: Any, *, inward: bool = False) -> np.ndarray:
         """The distance from each source to each chip; if `inward`, the other way."""
@@ -77,16 +81,12 @@ class Network:
 @lru_cache(maxsize=32)
 def networks(topology: Topology, axes: Axes) -> tuple[tuple[Network, np.ndarray], ...]:
     """Each distinct network, with a row of chips for each group that has it."""
-    from scipy.sparse.csgraph import connected_components
-
     links, groups = topology.links, topology.groups(axes)
-    group_of = np.full(topology.size, -1)
-    group_of[groups[groups >= 0]] = np.nonzero(groups >= 0)[0]
-    inside = np.flatnonzero(group_of[links.src] == group_of[links.dst])
+    group_of = parts.by_group(topology, axes)
+    inside = np.flatnonzero(parts.within_groups(topology, axes))
     inside = inside[np.argsort(group_of[links.src[inside]], kind="stable")]
     own = np.split(inside, np.searchsorted(group_of[links.src[inside]], range(1, len(groups))))
-    graph = _matrix(links.src[inside], links.dst[inside], topology.size)
-    part = connected_components(graph, connection="strong")[1]
+    part = parts.joined_by(links, inside)
     number = np.zeros(topology.size, np.int64)
     found: dict[tuple[int, bytes], tuple[Network, list[np.ndarray]]] = {}
     for row, used in zip(groups, own, strict=True):
@@ -118,12 +118,6 @@ def _detours(links: Links, members: np.ndarray, part: np.ndarray) -> list[int]:
         used += there + (back if min(back) >= 0 else links.route(far, home))
         joined |= part[members] == part[far]
     return used
-
-
-def _matrix(src: np.ndarray, dst: np.ndarray, size: int) -> Any:
-    from scipy.sparse import csr_matrix
-
-    return csr_matrix((np.ones(len(src)), (src, dst)), (size, size))
 
 
 def is_shared(topology: Topology, axes: Axes) -> bool:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from schedc.ir import dtypes, ops, specs
 from schedc.ir.codec import Codec, LowRank
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
+from schedc.passes.bounds import parts
 from schedc.passes.bounds.bound import Bound, Job, highest
 from schedc.passes.bounds.cuts import cut_bound
 from schedc.passes.bounds.distance import distance_bound
@@ -20,23 +24,43 @@ _ROUNDING = 1e-11
 
 
 def lower_bound(module: Module, *, thorough: bool = True) -> Bound:
-    """The bound for the module's specs, in the narrowest format that its compression has.
+    """The bound for the module's specs, in the narrowest format that each link may carry.
 
     Only if `thorough` does it search an irregular topology for its weakest cut.
     """
     topology = module.topology
-    jobs: dict[Job, float] = defaultdict(float)
+    jobs: dict[Job, list[specs.Spec]] = defaultdict(list)
     for spec in module.specs:
         if spec.size:
             axes, root = spec.axes_in(topology), getattr(spec, "root", 0)
-            jobs[Job(topology, spec.kind, axes, root)] += _fewest_bytes(module, spec)
-    cuts = (cut_bound(job, nbytes, thorough=thorough) for job, nbytes in jobs.items())
+            jobs[Job(topology, spec.kind, axes, root)].append(spec)
+    loads = (load for job, alike in jobs.items() for load in _loads(module, job, alike))
+    cuts = (cut_bound(job, nbytes, thorough=thorough) for job, nbytes in loads)
     best = highest(*cuts, *map(distance_bound, jobs))
     return replace(best, seconds=best.seconds * (1 - _ROUNDING))
 
 
+def _loads(module: Module, job: Job, alike: list[specs.Spec]) -> Iterator[tuple[Job, float]]:
+    """Jobs and their bytes that each take no longer than these specs."""
+    fewest = np.array([_fewest_bytes(module, spec) for spec in alike])
+    yield job, float(fewest.sum())
+    if module.compression is None or module.compression.axes is None:
+        return
+    compressed = tuple(axis for axis in job.axes if axis in module.compression.axes)
+    # A relay passes compressed data along the other axes too.
+    if compressed == job.axes or (compressed and parts.needs_relays(job.topology, compressed)):
+        return
+    dense = np.array([spec.size * _itemsize(spec) for spec in alike], float)
+    narrowing = float((fewest / dense).min())
+    yield replace(job, compressed=compressed, narrowing=narrowing), float(dense.sum())
+
+
+def _itemsize(spec: specs.Spec) -> int:
+    return min(dtypes.itemsize(spec.dtype), dtypes.itemsize(spec.result_dtype))
+
+
 def _fewest_bytes(module: Module, spec: specs.Spec) -> float:
-    itemsize: float = min(dtypes.itemsize(spec.dtype), dtypes.itemsize(spec.result_dtype))
+    itemsize: float = _itemsize(spec)
     codec = module.compression and module.compression.codec
     if isinstance(codec, LowRank) and (matrix := codec.matrix(spec.shape)):
         factors = codec.rank * sum(matrix) * dtypes.itemsize(dtypes.widened(spec.dtype))

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.topology import Axes, Topology
+from schedc.passes.bounds import parts
 
 
 @dataclass(frozen=True)
@@ -21,16 +25,28 @@ NOTHING = Bound(0.0, "nothing has to move")
 
 @dataclass(frozen=True)
 class Job:
-    """A collective of any size. `kind` is its opcode."""
+    """A collective of any size. `kind` is its opcode. Links along the `compressed` axes carry a
+    payload in `narrowing` times the bytes that the others take."""
 
     topology: Topology
     kind: str
     axes: Axes
     root: int = 0
+    compressed: Axes = ()
+    narrowing: float = 1.0
 
     @staticmethod
     def of(topology: Topology, op: ops.Collective) -> Job:
         return Job(topology, op.opcode, op.axes, op.root if isinstance(op, ops.Broadcast) else 0)
+
+    @cached_property
+    def rates(self) -> np.ndarray:
+        """Each link's bandwidth, in bytes before compression."""
+        links = self.topology.links
+        if not self.compressed:
+            return links.bandwidth
+        narrow = parts.within_groups(self.topology, self.compressed)
+        return links.bandwidth / np.where(narrow, self.narrowing, 1)
 
 
 def highest(*bounds: Bound) -> Bound:

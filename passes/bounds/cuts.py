@@ -17,6 +17,7 @@ from schedc.ir.errors import listing
 from schedc.ir.topology import Topology
 from schedc.passes.bounds import strength
 from schedc.passes.bounds.bound import NOTHING, Bound, Job, highest
+from schedc.passes.bounds.parts import joined_by
 
 MOST_RATES = 8
 """How many thresholds between slow and fast links are tried."""
@@ -39,7 +40,8 @@ def _per_byte(job: Job, thorough: bool) -> Bound:
     best = _per_byte(job, False)
     irregular = topology.edges is not None or topology.has_failures
     if irregular and len(topology.chips) <= strength.MOST_CHIPS:
-        labels = strength.weakest_partition(topology.links, np.array(topology.chips))
+        links = replace(topology.links, bandwidth=job.rates)
+        labels = strength.weakest_partition(links, np.array(topology.chips))
         best = highest(best, _across(job, labels, ""))
     return best
 
@@ -49,9 +51,6 @@ def _likely_cuts(topology: Topology) -> Iterator[tuple[np.ndarray, str]]:
 
     On a torus the weakest partition is as symmetric as the torus, so it cuts whole axes.
     """
-    from scipy.sparse import csr_matrix
-    from scipy.sparse.csgraph import connected_components
-
     chips, links = np.arange(topology.size), topology.links
     yield chips, "every link"
     points = np.unravel_index(chips, topology.dims)
@@ -64,16 +63,15 @@ def _likely_cuts(topology: Topology) -> Iterator[tuple[np.ndarray, str]]:
         yield points[axis] * 2 // topology.dims[axis], ""
     rates = np.unique(links.bandwidth)[:-1]
     for rate in rates[:: len(rates) // MOST_RATES + 1]:
-        fast = links.bandwidth > rate
-        graph = csr_matrix((fast[fast], (links.src[fast], links.dst[fast])), (len(chips),) * 2)
-        yield connected_components(graph)[1], f"the links of at most {rate / 1e9:.4g} GB/s"
+        islands = joined_by(links, links.bandwidth > rate)
+        yield islands, f"the links of at most {rate / 1e9:.4g} GB/s"
 
 
 def _across(job: Job, labels: np.ndarray, name: str) -> Bound:
     """The seconds per byte that one partition certifies."""
     topology, links = job.topology, job.topology.links
     crossing = labels[links.src] != labels[links.dst]
-    rates = links.bandwidth[crossing]
+    rates = job.rates[crossing]
     if not crossing.any():
         return NOTHING
     inward, outward, total = _demands(job, labels)
@@ -96,7 +94,11 @@ def _across(job: Job, labels: np.ndarray, name: str) -> Bound:
         worst = int(np.divide(demand, capacity, out=demand * 0, where=capacity > 0).argmax())
         claim = f"{part(worst)} must {verb} {_payloads(demand[worst])}"
         bounds.append(_bound(claim, demand[worst], rates[side == worst]))
-    return highest(*bounds)
+    best = highest(*bounds)
+    if (rates > links.bandwidth[crossing]).any():
+        note = f", where a compressed link counts {1 / job.narrowing:.3g} times"
+        return replace(best, reason=best.reason + note)
+    return best
 
 
 def _demands(job: Job, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from schedc.ir.topology import Topology
+from schedc.passes.bounds import parts
 from schedc.passes.bounds.bound import NOTHING, Bound, Job
 
 MOST_SOURCES = 256
@@ -22,8 +23,7 @@ def distance_bound(job: Job) -> Bound:
     groups = topology.groups(job.axes)
     if groups.shape[1] == 1:
         return NOTHING
-    group_of = np.full(topology.size, -1)
-    group_of[groups[groups >= 0]] = np.nonzero(groups >= 0)[0]
+    group_of = parts.by_group(topology, job.axes)
     # A weight of zero would read as no link.
     weights = np.maximum(links.latency, np.finfo(float).tiny)
     graph = csr_matrix((weights, (links.src, links.dst)), (topology.size, topology.size))

@@ -13,8 +13,8 @@ from schedc.testing import specs, topologies
 LINK = BIG.nbytes / 90e9
 
 
-def bound(spec, topology, codec=None):
-    return lower_bound(make_request(spec, topology, make_compression(codec, None, None)))
+def bound(spec, topology, codec=None, axes=None):
+    return lower_bound(make_request(spec, topology, make_compression(codec, None, axes)))
 
 
 def partitions(chips):
@@ -90,6 +90,18 @@ def test_it_is_for_the_narrowest_wire_format():
     assert factors == pytest.approx(dense * 64 * 2**14 / 2**26)
 
 
+def test_links_along_an_axis_that_is_not_compressed_carry_every_byte():
+    # Of the 64 links, the 32 along x carry twice the elements.
+    found = bound(BIG, torus(4, 4), "bf16", "x")
+    assert found.seconds == pytest.approx(2 * 15 / (32 * 2 + 32) * LINK)
+    assert "a compressed link counts 2 times" in found.reason
+
+
+def test_a_relay_may_carry_compressed_data_along_any_axis():
+    broken = grid(2, 3).without_links([(0, 3)])
+    assert bound(BIG, broken, "bf16", "x").seconds == bound(BIG, broken, "bf16").seconds
+
+
 @pytest.mark.parametrize(("shape", "dims"), [((0,), (4,)), ((8,), (1, 1))])
 def test_it_is_zero_when_nothing_moves(shape, dims):
     assert bound(AllReduce(shape), torus(*dims)).seconds == 0
@@ -104,7 +116,7 @@ def test_a_schedule_that_meets_the_bound_is_not_below_it_by_rounding():
 CODECS = "int8", "int4(recompress=false)", "sign", "topk(k=3, recompress=true)", "powersgd(rank=1)"
 
 
-@settings(max_examples=60)
+@settings(max_examples=80)
 @given(st.data())
 def test_no_schedule_is_below_it(data):
     topology = data.draw(topologies(max_chips=9))
@@ -112,9 +124,10 @@ def test_no_schedule_is_below_it(data):
     factor = data.draw(st.sampled_from([1, 1000, 100_003]))
     spec = type(small)(**{**vars(small), "shape": (*small.shape, factor)})
     codec = data.draw(st.none() | st.sampled_from(CODECS))
+    axes = codec and data.draw(st.none() | st.sampled_from(topology.names))
     for algorithm in schedc.algorithms()[:-1]:
         try:
-            cost = lowered(spec, topology, algorithm, make_compression(codec, None, None)).cost
+            cost = lowered(spec, topology, algorithm, make_compression(codec, None, axes)).cost
         except SchedcError:
             continue
         assert cost.seconds >= cost.lower_bound
