@@ -52,6 +52,11 @@ class Choice:
         return self.stages[-1][1]
 
 
+def lowered(request: Module, algorithm: str) -> Choice:
+    """By any name that `compile` takes."""
+    return choose(request) if algorithm == "auto" else lower_with(request, algorithm)
+
+
 def lower_with(request: Module, algorithm: str) -> Choice:
     """The whole pipeline with one algorithm. Raises DoesNotApplyError if it has no answer."""
     start = replace(request, algorithm=algorithm)

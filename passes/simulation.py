@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,9 @@ from schedc.ir.cells import Cells, spread
 from schedc.ir.links import Links
 from schedc.ir.module import Module
 from schedc.ir.program import DST, SRC, Program
+from schedc.ir.shifts import Shifts
 from schedc.ir.timeline import scheduled
+from schedc.ir.topology import Axes, Topology
 from schedc.passes.traffic import wire_bytes
 
 MOST_PARTS = 2**22
@@ -120,21 +123,28 @@ def _neighbours(
     for op, program, _ in timed:
         if program.shifts is None:
             return {}
-        groups = topology.groups(op.axes)
         offset = program.shifts.subtract(program.table[:, DST], program.table[:, SRC])
         offsets, which = np.unique(offset, return_inverse=True)
         receivers = []
-        for step in offsets:
-            used = links.find(groups, groups[:, program.shifts.add(range(program.members), step)])
-            if used.min() < 0 or np.ptp(links.bandwidth[used]) or np.ptp(links.latency[used]):
+        for step in offsets.tolist():
+            used = _direction(topology, op.axes, program.shifts, step)
+            if used is None:
                 return {}
-            own = used[groups == chip].item()
-            if not ((kinds[used] < 0).all() or (kinds[used] == own).all()):
+            if not ((kinds[used] < 0).all() or (kinds[used] == used[0]).all()):
                 return {}
-            kinds[used] = own
-            receivers.append(links.dst[own])
+            kinds[used] = used[0]
+            receivers.append(links.dst[used[0]])
         folded[op.name] = _Folded(chip, np.array(receivers, np.int64)[which])
     return folded
+
+
+@lru_cache(maxsize=64)
+def _direction(topology: Topology, axes: Axes, shifts: Shifts, step: int) -> np.ndarray | None:
+    """Each live chip's link to the member `step` on from it, if all have one, equally fast."""
+    groups, links = topology.groups(axes), topology.links
+    used = np.sort(links.find(groups, groups[:, shifts.add(range(shifts.size), step)]), axis=None)
+    alike = used[0] >= 0 and not (np.ptp(links.bandwidth[used]) or np.ptp(links.latency[used]))
+    return used if alike else None
 
 
 @dataclass

@@ -7,6 +7,7 @@ takes the fewest rounds on any graph, and on a torus it also meets the bandwidth
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -21,6 +22,8 @@ from schedc.passes.algorithms.symmetry import Symmetry, symmetry
 
 ENTRIES = 20_000
 """Without symmetry, shards are cut into pieces only while a table stays about this short."""
+MOST_LEVELLED = 256
+"""The most chips that each get a linear program of their own."""
 
 
 def plan(request: Request) -> Plan:
@@ -38,16 +41,36 @@ def step(request: Request) -> Step:
     if isinstance(request.op, ops.Broadcast):
         return Step(axes, "breadth_first")
     if alike := symmetry(topology, axes):
-        counts = np.bincount(alike.network.hops(0))[1:, None]
-        choices = np.array([p for p in (1, 2, 3, 4, 6, 12) if p <= request.most_pieces])
-        share = alike.rates / alike.rates.sum()
-        quota = np.ceil(counts[..., None] * choices[:, None] * share - 1e-9)
-        times = (quota / share).max(axis=2).sum(axis=0) / choices
-        return Step(axes, "breadth_first", int(choices[(times <= 1.002 * times.min()).argmax()]))
+        return Step(axes, "breadth_first", _even_pieces(request, alike.network))
     measures.require_small(request)
+    if _is_regular(request):
+        return Step(axes, "breadth_first", _even_pieces(request, measures.kinds(request)[0]))
     affordable = ENTRIES // (measures.chips_listed(request) * request.shards)
     forks = any(len(network.links) > 2 * (network.size - 1) for network in measures.kinds(request))
     return Step(axes, "breadth_first", max(1, min(4 * forks, affordable, request.most_pieces)))
+
+
+def _even_pieces(request: Request, network: Network) -> int:
+    """The fewest pieces with which each round's shards divide evenly among member 0's links."""
+    counts = np.bincount(network.hops(0))[1:, None]
+    choices = np.array([p for p in (1, 2, 3, 4, 6, 12) if p <= request.most_pieces])
+    rates = network.links.bandwidth[network.links.src == 0]
+    share = rates / rates.sum()
+    quota = np.ceil(counts[..., None] * choices[:, None] * share - 1e-9)
+    times = (quota / share).max(axis=2).sum(axis=0) / choices
+    return int(choices[(times <= 1.002 * times.min()).argmax()])
+
+
+def _is_regular(request: Request) -> bool:
+    """Whether a linear program for each chip is worth its time: as on a torus given as a graph,
+    all chips have the same bandwidth, and that is what limits the payload."""
+    network, *others = measures.kinds(request)
+    if others or not network.size == network.members <= MOST_LEVELLED or network.mirror is None:
+        return False
+    links = network.links
+    intake = np.bincount(links.dst, links.bandwidth)
+    latency = network.diameter * links.latency.max()
+    return bool(np.allclose(intake, intake[0]) and measures.intake_seconds(request) > 10 * latency)
 
 
 def write(request: Request) -> Program:
@@ -58,12 +81,9 @@ def write(request: Request) -> Program:
         table = _shifted(alike, op.pieces, inward and alike.network.mirror is None)
         table = reversed_table(table) if inward else table
         return Program("breadth_first", request.members, op.pieces, table, alike.shifts)
-    roots = owners(op, slots)
-    if roots is None or isinstance(op, ops.AllToAll):
+    if isinstance(op, ops.AllReduce | ops.AllToAll):
         raise DoesNotApplyError(f"breadth_first has no table for {op.opcode}")
-    return program(
-        request, "breadth_first", slots, lambda network: _forest(network, roots, inward).table()
-    )
+    return program(request, "breadth_first", slots, lambda net: _forest(request, net).table())
 
 
 @lru_cache(maxsize=16)
@@ -82,16 +102,36 @@ def _shifted(alike: Symmetry, pieces: int, inward: bool) -> np.ndarray:
     return np.column_stack(np.broadcast_arrays(*columns))
 
 
-def _forest(network: Network, roots: np.ndarray, inward: bool) -> Forest:
-    still = Sweep.still((network.size, len(roots)))
-    if not inward:
-        return Forest(network, roots, still, _spread(network, roots, False))
-    if network.mirror is None:
-        up = _spread(network, roots, True)
+def _forest(request: Request, network: Network) -> Forest:
+    op, mirror = request.op, network.mirror
+    roots = owners(op, op.pieces * request.shards)
+    assert roots is not None
+    inward = isinstance(op, ops.ReduceScatter)
+    if request.shards > 1 and op.pieces > 1 and _is_regular(request):
+        sweep = _levelled(network, op.pieces)
     else:
-        down = _spread(network, roots, False)
-        up = Sweep(np.where(down.link >= 0, network.mirror[down.link], -1), down.round)
-    return Forest(network, roots, up.backwards(up.round.max()), still)
+        sweep = _spread(network, roots, inward and mirror is None)
+    still = Sweep.still(sweep.link.shape)
+    if not inward:
+        return Forest(network, roots, still, sweep)
+    if mirror is not None:
+        sweep = Sweep(np.where(sweep.link >= 0, mirror[sweep.link], -1), sweep.round)
+    return Forest(network, roots, sweep.backwards(sweep.round.max()), still)
+
+
+@lru_cache(maxsize=4)
+def _levelled(network: Network, pieces: int) -> Sweep:
+    """Each chip splits the shards among its own links as well as can be."""
+    links, chips = network.links, np.arange(network.size)
+    hops = network.hops(chips)
+    chosen = np.full((len(chips), len(chips), pieces), -1)
+    for chip in chips:
+        ports, others = np.flatnonzero(links.dst == chip), chips[chips != chip]
+        nearer = hops[others][:, links.src[ports]] < hops[others, chip, None]
+        amounts = levelling.levelled(hops[others, chip], nearer, links.bandwidth[ports], pieces)
+        taken = np.tile(ports, len(others)).repeat(amounts.ravel())
+        chosen[chip, others] = taken.reshape(-1, pieces)
+    return Sweep(chosen.reshape(len(chips), -1), hops.T.repeat(pieces, axis=1))
 
 
 def _spread(network: Network, roots: np.ndarray, inward: bool) -> Sweep:
@@ -113,6 +153,20 @@ def _spread(network: Network, roots: np.ndarray, inward: bool) -> Sweep:
         chosen[slot, chips] = options[np.searchsorted(far[options], chips)]
         load[chosen[slot, chips], depth[chips]] += 1
     return Sweep(chosen.T, hops.T)
+
+
+def transfer_seconds(request: Request) -> float:
+    """The time for which a ReduceScatter or AllGather keeps its busiest link sending."""
+    if symmetry(request.topology, request.op.axes) or _is_regular(request):
+        return measures.intake_seconds(request)
+    cut = replace(request, op=replace(request.op, pieces=step(request).pieces))
+    longest = 0.0
+    for network in measures.kinds(cut):
+        forest = _forest(cut, network)
+        used = np.maximum(forest.up.link, forest.down.link)
+        load = np.bincount(used[used >= 0], minlength=len(network.links)) / len(forest.roots)
+        longest = max(longest, float((load / network.links.bandwidth).max()))
+    return longest * request.whole_bytes
 
 
 def floor(request: Request) -> float:

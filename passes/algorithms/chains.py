@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -108,6 +109,7 @@ def _writer(name: str) -> TableWriter:
 TABLES = {name: _writer(name) for name in ("ring", "ring_back", "two_way", "two_way_back", "line")}
 
 
+@lru_cache(maxsize=64)
 def closes(topology: Topology, axis: str) -> bool:
     """Whether every group along the axis is a two-way ring. Raises unless each is a line."""
     if topology.failed_chips:

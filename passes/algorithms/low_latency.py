@@ -1,7 +1,8 @@
 """For small payloads: no more hops than the topology is wide.
 
 An AllReduce gathers whole inputs and lets every chip add them up in the same order, which halves
-the hops of scattering and gathering, and sends many times the bytes.
+the hops of scattering and gathering, and sends many times the bytes. A codec that recompresses
+needs a ReduceScatter, so with one it scatters and gathers along the same paths.
 """
 
 from __future__ import annotations
@@ -77,9 +78,10 @@ def floor(request: Request) -> float:
     steps = plan(request).colours[0].steps
     if request.may_gather:
         return max(measures.intake_seconds(_carrier(request).along(step.axes)) for step in steps)
-    if isinstance(request.op, ops.Broadcast) or request.compressed:
+    if isinstance(request.op, ops.Broadcast):
         return 0.0
-    first = request.along(steps[0].axes)
+    dense_first = min(steps, key=lambda step: step.axes[0] in request.compressed)
+    first = request.scattering().along(dense_first.axes)
     return measures.intake_seconds(first) * request.whole_bytes / first.whole_bytes
 
 

@@ -1,4 +1,7 @@
-"""Everyone sends everything to everyone, in one round, and the hardware routes it."""
+"""Everyone sends everything to everyone, in one round, and the hardware routes it.
+
+An AllReduce that recompresses takes two such rounds: one to scatter, and one to gather.
+"""
 
 from __future__ import annotations
 

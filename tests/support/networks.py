@@ -37,6 +37,15 @@ def random_graph(chips, seed, directed=False, rates=(90e9,), latencies=(1e-6,)):
     return Topology.from_graph(graph)
 
 
+def relabelled(topology, seed=0):
+    """The same links as a graph, with the chips in another order."""
+    graph = nx.empty_graph(
+        random.Random(seed).sample(topology.chips, len(topology.chips)), nx.DiGraph
+    )
+    graph.add_edges_from(topology.graph().edges(data=True))
+    return Topology.from_graph(graph)
+
+
 def dgx1():
     graph = nx.empty_graph(8)
     for pairs, rate in ("01 04 13 23 26 45 57 67", 180e9), ("02 03 12 15 37 46 47 56", 90e9):
@@ -46,8 +55,7 @@ def dgx1():
 
 def lowered(spec, topology, algorithm="auto", compression=None):
     """The choice, priced but not proved."""
-    request = make_request(spec, topology, compression)
-    return search.choose(request) if algorithm == "auto" else search.lower_with(request, algorithm)
+    return search.lowered(make_request(spec, topology, compression), algorithm)
 
 
 def gossip_seconds(topology, nbytes):

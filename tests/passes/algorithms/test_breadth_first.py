@@ -1,6 +1,6 @@
 import networkx as nx
 import pytest
-from networks import assert_works, lowered, random_graph, ratio, slow, torus
+from networks import assert_works, lowered, random_graph, ratio, relabelled, slow, torus
 
 from schedc import AllGather, AllReduce, Broadcast, ReduceScatter, Topology
 
@@ -12,6 +12,8 @@ TWISTED = Topology.tpu("v5p:4x4x8_twisted")
     [
         *(torus(*dims) for dims in [(4, 4, 8), (4, 8, 8), (3, 4, 5), (16, 16), (3, 5), (4, 5, 7)]),
         TWISTED,
+        relabelled(torus(3, 4, 5)),
+        relabelled(torus(4, 6)),
         Topology.tpu("v5p:4x8x8_twisted"),
     ],
     ids=str,
@@ -42,8 +44,9 @@ def test_a_torus_needs_a_table_for_one_shard_only():
         (random_graph(6, 3, directed=True), "x"),
         (slow(3, 4, wrap=False).without_links([(5, 6)]), "y"),
         (slow(13).without_chips([4]), "x"),
+        (relabelled(slow(3, 4, bandwidth=(1e7, 3e7))), "x"),
     ],
-    ids=["torus", "rates", "twist", "across twist", "one-way", "graph", "relay", "failed chip"],
+    ids=["torus", "rates", "twist", "across", "one-way", "graph", "relay", "failed", "relabelled"],
 )
 def test_it_is_right_with_and_without_symmetry(kind, topology, axes):
     assert_works(kind((12 * 1200,), axes=axes), topology, "breadth_first")

@@ -22,6 +22,24 @@ def test_the_slow_links_hide_behind_the_fast_ones(topology, target):
     assert 1 <= ratio(topology, "hierarchy") <= target
 
 
+@pytest.mark.parametrize(
+    ("name", "slices", "target"),
+    [("v5p:2x2x4", 2, 1.08), ("v5e:4x4", 2, 1.08), ("v5p:4x4x4", 4, 1.25)],
+)
+def test_the_fast_links_hide_behind_the_slow_ones(name, slices, target):
+    topology = Topology.tpu(name, slices=slices)
+    rates = sum(rate for *_, rate in topology.graph().edges(data="bandwidth") if rate < 10e9)
+    crossing = 2 * (slices - 1) * BIG.nbytes / rates
+    assert 1 <= lowered(BIG, topology, "hierarchy").cost.seconds / crossing <= target
+
+
+def test_stages_that_share_their_slow_messages_are_right():
+    topology = slow(4, 3, bandwidth=(3e6, 1e7), latency=(1e-4, 1e-6))
+    ops = assert_works(AllReduce((12 * 2001,)), topology, "hierarchy")._module.body.collectives
+    starts = [op.after for op in ops if op.axes == ("x",)]
+    assert len(set(starts)) == len(starts) / 2 + 1 > 2
+
+
 def test_where_the_slow_links_are_the_bottleneck_they_stay_busy():
     crossing = BIG.nbytes / (256 * 25e9 / 8)
     seconds = lowered(
