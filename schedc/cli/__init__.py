@@ -52,14 +52,18 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _status(arguments: Sequence[str] | None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
     try:
-        return _schedc.main(arguments, "schedc", standalone_mode=False) or 0
+        return _schedc.main(words, "schedc", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         way_out = f" See `{context.command_path} --help`." if context else ""
-        complain(f"error: {error.format_message().rstrip('.')}.{way_out}".replace("?.", "?"))
+        message = error.format_message()
+        complain(f"error: {message}{'' if message.endswith(('.', '?', '?)')) else '.'}{way_out}")
     except SchedcError as error:
         complain(f"error: {error}")
         return NOT_PROVED if isinstance(error, NotProvedError) else BAD_INPUT

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from schedc import compiler
 from schedc.cli import collectives, options, outputs, topologies, values
 from schedc.cli.collectives import CollectiveOptions
 from schedc.cli.terminal import report
@@ -39,8 +40,8 @@ _what, _step = options.section("What to compare"), options.section("A step of tr
     "--algorithm",
     "--algorithms",
     "algorithms",
-    **options.repeatable("names", values.names),
-    help=f"By default, all: {', '.join(ALGORITHMS)}.",
+    **options.repeatable("names", values.each(values.keyword)),
+    help=f"By default, all: {', '.join(ALGORITHMS)}. Also auto.",
 )
 @_what(
     "--compression",
@@ -76,8 +77,8 @@ def command(
     what local SGD saves. All times are modelled.
     """
     for name in algorithms:
-        if name not in ALGORITHMS:
-            raise unknown("algorithm", name, ALGORITHMS)
+        if name not in compiler.algorithms():
+            raise unknown("algorithm", name, compiler.algorithms())
     mesh, collective = TopologyOptions.among(given), CollectiveOptions.among(given)
     outputs.check([picture], [mesh.file])
     form = "" if picture is None else plot.format_of(picture)

@@ -45,7 +45,9 @@ _how, _what = options.section("Compiling"), options.section("Output")
     help="In place of --shape: its bytes, such as 256MiB or 1GB.",
 )
 @collectives.declare
-@_how("--algorithm", metavar="NAME", default="auto", help=", ".join(compiler.algorithms()) + ".")
+@_how(
+    "--algorithm", type=options.KEYWORD, default="auto", help=", ".join(compiler.algorithms()) + "."
+)
 @_how(
     "--compression",
     type=Value("codec", lambda text: None if text.lower() == "none" else resolve(text)),
@@ -65,7 +67,12 @@ _how, _what = options.section("Compiling"), options.section("Output")
     multiple=True,
     help="Write .sched (IR), .py (JAX) or .xml (MSCCL); - is standard output. Repeatable.",
 )
-@_what("--emit", metavar="FORMAT", help=f"{', '.join(_FORMATS)}, whatever the file's suffix.")
+@_what(
+    "--emit",
+    type=options.KEYWORD,
+    metavar="FORMAT",
+    help=f"{', '.join(_FORMATS)}, whatever the file's suffix.",
+)
 @_what("--native", is_flag=True, help="In JAX code, use XLA's collectives in place of ppermute.")
 @_what("--dump", metavar="FOLDER", help="Write the IR after each pass.")
 @_what("--html", metavar="FILE", help="Write the page that `schedc explain --html` does.")
@@ -85,15 +92,13 @@ def command(
     if native and "jax" not in formats:
         raise SchedcError("--native is for JAX code; add an output such as -o all_reduce.py")
     piped = STANDARD in (*paths, html)
-    if as_json and piped:
-        raise SchedcError("--json and the output cannot share standard output; name a file")
     mesh = TopologyOptions.among(given)
-    outputs.check([*paths, html], [mesh.file])
+    outputs.check([*paths, html], [mesh.file], as_json)
     topology = mesh.build()
     schedule = compiler.compile(
         _specs(topology, given),
         topology,
-        algorithm=given["algorithm"].lower().replace("-", "_"),
+        algorithm=given["algorithm"],
         **{
             name: given[name]
             for name in ("compression", "error_feedback", "compress_axes", "dump", "timeout")

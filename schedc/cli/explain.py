@@ -34,12 +34,10 @@ def command(
     **given: Any,
 ) -> int:
     """Show a schedule's phases, cost, bound and verdict."""
-    outputs.check([html], sources.paths(file, given))
+    outputs.check([html], sources.paths(file, given), as_json)
     if native and not tpu:
         raise SchedcError("--native needs --tpu")
     piped = html == outputs.STANDARD
-    if as_json and piped:
-        raise SchedcError("--json and --html cannot share standard output; name a file")
     with status_line() as show:
         show("reading")
         schedule = sources.read(file, given)

@@ -8,10 +8,10 @@ import click
 
 from schedc.cli import options, outputs, sources, values
 from schedc.cli.outputs import STANDARD
+from schedc.compiler import algorithms
 from schedc.ir.errors import unknown
 from schedc.ir.printer import to_text
-from schedc.passes import pipeline
-from schedc.passes.algorithms import ALGORITHMS
+from schedc.passes import pipeline, search
 
 _ALL = "all"
 
@@ -22,10 +22,10 @@ _ALL = "all"
     "-p",
     "--pass",
     "names",
-    **options.repeatable("name", values.names),
+    **options.repeatable("name", values.each(values.keyword)),
     help=f"{', '.join(pipeline.PASSES)}; or {_ALL} that compile runs. Repeatable, in order.",
 )
-@click.option("--algorithm", metavar="NAME", help="Decompose by this, not by the file's own.")
+@click.option("--algorithm", type=options.KEYWORD, help="Decompose by this, not by the file's own.")
 @click.option("-o", "--output", metavar="FILE", default=STANDARD, help="Write here, not to stdout.")
 def command(file: str, names: tuple[str, ...], algorithm: str | None, output: str) -> None:
     """Run passes on IR text, from a file or standard input.
@@ -35,10 +35,13 @@ def command(file: str, names: tuple[str, ...], algorithm: str | None, output: st
     for name in names:
         if name not in (*pipeline.PASSES, _ALL):
             raise unknown("pass", name, (*pipeline.PASSES, _ALL))
-    if algorithm is not None and algorithm not in ALGORITHMS:
-        raise unknown("algorithm", algorithm, ALGORITHMS)
+    if algorithm is not None and algorithm not in algorithms():
+        raise unknown("algorithm", algorithm, algorithms())
     outputs.check([output], [file])
     module = sources.load(file)._module
     steps = [step for name in names for step in (pipeline.PIPELINE if name == _ALL else [name])]
-    module = pipeline.run(replace(module, algorithm=algorithm or module.algorithm), steps)
-    outputs.write(output, to_text(module))
+    if not all(op.using or op.program for op in module.body.collectives):
+        module = replace(module, algorithm=algorithm or module.algorithm)
+        if module.algorithm == "auto" and "decompose" in steps:
+            module = replace(module, algorithm=search.choose(module).module.algorithm)
+    outputs.write(output, to_text(pipeline.run(module, steps)))

@@ -55,7 +55,8 @@ def repeatable(name: str, read: Callable[[str], Iterable[Any]]) -> dict[str, Any
     }
 
 
-AXES = Value("axes", values.names)
+AXES = Value("axes", values.axes)
+KEYWORD = Value("name", values.keyword)
 DURATION = Value("time", values.duration)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from schedc.cli.terminal import complain, say
@@ -13,8 +13,13 @@ STANDARD = "-"
 """The name of standard input or output."""
 
 
-def check(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
+def check(
+    outputs: Sequence[str | None], inputs: Iterable[str | None], as_json: bool = False
+) -> None:
     """Refuse, before any work is done, outputs that would destroy an input or cannot be written."""
+    if (piped := outputs.count(STANDARD)) + as_json > 1:
+        sharers = "two outputs" if piped > 1 else "--json and an output"
+        raise SchedcError(f"{sharers} cannot share standard output; name a file")
     taken = {path: "an input" for path in inputs if path and path != STANDARD}
     for output in outputs:
         if output is None or output == STANDARD:

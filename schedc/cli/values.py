@@ -66,6 +66,18 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in re.split(r",(?![^(]*\))", text) if part.strip())
 
 
+def axes(text: str) -> tuple[str, ...]:
+    """At least one, since a shell variable that is not set would otherwise do nothing, quietly."""
+    if not (found := names(text)):
+        raise _unreadable(text, "axes; write them like x or x,y")
+    return found
+
+
+def keyword(text: str) -> str:
+    """Low-Latency is low_latency."""
+    return text.strip().lower().replace("-", "_")
+
+
 def numbers(text: str) -> tuple[int, ...]:
     """Numbers and ranges, from 5 or 0-3,7."""
     found: list[int] = []

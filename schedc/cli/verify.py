@@ -8,7 +8,6 @@ import click
 
 from schedc.cli import options, outputs, sources
 from schedc.cli.terminal import complain, report, status
-from schedc.ir.errors import SchedcError
 from schedc.progress import status_line
 from schedc.reports import record
 from schedc.reports.wording import printable
@@ -25,9 +24,7 @@ def command(
     file: str, smtlib: str | None, timeout: float | None, as_json: bool, **given: Any
 ) -> int:
     """Prove or refute a .sched or MSCCL .xml file."""
-    outputs.check([smtlib], sources.paths(file, given))
-    if as_json and smtlib == outputs.STANDARD:
-        raise SchedcError("--json and --smtlib cannot share standard output; name a file")
+    outputs.check([smtlib], sources.paths(file, given), as_json)
     with status_line() as show:
         show("reading")
         schedule = sources.read(file, given)

@@ -95,10 +95,6 @@ class Subject:
         module = self.module
         request = from_specs(module.specs, module.topology, "auto", compression, module.listed)
         try:
-            return (
-                search.choose(request)
-                if algorithm == "auto"
-                else search.lower_with(request, algorithm)
-            )
+            return search.lowered(request, algorithm)
         except SchedcError:
             return None

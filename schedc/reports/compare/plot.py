@@ -1,8 +1,7 @@
-"""A comparison as a picture. It needs matplotlib, which is an extra."""
+"""A comparison as a picture. matplotlib is slow to import, so that waits until one is drawn."""
 
 from __future__ import annotations
 
-import importlib.util
 import io
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,8 +34,6 @@ def format_of(path: str) -> str:
     suffix = Path(path).suffix.lower().removeprefix(".")
     if suffix not in FORMATS:
         raise SchedcError(f"cannot plot to {path!r}; end its name in .{', .'.join(FORMATS)}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise SchedcError("a plot needs matplotlib; install it with pip install 'schedc[plot]'")
     return suffix
 
 

@@ -129,8 +129,9 @@ def compare(
         for spec in specs:
             try:
                 request = from_specs([spec], topology, algorithm, compression)
-                cost = search.lower_with(request, algorithm).cost
-                row.append(Point(cost.seconds, cost.bytes_per_chip, algorithm))
+                choice = search.lowered(request, algorithm)
+                cost = choice.cost
+                row.append(Point(cost.seconds, cost.bytes_per_chip, choice.module.algorithm))
             except SchedcError as error:
                 row.append(None)
                 reason = reason or str(error)

@@ -1,6 +1,5 @@
 """`schedc verify`, `opt`, `explain` and `compare`."""
 
-import importlib.util
 from types import SimpleNamespace
 
 import gallery
@@ -74,6 +73,7 @@ def test_opt_runs_passes_in_order_through_pipes(folder):
     expected = str(schedc.compile(spec, topology, algorithm="torus"))
     assert (folder / "done.sched").read_text() == expected
     assert ok("opt -p all --algorithm torus", stdin=start).out == expected
+    assert ok("opt -p ALL --algorithm auto", stdin=start).out == str(schedc.compile(spec, topology))
     assert "did you mean 'simplify'" in refusal("opt ring.sched -p simplfy")
 
 
@@ -144,14 +144,14 @@ def test_compare_by_default_takes_every_algorithm_and_the_codecs_that_apply():
     ],
 )
 def test_compare_plots(folder, arguments, start):
-    pytest.importorskip("matplotlib")
     ok(f"compare --algorithms naive,torus --codecs int8 {arguments}")
     assert (folder / arguments.split()[-1]).read_bytes().startswith(start)
 
 
-def test_a_plot_without_matplotlib_names_the_extra(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "schedc[plot]" in refusal("compare -t 3 --plot out.png")
+def test_compare_takes_auto_and_names_as_people_type_them():
+    line = "compare -t 4x4 --algorithms Auto,Per-Axis --sizes 1KiB --codecs none --json"
+    best, plain = ok(line).json["algorithms"]
+    assert (best["name"], best["algorithm"], plain["name"]) == ("auto", ["low_latency"], "per_axis")
 
 
 @pytest.mark.parametrize(
@@ -169,3 +169,16 @@ def test_a_plot_without_matplotlib_names_the_extra(monkeypatch):
 )
 def test_compare_refuses_bad_input(arguments, words):
     assert words in refusal(f"compare -t 3 {arguments}")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("compile -t 3 --shape 3 -o - --html -", "two outputs cannot share"),
+        ("explain ring.sched --json --html -", "--json and an output cannot share"),
+        ("verify ring.sched --json --smtlib -", "--json and an output cannot share"),
+        ("compile -t 3 --shape 3 --axes ''", "--axes: cannot read '' as axes"),
+    ],
+)
+def test_what_would_be_lost_in_silence_is_refused(line, words):
+    assert words in refusal(line)

@@ -25,6 +25,7 @@ def test_help_imports_nothing_heavy():
 def test_each_command_has_help(command):
     assert f"  {command} " in ok("--help").out
     assert ok(f"{command} -h").out.startswith(f"Usage: schedc {command}")
+    assert ok(f"help {command}").out == ok(f"{command} -h").out
 
 
 def test_version_no_command_and_a_misspelt_one():
