@@ -15,7 +15,7 @@ from schedc.ir.builder import from_specs, rewrite
 from schedc.ir.errors import SchedcError
 from schedc.ir.module import Module
 from schedc.ir.placement import Place, place
-from schedc.ir.program import ADD, ROUND, WRITE, Program
+from schedc.ir.program import ADD, DST, ROUND, SRC, START, STOP, WRITE, Program
 from schedc.ir.specs import AllGather, ReduceScatter, Spec
 from schedc.ir.timeline import finish_rounds, scheduled
 from schedc.ir.topology import Topology
@@ -42,12 +42,21 @@ def from_program(spec: Spec, topology: Topology, program: Program, algorithm: st
     """The module in which one step program carries out the whole spec."""
     module = from_specs([spec], topology, algorithm)
     if spec.size == 0:
-        return replace(module, body=rewrite(module, _without_collective))
+        module = replace(module, body=rewrite(module, _without_collective))
+        return _with_idle_sends(module, program) if len(program.table) else module
     lowered = [
         replace(op, program=program.name, after=0) if isinstance(op, ops.Collective) else op
         for op in module.body.ops
     ]
     return replace(module, body=replace(module.body, ops=tuple(lowered)), programs=(program,))
+
+
+def _with_idle_sends(module: Module, program: Program) -> Module:
+    """With no data, sends can only move scratch. They still take time, need links and can race."""
+    body, axes = module.body, module.specs[0].axes_in(module.topology)
+    scratch = ops.Pad((body.ops[0].name,), "scratch", length=program.slots)
+    idle = ops.AllReduce(("scratch",), "idle", axes=axes, program=program.name, after=0)
+    return replace(module, body=replace(body, ops=(*body.ops, scratch, idle)), programs=(program,))
 
 
 def _without_collective(_: object, op: ops.Op) -> str | None:
@@ -61,19 +70,18 @@ def from_rounds(spec: Spec, topology: Topology, rounds: Iterable[Iterable[Send]]
         for number, sends in enumerate(rounds, 1):
             for send in sends:
                 src, dst, start, stop, reduce, to = send if len(send) == 6 else Send(*send)
-                if reduce not in (True, False):
+                if reduce not in (True, False, None):
                     raise TypeError("reduce is True or False")
-                if start != stop or start < 0:
-                    to = start if to is None else index(to)
-                    rows += number, index(src), index(dst), index(start), index(stop), to
-                    rows.append(ADD if reduce else WRITE)
+                to = index(start if to is None else to)
+                rows += number, index(src), index(dst), index(start), index(stop), to
+                rows.append(ADD if reduce else WRITE)
                 if len(rows) > 7 * limits.SENDS:
                     raise SchedcError(
                         f"the rounds hold more than the limit of {limits.SENDS:,} sends"
                     )
             if number > limits.ROUNDS:
                 limits.enforce("rounds", number, limits.ROUNDS)
-        table = np.array(rows, np.int64)
+        table = np.array(rows, np.int64).reshape(-1, 7)
     except (TypeError, ValueError) as error:
         raise SchedcError(
             "rounds must be lists of Send(src, dst, start, stop, reduce, to) with whole numbers; "
@@ -81,6 +89,9 @@ def from_rounds(spec: Spec, topology: Topology, rounds: Iterable[Iterable[Send]]
         ) from error
     except OverflowError:
         raise SchedcError(f"a send reaches past the limit of {limits.ELEMENTS:,}") from None
+    # An empty send does nothing. One with a bad chip or place stays, to be refused with the rest.
+    valid = (table >= 0).all(axis=1) & (table[:, [SRC, DST]] < topology.size).all(axis=1)
+    table = table[~valid | (table[:, START] != table[:, STOP])]
     slots = max(1, width(spec, topology))
     program = Program("rounds", topology.size, slots, table, mesh=True, routed=True)
     return from_program(spec, topology, program, "custom")

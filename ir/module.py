@@ -60,6 +60,15 @@ class Body:
         """The values that leave the body: outputs, then kept state."""
         return (*self.outputs, *(keep.value for keep in self.keeps))
 
+    @property
+    def live(self) -> tuple[Op, ...]:
+        """The ops that the results depend on."""
+        needed = set(self.results)
+        for op in reversed(self.ops):
+            if op.name in needed:
+                needed.update(op.args)
+        return tuple(op for op in self.ops if op.name in needed)
+
     @cached_property
     def users(self) -> dict[str, list[Op]]:
         """The ops that read each value, once per operand."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -61,7 +61,7 @@ class Topology:
         a chip's memory bandwidth (None: free).
         """
         given = presets.lengths(dims) if isinstance(dims, str) else dims
-        lengths = sequence("dims", (given,) if isinstance(given, int) else given)
+        lengths = sequence("dims", (given,) if isinstance(given, int | np.integer) else given)
         shape = tuple(whole_number("an axis length", n, 1) for n in lengths)
         if not shape:
             raise SchedcError("a torus needs at least one axis; one chip is dims=(1,)")
@@ -120,7 +120,7 @@ class Topology:
         """A copy in which these links have failed, in both directions."""
         intact = replace(self, failed_links=(), failed_chips=()).links
         failed = set(self.failed_links)
-        for link in sequence("links", sorted(links) if isinstance(links, set) else links):
+        for link in sequence("links", list(links) if isinstance(links, Set) else links):
             ends = sequence("a link, such as (0, 1),", link)
             if len(ends) != 2:
                 raise SchedcError(f"a link is a pair of chips, such as (0, 1), not {link!r}")
@@ -133,7 +133,7 @@ class Topology:
 
     def without_chips(self, chips: Iterable[int]) -> Topology:
         """A copy in which these chips have failed. The others keep their numbers."""
-        given = sequence("chips", sorted(chips) if isinstance(chips, set) else chips)
+        given = sequence("chips", list(chips) if isinstance(chips, Set) else chips)
         failed = {*self.failed_chips, *map(self._chip, given)}
         if len(failed) == self.size:
             raise SchedcError("every chip would have failed; leave at least one")

@@ -10,7 +10,7 @@ from schedc.ir.builder import Builder
 from schedc.ir.codec import Codec
 from schedc.ir.errors import SchedcError
 from schedc.ir.module import Module
-from schedc.ir.topology import Axes
+from schedc.ir.topology import Axes, Topology
 
 Emit = Callable[[ops.Collective], str]
 """Adds a collective, or what stands for it, and returns its result."""
@@ -19,7 +19,9 @@ Emit = Callable[[ops.Collective], str]
 def compressed_axes(module: Module, op: ops.Collective) -> Axes:
     """Those of the op's axes along which the user asked for compression."""
     chosen = module.compression.axes if module.compression else None
-    return tuple(axis for axis in op.axes if chosen is None or axis in chosen)
+    axes = tuple(axis for axis in op.axes if chosen is None or axis in chosen)
+    # Failed chips can leave nobody to send to along them.
+    return axes if module.topology.groups(axes).shape[1] > 1 else ()
 
 
 def through_payloads(
@@ -40,12 +42,16 @@ def around_fast_axes(
     if not fast:
         return inner(op)
     topology, (value,) = builder.module.topology, op.args
-    if topology.failed_chips and not isinstance(op, ops.AllReduce):
+    if topology.failed_chips and not (
+        isinstance(op, ops.AllReduce) and _is_grid(topology, fast, slow)
+    ):
         raise SchedcError(
-            f"with failed chips, {type(op).__name__} cannot be compressed along only some of its "
-            "axes; drop compress_axes"
+            f"with these failed chips, {type(op).__name__} cannot be compressed along only some of "
+            "its axes; drop compress_axes"
         )
     if isinstance(op, ops.AllReduce):
+        if topology.group_size(fast) == 1:
+            return inner(replace(op, axes=slow))
         padded = builder.pad(value, topology.group_size(fast) * alignment)
         shard = dense(ops.ReduceScatter((padded,), axes=fast))
         summed = inner(replace(op, args=(shard,), axes=slow))
@@ -56,3 +62,9 @@ def around_fast_axes(
         return inner(replace(op, args=(shard,), axes=slow))
     gathered = dense(ops.AllGather((inner(replace(op, axes=slow)),), axes=fast))
     return builder.reorder(gathered, fast + slow, op.axes)
+
+
+def _is_grid(topology: Topology, fast: Axes, slow: Axes) -> bool:
+    """Whether the chips that are left of each group still form whole rows and columns."""
+    rows, columns = topology.groups(fast).shape[1], topology.groups(slow).shape[1]
+    return bool((topology.group_sizes(fast + slow) == rows * columns).all())

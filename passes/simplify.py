@@ -33,10 +33,4 @@ def _fused(builder: Builder, op: ops.Op) -> str | None:
 
 
 def _live(module: Module) -> Body:
-    body = module.body
-    needed = set(body.results)
-    for op in reversed(body.ops):
-        if op.name in needed:
-            needed.update(op.args)
-    kept = replace(body, ops=tuple(op for op in body.ops if op.name in needed))
-    return rewrite(replace(module, body=kept))
+    return rewrite(replace(module, body=replace(module.body, ops=module.body.live)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from schedc.ir import files, specs
 from schedc.ir.builder import from_specs
@@ -51,7 +51,7 @@ def compile(
     """
     wanted = make_compression(compression, error_feedback, compress_axes)
     request = make_request(spec, topology, wanted)
-    if algorithm not in algorithms():
+    if not isinstance(algorithm, str) or algorithm not in algorithms():
         raise unknown("algorithm", algorithm, algorithms())
     with status_line() as show:
         choice = _lowered(request, algorithm, lambda name: show(f"trying {name}"))
@@ -95,7 +95,7 @@ def make_request(
 def make_compression(
     codec: Compressor | str | None, error_feedback: bool | None, axes: Sequence[str] | str | None
 ) -> Compression | None:
-    if error_feedback not in (None, True, False):
+    if not isinstance(error_feedback, Hashable) or error_feedback not in (None, True, False):
         raise SchedcError(f"error_feedback must be True, False or None, not {error_feedback!r}")
     if codec is None:
         if error_feedback or axes is not None:

@@ -6,7 +6,7 @@ input, an old residual, the error of a lossy op, or the result of a local kernel
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from schedc.ir import dtypes, ops, specs
@@ -80,7 +80,7 @@ def same_format(encoder: ops.Op, decoder: ops.Decompress) -> bool:
 
 def claims_of(module: Module) -> list[Claim]:
     """Raises if a lossy op or a kernel is not one that the compression allows."""
-    live = _live_ops(module)
+    live = module.body.live
     for op in live:
         _check_codec(module, op)
     claims = [_output_claim(module, index) for index in range(len(module.specs))]
@@ -158,7 +158,7 @@ def _factor_claims(module: Module, op: ops.Expand) -> Iterator[Claim]:
         )
 
 
-def _check_warm_start(module: Module, index: int, kept: ops.Op, live: list[ops.Op]) -> None:
+def _check_warm_start(module: Module, index: int, kept: ops.Op, live: Iterable[ops.Op]) -> None:
     """The basis stays identical if it is made from itself and from a Q that is proved identical."""
     axes = module.specs[index].axes_in(module.topology)
     shared = {axis for axis in axes if module.topology.length(axis) > 1}
@@ -176,14 +176,6 @@ def _check_codec(module: Module, op: ops.Op) -> None:
     if not (type(used) is type(asked) if used else isinstance(asked, LowRank)):
         how, wish = used.name if used else "low rank", asked.name if asked else "an exact result"
         raise _refuted("codec", f"%{op.name} compresses by {how}, but {wish} was asked for")
-
-
-def _live_ops(module: Module) -> list[ops.Op]:
-    needed = set(module.body.results)
-    for op in reversed(module.body.ops):
-        if op.name in needed:
-            needed.update(op.args)
-    return [op for op in module.body.ops if op.name in needed]
 
 
 def _applies(op: ops.Op, function: str, rank: int | None = None) -> bool:

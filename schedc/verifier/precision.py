@@ -36,6 +36,8 @@ def objection(allowed: Arithmetic, history: History) -> str | None:
     previous, rounded = needed, False
     for action, dtype in events:
         if action == "cast":
+            if needed in _WHOLE and allowed.partial not in _WHOLE and dtype not in _WHOLE:
+                needed = allowed.partial  # The spec asks for integers to be summed as floats.
             truncates = previous not in _WHOLE and dtype in _WHOLE
             if truncates or not (_holds(dtype, needed) or _holds(dtype, allowed.result)):
                 return f"it passes through {dtype}, which cannot hold {previous}"

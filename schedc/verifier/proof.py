@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,7 +21,8 @@ from schedc.verifier.witness import counterexample
 
 
 def verify(module: Module, timeout: float | None = None) -> Verdict:
-    solver = Solver(None if timeout is None else real_number("timeout", timeout, zero=True))
+    unlimited = timeout is None or (isinstance(timeout, float) and timeout == math.inf)
+    solver = Solver(math.inf if unlimited else real_number("timeout", timeout, zero=True))
     replicated = not all(isinstance(s, specs.ReduceScatter | specs.AllToAll) for s in module.specs)
     unproved = Verdict("unknown", False if replicated else None)
     try:

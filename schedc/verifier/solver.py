@@ -16,8 +16,8 @@ from schedc.verifier.verdict import Obligation, UndecidedError
 class Solver:
     """Keeps the clock, and the obligations that have been proved."""
 
-    def __init__(self, timeout: float | None) -> None:
-        self.timeout = math.inf if timeout is None else timeout
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
         self.deadline = time.monotonic() + self.timeout
         self.proved: list[Obligation] = []
 

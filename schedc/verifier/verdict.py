@@ -34,8 +34,8 @@ class Counterexample:
     chip: int | None = None
     element: int | None = None
     spec: int = 0
-    missing: list[int] = field(default_factory=list)
-    repeated: list[int] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list, hash=False)
+    repeated: list[int] = field(default_factory=list, hash=False)
     round: int | None = None
     link: tuple[int, int] | None = None
     _make_inputs: Callable[[], Any] | None = field(default=None, repr=False, compare=False)

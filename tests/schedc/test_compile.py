@@ -68,6 +68,8 @@ def test_a_float16_mean_does_not_overflow_when_its_result_fits():
         ({"error_feedback": True}, "needs compression"),
         ({"compression": "int8", "compress_axes": "w"}, "axis 'w'"),
         ({"compression": "int8", "compress_axes": ()}, "names no axis"),
+        ({"algorithm": np.arange(2)}, "unknown algorithm"),
+        ({"error_feedback": np.arange(2)}, "True, False or None"),
         ({"timeout": -1}, "timeout"),
         ({"dump": 3}, "path"),
     ],
@@ -99,10 +101,27 @@ def test_a_codec_that_recompresses_is_never_carried_once_instead(algorithm, size
     assert schedule.cost.bytes_per_chip == 2 * 7 / 8 * size * (128 + 4) / 128
 
 
-def test_compress_axes_with_a_failed_chip_is_explained():
-    topology = Topology.torus((3, 3)).without_chips([4])
+@pytest.mark.parametrize(
+    ("spec", "failed"),
+    [(schedc.ReduceScatter((24,)), [4]), (AllReduce((24,)), [4]), (AllReduce((24,)), [0, 4, 8])],
+)
+def test_compress_axes_with_a_failed_chip_is_explained(spec, failed):
+    topology = Topology.torus((3, 3)).without_chips(failed)
     with pytest.raises(SchedcError, match="drop compress_axes"):
-        schedc.compile(schedc.ReduceScatter((24,)), topology, compression="int8", compress_axes="x")
+        schedc.compile(spec, topology, compression="int8", compress_axes="x")
+
+
+@pytest.mark.parametrize(("axis", "approximate"), [("x", False), ("y", True)])
+def test_an_axis_that_failures_leave_with_one_chip_is_not_compressed(axis, approximate):
+    row = Topology.torus((2, 2)).without_chips([0, 1])
+    schedule = schedc.compile(AllReduce((4096,)), row, compression="sign", compress_axes=axis)
+    assert schedc.verify(schedule).approximate == approximate
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "int64"])
+def test_an_integer_mean_can_accumulate_in_float32(dtype):
+    schedule = schedc.compile(AllReduce((2,), dtype, op="mean", accumulate="float32"), RING)
+    np.testing.assert_allclose(schedule.run(np.full((3, 2), 100, dtype)), 100, rtol=1e-6)
 
 
 def test_compression_that_sends_more_bytes_warns():
