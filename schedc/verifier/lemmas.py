@@ -223,6 +223,7 @@ class _Proof:
         replay, pairs = self.replay, dict[tuple[int, int], None]()
         for group in self.groups:
             for one, other in pairwise(group):
+                solver.check_clock()
                 for start, stop, (a, _) in replay.runs(one, 0, self.program.slots):
                     for _, _, (b, _) in replay.runs(other, start, stop):
                         pairs[a, b] = None

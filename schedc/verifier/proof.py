@@ -41,7 +41,7 @@ def verify(module: Module, timeout: float | None = None) -> Verdict:
         return replace(unproved, notes=(str(undecided),))
     except RecursionError:
         return replace(unproved, notes=("the ops are chained too deeply to follow",))
-    lossy = any(is_lossy(stage, op) for stage in stages for op in stage.body.ops)
+    lossy = any(is_lossy(stage, op) for stage in stages for op in stage.body.live)
     same = all(identical) if replicated else None
     notes = _notes(module, same, lossy)
     return Verdict("proved", same, None, lossy, notes, tuple(solver.proved))

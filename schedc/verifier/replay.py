@@ -20,8 +20,8 @@ ENCODED = -1
 MOST_PIECES = 40_000_000
 """Sends that keep cutting each other's ranges can fragment a buffer without end."""
 
-_HEAVY = 8
-"""A range in flight, a new cut or a banked slot takes the memory of this many pieces."""
+_HEAVY = 3
+"""A range in flight, or a banked slot, takes the memory of this many pieces."""
 _STRIDE = 1000
 _END = 2**62
 
@@ -144,5 +144,5 @@ class Replay:
         if cuts[i] != at:
             cuts.insert(i, at)
             values.insert(i, values[i - 1])
-            self._pieces += _HEAVY + len(cuts) // 512
+            self._pieces += (len(cuts) - i) // 4096 * 8  # Shifting a long tail is work too.
         return i

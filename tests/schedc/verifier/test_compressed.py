@@ -51,6 +51,13 @@ def verdict_with(*edits, text=TEXT):
     return schedc.verify(schedc.parse(text))
 
 
+def test_a_lossy_op_that_nothing_uses_leaves_the_result_exact():
+    text = str(schedc.compile(AllReduce((8,)), Topology.torus((2,))))
+    unused = "  return", "  %unused = compress %0 codec=bf16 length=8\n  return"
+    verdict = verdict_with(unused, text=text)
+    assert (verdict.status, verdict.approximate) == ("proved", False)
+
+
 def test_the_verdict_says_that_the_result_is_approximate():
     verdict = verdict_with()
     assert (verdict.status, verdict.identical, verdict.approximate) == ("proved", True, True)
