@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +15,7 @@ LONGEST = 32
 
 @dataclass(frozen=True, eq=False)
 class Pace:
-    """For each link, the most slots in a message, the rounds that it takes, and a slot's time."""
+    """For each link, the most slots in a message, the rounds that those take, and a slot's time."""
 
     room: np.ndarray
     rounds: np.ndarray
@@ -26,9 +26,22 @@ class Pace:
             [self.room, self.rounds], [other.room, other.rounds]
         )
 
+    def tapered(self, backlog: np.ndarray) -> np.ndarray:
+        """The room for links with this much left to send. A slow link's last messages shrink,
+        since nothing hides what has to follow them."""
+        return np.where(self.rounds > 1, (backlog // 2).clip(1, self.room), self.room)
 
-def pace_for(links: Links, slot_bytes: float, load: np.ndarray, share: float) -> Pace:
-    """A pace for links that carry `load` slots, with messages of about `share` seconds.
+    def rounds_for(self, counts: np.ndarray, latency: np.ndarray) -> np.ndarray:
+        """The rounds that messages of so many slots take."""
+        part = (latency + counts * self.slot_seconds) / (latency + self.room * self.slot_seconds)
+        return np.ceil(self.rounds * part).astype(np.int64)
+
+
+def pace_for(
+    links: Links, slot_bytes: float, load: np.ndarray, share: float, least: int = 1
+) -> Pace:
+    """A pace for links that carry `load` slots, with messages of about `share` seconds. One that
+    takes several rounds anyway has room for at `least` so many slots, to save on latency.
 
     Rates seldom divide evenly, so it tries round lengths near the one asked for, and takes the one
     with which the busiest link is done first.
@@ -42,10 +55,10 @@ def pace_for(links: Links, slot_bytes: float, load: np.ndarray, share: float) ->
     wanted = latency + share * np.sqrt(latency / max(latency.mean(), 1e-300))
     # Each kind of quick link proposes lengths that its own messages would fill exactly.
     kinds = np.unique(np.column_stack([slot, latency])[load > 0], axis=0)
-    least = kinds.sum(axis=1)
+    alone = kinds.sum(axis=1)
     lengths = {
         delay + max(1, round(share * stretch / seconds)) * seconds: None
-        for seconds, delay in kinds[least <= share + least.min()][:16].tolist()
+        for seconds, delay in kinds[alone <= share + alone.min()][:16].tolist()
         for stretch in (1.0, 0.85, 1.15)
     }
 
@@ -53,8 +66,12 @@ def pace_for(links: Links, slot_bytes: float, load: np.ndarray, share: float) ->
         pace = _at(length, slot, latency, wanted)
         return float(((load / pace.room + (load > 0)) * pace.rounds).max() * length)
 
-    pace = _at(min(lengths, key=finish), slot, latency, wanted)
-    return replace(pace, rounds=pace.rounds.clip(1, LONGEST))
+    length = min(lengths, key=finish)
+    pace = _at(length, slot, latency, wanted)
+    widened = (pace.rounds > 1) & (pace.room < least)
+    rounds = np.where(widened, np.ceil((latency + least * slot) / length), pace.rounds)
+    room = np.where(widened, least, pace.room)
+    return Pace(room, rounds.clip(1, LONGEST).astype(np.int64), slot)
 
 
 def uniform(links: Links) -> bool:

@@ -8,15 +8,20 @@ import numpy as np
 
 from schedc.passes.algorithms.network import Network
 
-RESERVE = 8
+RESERVE = 20
 """Every link starts as if it had this many slots to carry. That spares the slow ones, which stand
 idle for longest while the pipeline fills and drains."""
+CENTRAL = 6
+"""On equal links, the roots are the members that are as central as the one of this rank."""
+SPREAD = 0.6
+"""Otherwise this share of the members are roots, so that more slow links end near one."""
 
 
 def central_roots(network: Network, count: int, seconds: np.ndarray) -> np.ndarray:
-    """`count` roots, in turn from the most central quarter of the members, whose trees are low."""
+    """`count` roots, in turn from the most central members, whose trees are low."""
     trips = network.round_trips(seconds)
-    central = np.flatnonzero(trips <= np.sort(trips)[min(count - 1, len(trips) // 4)])
+    eligible = int(SPREAD * len(trips)) if np.ptp(seconds) else min(CENTRAL, len(trips) // 4)
+    central = np.flatnonzero(trips <= np.sort(trips)[min(count - 1, eligible)])
     return np.resize(central[:: max(1, len(central) // count)], count)
 
 

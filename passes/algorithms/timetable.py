@@ -100,13 +100,12 @@ class _Play:
         flying: dict[int, list[np.ndarray]] = defaultdict(list)
         while left:
             number += 1
-            room = np.where(busy < number, pace.room, 0)
+            room = np.where(busy < number, pace.tapered(self.backlog) if repairs else pace.room, 0)
             tasks = self.take(room)
             if repairs and self.lacks.any():
                 tasks = np.concatenate([tasks, self.take_over(room), self.take_over(room)])
-            self.send(tasks)
             link = self.link[tasks]
-            busy[link] = lands = number + pace.rounds[link] - 1
+            busy[link] = lands = number + self.send(tasks)[link] - 1
             self.round[tasks] = lands if self.backwards else number
             for when in np.unique(lands).tolist():
                 flying[when].append(tasks[lands == when])
@@ -153,12 +152,14 @@ class _Play:
         self.lacks[tasks - self.cells] = self.ready[self.place[tasks]] = False
         return tasks
 
-    def send(self, tasks: np.ndarray) -> None:
+    def send(self, tasks: np.ndarray) -> np.ndarray:
+        """Returns the rounds that each link's message takes."""
         link, latency = self.link[tasks], self.forest.network.links.latency
         np.maximum.at(self.free, link, self.whole[self.cell(self.src, tasks)])
         counts = np.bincount(link, minlength=len(self.free))
         self.free += (counts > 0) * latency + counts * self.pace.slot_seconds
         np.maximum.at(self.whole, self.cell(self.dst, tasks), self.free[link])
+        return self.pace.rounds_for(counts, latency)
 
     def land(self, tasks: np.ndarray) -> None:
         cells, counts = np.unique(

@@ -26,6 +26,9 @@ SMALL, LARGE, HUGE = 40_000, 400_000, 1_600_000
 need be, up to which they are cut at all, and the latter where no regular algorithm could help."""
 PACES = 0.7, 1, 1.4, 2
 """The lengths of message that are tried, as multiples of the estimate."""
+UNEQUAL_PACES = (0.25, 3), (0.5, 4), (1, 2), (0.7, 1)
+"""The same where links differ, each with the least room on a slow link. Short messages on the fast
+links feed the slow ones sooner."""
 
 
 def plan(request: Request) -> Plan:
@@ -79,7 +82,8 @@ def write(request: Request) -> Program:
         hop = links.latency + np.maximum(slot, message)
         ways = packing.packed(network, roots, slot, hop / 2, up, down)
         load = np.bincount(ways[ways >= 0], minlength=len(links))
-        paces = [pace_for(links, slot_bytes, load, message * factor) for factor in PACES]
+        tried = [(factor, 1) for factor in PACES] if uniform(links) else UNEQUAL_PACES
+        paces = [pace_for(links, slot_bytes, load, message * f, least) for f, least in tried]
         distinct = [pace for number, pace in enumerate(paces) if pace not in paces[:number]]
         forest = Forest(network, roots, *(Sweep(way, way * 0) for way in ways))
         return timetable.quickest(forest, distinct).table()

@@ -22,7 +22,9 @@ SPLIT_ROW = slow(3, 4, wrap=False).without_links([(5, 6)])
         (grid(3, 5), 1.10),
         (grid(8, 8), 1.20),
         (dgx1(), 1.10),
-        (Topology.tpu("v5p:4x4x4", slices=2).without_links([(0, 1)]), 1.20),
+        (Topology.tpu("v5p:4x4x4", slices=2).without_links([(0, 1)]), 1.12),
+        (Topology.tpu("v6e:4x4", slices=2), 1.12),
+        (grid(4, 4, 4), 1.07),
     ],
     ids=str,
 )
