@@ -11,13 +11,16 @@ from schedc.reports.subject import Subject
 
 @dataclass(frozen=True)
 class Payoff:
-    """A compressed schedule against the best one without compression."""
+    """A compressed schedule against the best one without compression. `best_algorithm` and
+    `best_seconds` are what `auto` makes of the same codec."""
 
     seconds: float
     bytes_per_chip: int
     dense_algorithm: str
     dense_seconds: float
     dense_bytes_per_chip: int
+    best_algorithm: str
+    best_seconds: float
 
     @property
     def pays(self) -> bool:
@@ -25,11 +28,13 @@ class Payoff:
 
     def __str__(self) -> str:
         seconds, size = wording.seconds, wording.size
+        rescue = f" With {self.best_algorithm} it would, in {seconds(self.best_seconds)}."
         return (
             f"Compression {'pays' if self.pays else 'does not pay'} here: "
             f"{seconds(self.seconds)} against {seconds(self.dense_seconds)} for the best dense "
             f"schedule ({self.dense_algorithm}), sending {size(self.bytes_per_chip)} per chip "
             f"against {size(self.dense_bytes_per_chip)}."
+            f"{rescue * (self.best_seconds < self.dense_seconds <= self.seconds)}"
         )
 
 
@@ -57,10 +62,13 @@ def payoff(subject: Subject) -> Payoff | None:
         return None
     if (dense := subject.best_dense) is None:
         return None
+    best = subject.best or subject
     return Payoff(
         cost.seconds,
         cost.bytes_per_chip,
         dense.module.algorithm,
         dense.cost.seconds,
         dense.cost.bytes_per_chip,
+        best.module.algorithm,
+        best.cost.seconds,
     )

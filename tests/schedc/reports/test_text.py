@@ -78,3 +78,11 @@ def test_a_topology_in_two_parts_has_neither_time_nor_bound():
 )
 def test_quantities_have_three_digits_and_no_exponent(shown, expected):
     assert shown == expected
+
+
+def test_a_codec_is_not_blamed_for_a_slow_algorithm():
+    spec, topology = schedc.AllReduce((2**20,)), schedc.Topology.torus((3, 3))
+    words = schedc.compile(spec, topology, algorithm="ring", compression="bf16").explain()
+    best = schedc.compile(spec, topology, compression="bf16").algorithm
+    assert "does not pay" in words
+    assert f"With {best} it would" in " ".join(words.split())
