@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedc.ir import ops
+from schedc.ir import limits, ops
 from schedc.ir.cells import Cells, spread
 from schedc.ir.links import Links
 from schedc.ir.module import Module
@@ -29,6 +29,8 @@ from schedc.passes.traffic import wire_bytes
 
 MOST_PARTS = 2**22
 """Past this many parts on all chips together, a value counts as ready once all of it is."""
+MOST_CELLS = 2**26
+"""How many pieces of buffers one round may touch, which bounds the memory that it takes."""
 
 
 class Messages(NamedTuple):
@@ -188,6 +190,12 @@ def _recut(times: np.ndarray, count: int) -> np.ndarray:
     return np.maximum(inner, times[:, (edges[1:] - 1) // count])
 
 
+def _touched(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    way_out = "to price it, send fewer ranges that overlap"
+    limits.enforce("pieces of buffers in one round", np.ptp(ranges, 1).sum(), MOST_CELLS, way_out)
+    return spread(ranges)
+
+
 class _Run:
     """One op's progress: when each cell is ready, in each run of its table."""
 
@@ -223,7 +231,9 @@ class _Run:
     def slots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each data slot that the table touches: its cell, its chips and its number."""
         cells = self.cells
-        touched = np.unique(spread(np.concatenate([cells.read, cells.written]))[0])
+        first, stop = np.concatenate([cells.read, cells.written]).T
+        opened, closed = (np.bincount(end, minlength=len(cells.start)) for end in (first, stop))
+        touched = np.flatnonzero(np.cumsum(opened - closed))
         ends = np.column_stack([cells.start[touched], cells.start[touched + 1]])
         slot, counts = spread(ends.clip(0, self.program.slots))
         cell = touched.repeat(counts)
@@ -248,7 +258,7 @@ class _Run:
         entries = self.program.table[rows]
         src = self.chips(entries[:, SRC])
         dst = self.folded.receivers[rows] if self.folded else self.chips(entries[:, DST])
-        cells, counts = spread(self.cells.read[rows])
+        cells, counts = _touched(self.cells.read[rows])
         ready = np.maximum.reduceat(self.times[cells], np.cumsum(counts) - counts)
         order = self.rank + np.arange(rows.start, rows.stop)
         copies = src.shape[1]
@@ -264,7 +274,7 @@ class _Run:
         assert self.times is not None
         dst = self.chips(self.program.table[rows, DST])
         np.maximum.at(self.done, dst.ravel(), times)
-        cells, counts = spread(self.cells.written[rows])
+        cells, counts = _touched(self.cells.written[rows])
         copies = dst.shape[1]
         places = (cells[:, None] * copies + np.arange(copies)).ravel()
         later = times.reshape(dst.shape).repeat(counts, axis=0).ravel()

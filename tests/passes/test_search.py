@@ -143,3 +143,14 @@ def test_the_choice_is_the_same_in_every_process():
         for seed in "12"
     )
     assert first == second
+
+
+def test_a_round_too_intricate_to_price_is_refused_before_it_takes_the_memory():
+    size, count = 2**20, 9000
+    rounds = [
+        [schedc.Send(1, 0, 2 * i, 2 * i + 1, True) for i in range(count)],
+        [schedc.Send(0, 1, 0, size, True)] * count,
+    ]
+    schedule = schedc.Schedule.from_rounds(AllReduce((size,)), torus(2), rounds)
+    with pytest.raises(SchedcError, match="pieces of buffers in one round"):
+        _ = schedule.cost.seconds
