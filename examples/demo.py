@@ -13,7 +13,7 @@ import numpy as np
 import schedc
 
 topology = schedc.Topology.tpu("v5p:4x4x4")
-schedule = schedc.compile(schedc.AllReduce((384, 1024)), topology, algorithm="torus")
+schedule = schedc.compile(schedc.AllReduce((384, 1024)), topology)
 print(schedule.explain(), end="\n\n")
 
 # Whole numbers, so that every order of adding gives the same floats.
