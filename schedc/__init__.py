@@ -43,7 +43,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """The front ends import jax, optax or hypothesis, so they load when first used."""
-    if name in ("jax", "optax", "testing"):
+    """The front ends load when first used, since most import jax, optax or hypothesis."""
+    if name in ("jax", "optax", "testing", "tpu"):
         return importlib.import_module(f"schedc.{name}")
     raise AttributeError(f"module 'schedc' has no attribute {name!r}")
