@@ -179,6 +179,4 @@ def floor(request: Request) -> float:
     return 2 * once if two_way and half is not request else once
 
 
-ALGORITHM = Algorithm(
-    "breadth_first", "every shard along shortest paths", plan, {"breadth_first": write}, floor
-)
+ALGORITHM = Algorithm("breadth_first", plan, {"breadth_first": write}, floor)

@@ -123,6 +123,4 @@ def _balanced(costs: _Costs) -> tuple[float, list[float]]:
     return float(solved.fun), solved.x[:colours].round(4).clip(0).tolist()
 
 
-ALGORITHM = Algorithm(
-    "colours", "all axes at once, in shares that balance them", plan, floor=chains.axes_floor
-)
+ALGORITHM = Algorithm("colours", plan, floor=chains.axes_floor)

@@ -80,6 +80,4 @@ def floor(request: Request) -> float:
     return min(breadth_first.floor(request.along(fast, 0.0)) for fast, _ in splits)
 
 
-ALGORITHM = Algorithm(
-    "hierarchy", "fast axes round slow ones, in overlapping stages", plan, floor=floor
-)
+ALGORITHM = Algorithm("hierarchy", plan, floor=floor)

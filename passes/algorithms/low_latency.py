@@ -85,4 +85,4 @@ def floor(request: Request) -> float:
     return measures.intake_seconds(first) * request.whole_bytes / first.whole_bytes
 
 
-ALGORITHM = Algorithm("low_latency", "the fewest hops, for small payloads", plan, floor=floor)
+ALGORITHM = Algorithm("low_latency", plan, floor=floor)

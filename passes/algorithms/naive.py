@@ -63,4 +63,4 @@ def _needs_routing(topology: Topology, op: ops.Collective) -> bool:
     return apart
 
 
-ALGORITHM = Algorithm("naive", "everything to everyone at once", plan, {"direct": direct}, floor)
+ALGORITHM = Algorithm("naive", plan, {"direct": direct}, floor)

@@ -29,4 +29,4 @@ def floor(request: Request) -> float:
     return max(whole, chains.axes_floor(request))
 
 
-ALGORITHM = Algorithm("per_axis", "one axis after another", plan, chains.TABLES, floor)
+ALGORITHM = Algorithm("per_axis", plan, chains.TABLES, floor)

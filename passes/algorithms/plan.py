@@ -142,7 +142,6 @@ class Algorithm:
     """
 
     name: str
-    summary: str
     plan: Callable[[Request], Plan]
     tables: Mapping[str, TableWriter] = field(default_factory=dict)
     floor: Callable[[Request], float] = lambda request: 0.0

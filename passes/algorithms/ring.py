@@ -100,4 +100,4 @@ def floor(request: Request) -> float:
     return chains.chain_floor(request, request.members)
 
 
-ALGORITHM = Algorithm("ring", "one ring through all chips", plan, {"tour": tour}, floor)
+ALGORITHM = Algorithm("ring", plan, {"tour": tour}, floor)

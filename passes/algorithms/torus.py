@@ -28,6 +28,4 @@ def plan(request: Request) -> Plan:
     )
 
 
-ALGORITHM = Algorithm(
-    "torus", "all axes and both directions at once", plan, chains.TABLES, chains.axes_floor
-)
+ALGORITHM = Algorithm("torus", plan, chains.TABLES, chains.axes_floor)

@@ -109,4 +109,4 @@ def floor(request: Request) -> float:
     return float(max(seconds, measures.longest_trip(request, slot_bytes)))
 
 
-ALGORITHM = Algorithm("trees", "a spanning tree for each slot", plan, {"trees": write}, floor)
+ALGORITHM = Algorithm("trees", plan, {"trees": write}, floor)
