@@ -63,7 +63,11 @@ class Body:
     @property
     def live(self) -> tuple[Op, ...]:
         """The ops that the results depend on."""
-        needed = set(self.results)
+        return self.behind(*self.results)
+
+    def behind(self, *values: str) -> tuple[Op, ...]:
+        """The ops that these values depend on, their own included."""
+        needed = set(values)
         for op in reversed(self.ops):
             if op.name in needed:
                 needed.update(op.args)

@@ -203,13 +203,8 @@ def _lengths(size: int, shares: Sequence[float], grains: Sequence[int]) -> list[
 
 def _next_phase(builder: Builder, value: str) -> int:
     """The first phase after those of all the collectives that a value waits for."""
-    phase, needed = 0, {value}
-    for op in reversed(builder.ops.values()):
-        if op.name in needed:
-            needed.update(op.args)
-            if isinstance(op, ops.Collective) and op.phase is not None:
-                phase = max(phase, op.phase + 1)
-    return phase
+    before = (op for op in builder.body([]).behind(value) if isinstance(op, ops.Collective))
+    return max((op.phase + 1 for op in before if op.phase is not None), default=0)
 
 
 def _pieces(steps: Sequence[Step]) -> int:

@@ -15,7 +15,6 @@ from schedc.backends.jax_emitter.scope import Scope
 from schedc.backends.jax_emitter.tabled import Tabled
 from schedc.backends.jax_emitter.travelling import Travelling, View
 from schedc.ir import ops
-from schedc.ir.module import Body
 
 MOST_ROUNDS = 16
 """A longer program is a loop. The TPU compiler takes about 0.1 s for each permute that it sees."""
@@ -30,18 +29,10 @@ def statements(scope: Scope) -> list[str]:
     return [*declared, *[""] * bool(declared), *lines]
 
 
-def _live(body: Body) -> list[ops.Op]:
-    needed = set(body.results)
-    for op in reversed(body.ops):
-        if op.name in needed:
-            needed.update(op.args)
-    return [op for op in body.ops if op.name in needed]
-
-
 class _Writer:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.module, self.body = scope, scope.module, scope.module.body
-        self.ops = _live(self.body)
+        self.ops = self.body.live
         self.programmed = [op for op in self.ops if isinstance(op, ops.Collective) and op.program]
         self.looped = self.should_loop()
         self.start, self.done = self.timeline(looped=self.looped)
