@@ -8,11 +8,8 @@ from schedc.ir import dtypes, ops
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
 from schedc.ir.placement import place
-from schedc.ir.program import ADD, DST, ENCODE, FLAGS, SRC, START, STOP, Program
+from schedc.ir.program import ADD, DST, ENCODE, FLAGS, SRC, START, STOP, UNROLLED_ROUNDS, Program
 from schedc.ir.timeline import scheduled
-
-_WRITTEN_OUT_ROUNDS = 16
-"""The longest shifted program that the JAX emitter writes out round by round."""
 
 
 def wire_bytes(module: Module, op: ops.Collective, program: Program) -> np.ndarray:
@@ -56,7 +53,7 @@ def memory_bytes(module: Module) -> float:
     """
     total = np.zeros(module.topology.size)
     for op, program, _ in scheduled(module):
-        tabled = program.shifts is None or program.rounds > _WRITTEN_OUT_ROUNDS
+        tabled = program.shifts is None or program.rounds > UNROLLED_ROUNDS
         passes = 2 + (program.table[:, FLAGS] & ADD) + 4 * tabled
         stored = _plain_bytes(module, op, program) * passes
         total += 2 * module.types[op.args[0]].nbytes * isinstance(op, ops.AllGather)

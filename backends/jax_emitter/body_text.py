@@ -15,9 +15,8 @@ from schedc.backends.jax_emitter.scope import Scope
 from schedc.backends.jax_emitter.tabled import Tabled
 from schedc.backends.jax_emitter.travelling import Travelling, View
 from schedc.ir import ops
+from schedc.ir.program import UNROLLED_ROUNDS
 
-MOST_ROUNDS = 16
-"""A longer program is a loop. The TPU compiler takes about 0.1 s for each permute that it sees."""
 MOST_PERMUTES = 256
 """Past this many, a body of short programs is looped too, if that leaves under half of them."""
 
@@ -66,7 +65,7 @@ class _Writer:
 
     def should_loop(self) -> bool:
         programs = [program for op in self.programmed if (program := self.module.program(op))]
-        if any(len(set(program.table[:, 0].tolist())) > MOST_ROUNDS for program in programs):
+        if any(len(set(program.table[:, 0].tolist())) > UNROLLED_ROUNDS for program in programs):
             return True
         plans = [plan for op in self.programmed if (plan := self.scope.plan(op, looped=False))]
         written_out = sum(plan.channels[plan.shapes].sum() for plan in plans)
