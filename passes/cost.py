@@ -47,7 +47,7 @@ class Cost:
 
     @cached_property
     def bytes_per_chip(self) -> int:
-        """The most that any chip sends, scales, indices and padding included."""
+        """The most that any chip sends, with scales, indices and the padding of shards."""
         return round(traffic.sent_bytes(self._module).max())
 
     def __repr__(self) -> str:

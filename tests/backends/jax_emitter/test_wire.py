@@ -1,5 +1,7 @@
 """What emitted code really sends, read from its jaxpr and its compiled HLO."""
 
+from collections import Counter
+
 import jax
 import pytest
 from emitted import compiled, inputs_for, primitives
@@ -59,6 +61,37 @@ def test_the_bytes_in_the_hlo_are_those_of_the_cost_model(compression):
     sent = transfers(schedule)
     assert {transfer.kind for transfer in sent} == {"collective-permute"}
     assert sum(transfer.nbytes for transfer in sent) == schedule.cost.bytes_per_chip
+
+
+def most_sent(schedule):
+    sent = Counter()
+    for transfer in transfers(schedule):
+        sent.update({source: transfer.nbytes for source, _ in transfer.pairs})
+    return max(sent.values())
+
+
+@pytest.mark.parametrize("compression", [None, "int8", "sign", "topk(fraction=0.01)"])
+@pytest.mark.parametrize(("algorithm", "wrap"), [("torus", True), ("per_axis", False)])
+def test_rings_and_lines_send_no_more_than_the_cost_model_counts(algorithm, wrap, compression):
+    topology = Topology.torus((2, 3), wrap=wrap)
+    spec = AllReduce((50, 101))
+    schedule = compiled(spec, topology, algorithm=algorithm, compression=compression)
+    assert most_sent(schedule) == schedule.cost.bytes_per_chip
+
+
+def test_an_irregular_table_pads_messages_only_to_the_longest_of_their_ppermute():
+    schedule = compiled(AllReduce((5040,)), Topology.torus((2, 4), wrap=False), algorithm="trees")
+    messages = Counter()
+    for number, sends in enumerate(schedule.rounds()):
+        for send in sends:
+            messages[number, send.src, send.dst] += 4 * (send.stop - send.start)
+    for transfer in transfers(schedule):
+        longest = {
+            max(messages[number, *pair] for pair in transfer.pairs)
+            for number in range(schedule.cost.rounds)
+        }
+        assert transfer.nbytes in longest
+    assert most_sent(schedule) >= schedule.cost.bytes_per_chip
 
 
 def test_int8_on_a_ring_of_8_sends_at_most_027_of_the_bytes():
