@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from schedc.ir import dtypes
 from schedc.ir.codec import Codec, Compressor, LowRank
-from schedc.ir.ops import Collective, Op
+from schedc.ir.ops import Collective, Error, Op
 from schedc.ir.program import Program
 from schedc.ir.specs import Spec
 from schedc.ir.topology import Axes, Topology
@@ -81,6 +81,15 @@ class Body:
             for arg in op.args:
                 users[arg].append(op)
         return users
+
+    def sole_user(self, value: str) -> Op | None:
+        """The op that reads a value, if nothing else does and the value stays in the body."""
+        users = self.users[value]
+        return users[0] if len(users) == 1 and value not in self.results else None
+
+    def errors(self, value: str) -> list[Op]:
+        """The ops that take what the op of this value loses."""
+        return [user for user in self.users[value] if isinstance(user, Error)]
 
     @cached_property
     def _by_name(self) -> dict[str, Op]:

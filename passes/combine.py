@@ -44,8 +44,7 @@ def _layers(body: Body) -> list[list[ops.Op]]:
 
 def _may_share(body: Body, op: ops.Collective) -> bool:
     codec = op.codec if isinstance(op, ops.Reducing) else None
-    banked = any(isinstance(user, ops.Error) for user in body.users[op.name])
-    return not (op.using or op.program or banked or (codec and codec.per_tensor))
+    return not (op.using or op.program or body.errors(op.name) or (codec and codec.per_tensor))
 
 
 def _merged(builder: Builder, bucket: list[ops.Collective]) -> list[str]:

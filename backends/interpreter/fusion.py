@@ -36,12 +36,9 @@ def folds_of_gathers(module: Module) -> dict[str, ops.Fold]:
 
 
 def _sole_readers(module: Module) -> Iterator[tuple[ops.Op, ops.Fold]]:
-    body = module.body
-    for op in body.ops:
-        if isinstance(op, ops.Fold):
-            (name,) = op.args
-            if len(body.users[name]) == 1 and name not in body.results:
-                yield body[name], op
+    for op in module.body.ops:
+        if isinstance(user := module.body.sole_user(op.name), ops.Fold):
+            yield op, user
 
 
 def _delivers(program: Program) -> bool:

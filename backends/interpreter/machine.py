@@ -91,7 +91,7 @@ class Machine:
             case ops.Compress():
                 coder = self.coder(op.codec, op.length)
                 payloads = coder.compress(x)
-                if self.errors(op):
+                if self.module.body.errors(op.name):
                     self.lose(op, x - coder.decompress(payloads))
                 return payloads
             case ops.Decompress():
@@ -148,7 +148,11 @@ class Machine:
         origins[[*topology.chips, *topology.failed_chips][: len(starts)]] = starts
         combine = COMBINERS[op.op if isinstance(op, ops.Reducing) else "sum"]
         unit, hop = program.unit(width), None
-        banked = np.zeros((len(buffer), width), buffer.dtype) if self.errors(op) else None
+        banked = (
+            np.zeros((len(buffer), width), buffer.dtype)
+            if self.module.body.errors(op.name)
+            else None
+        )
         if isinstance(op, ops.Reducing) and op.codec:
             hop = _lossy_hop(self.coder(op.codec, unit), buffer.shape[1], starts, banked)
         groups, flat = topology.groups(op.axes), buffer.reshape(-1)
@@ -160,7 +164,7 @@ class Machine:
     def direct(self, op: ops.Collective, x: np.ndarray) -> np.ndarray:
         """An op without a program has no hops yet, so a codec on it loses nothing."""
         groups = self.groups(op.axes)
-        if self.errors(op):
+        if self.module.body.errors(op.name):
             self.lose(op, np.zeros(x.shape, x.dtype))
         match op:
             case ops.AllReduce():
@@ -173,11 +177,8 @@ class Machine:
                 return reference.direct_broadcast(x, groups, op.root)
         return reference.direct_all_to_all(x, groups)
 
-    def errors(self, op: ops.Op) -> list[ops.Op]:
-        return [user for user in self.module.body.users[op.name] if isinstance(user, ops.Error)]
-
     def lose(self, op: ops.Op, lost: np.ndarray) -> None:
-        for error in self.errors(op):
+        for error in self.module.body.errors(op.name):
             self.memory.store(error.name, lost)
             lost = read_only(lost)
 

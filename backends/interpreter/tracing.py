@@ -53,7 +53,7 @@ def _by_op(machine: Machine) -> Iterator[Frame]:
     held: dict[str, np.ndarray] = {}
     for op in machine.run():
         # An error is worked out with the op that loses it, and may be freed before its turn.
-        for ready in [op] * (op.name not in held) + machine.errors(op):
+        for ready in [op] * (op.name not in held) + machine.module.body.errors(op.name):
             held[ready.name] = machine.memory.value(ready.name).copy()
         yield Frame(op_text(op), None, [], held.pop(op.name))
 

@@ -37,19 +37,15 @@ class _Writer:
         self.start, self.done = self.timeline(looped=self.looped)
         self.travels = {op.name for op in self.programmed if self.may_travel(op)}
         self.views: dict[str, View] = {}
-        self.silent = {op.name for op in self.ops if local_ops.is_decoded_by_fold(self.module, op)}
+        self.silent = set(scope.folds)
         """Ops whose work another op does."""
         self.find_views()
         self.allocated: set[str] = set()
         self.runs = {op.name: self.run(op) for op in self.programmed}
         for name, run in self.runs.items():
-            reader = (user := self.sole_user(name)) and self.runs.get(user.name)
+            reader = (user := self.body.sole_user(name)) and self.runs.get(user.name)
             if isinstance(run, Travelling) and isinstance(reader, Travelling):
                 run.hand_over(reader)
-
-    def sole_user(self, name: str) -> ops.Op | None:
-        users = self.body.users[name]
-        return users[0] if len(users) == 1 and name not in self.body.results else None
 
     def timeline(self, *, looped: bool) -> tuple[dict[str, int], dict[str, int]]:
         """When each op starts and ends, counting only those rounds of a program that have moves."""
@@ -86,7 +82,7 @@ class _Writer:
     def find_views(self) -> None:
         """Let colours read their slices of one array, and write their parts of another."""
         for op in self.ops:
-            user = self.sole_user(op.name)
+            user = self.body.sole_user(op.name)
             if isinstance(op, ops.Slice) and op.rows == 1:
                 if isinstance(user, ops.ReduceScatter) and user.name in self.travels:
                     self.views[user.name] = View(op.args[0], op.start)
@@ -96,7 +92,7 @@ class _Writer:
                 gathered = all(isinstance(p, ops.AllGather) for p in parts)
                 if (
                     gathered
-                    and all(map(self.sole_user, op.args))
+                    and all(map(self.body.sole_user, op.args))
                     and self.travels.issuperset(op.args)
                 ):
                     offset = 0

@@ -7,17 +7,6 @@ from schedc.backends.function_text import literal
 from schedc.backends.jax_emitter.layout import call
 from schedc.backends.jax_emitter.scope import Scope
 from schedc.ir import dtypes, ops
-from schedc.ir.inference import payload_bytes
-from schedc.ir.module import Module
-
-
-def is_decoded_by_fold(module: Module, op: ops.Op) -> bool:
-    """Whether `op` decodes what only a fold reads, which can then decode one row at a time."""
-    users = module.body.users[op.name]
-    if not isinstance(op, ops.Decompress) or op.name in module.body.results or len(users) != 1:
-        return False
-    payloads = module.types[op.args[0]].size // payload_bytes(op.codec, op.length)
-    return isinstance(users[0], ops.Fold) and payloads % users[0].rows == 0
 
 
 def expression(scope: Scope, op: ops.Op) -> str:
@@ -81,7 +70,7 @@ def expression(scope: Scope, op: ops.Op) -> str:
 
 def _fold(scope: Scope, op: ops.Fold) -> str:
     rows, read = scope.module.body[op.args[0]], ""
-    if is_decoded_by_fold(scope.module, rows):
+    if rows.name in scope.folds:
         assert isinstance(rows, ops.Decompress)
         read = scope.coder(rows, rows.codec, rows.length, rows.dtype) + ".decode"
     operand = scope.value(rows.args[0] if read else rows.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from schedc.backends.function_text import literal
+from schedc.backends.interpreter.fusion import folds_of_payloads
 from schedc.backends.jax_emitter import library, planning
 from schedc.backends.jax_emitter.layout import call, identifier
 from schedc.backends.jax_emitter.table_text import number_list, plan_text
@@ -47,6 +48,7 @@ class Scope:
         self.module, self.top = module, top
         self.numbers = {op.name: number for number, op in enumerate(module.body.ops)}
         self.declarations: dict[str, str] = {}
+        self.folds = folds_of_payloads(module)
 
     def value(self, name: str) -> str:
         return f"v{self.numbers[name]}"

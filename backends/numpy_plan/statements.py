@@ -200,8 +200,7 @@ class Statements:
         return isinstance(op, ops.ReduceScatter) and bool(op.codec and op.program)
 
     def lost(self, op: ops.Op) -> str:
-        wanted = any(isinstance(user, ops.Error) for user in self.body.users[op.name])
-        return f"lost{self.body.ops.index(op)}" if wanted else "_"
+        return f"lost{self.body.ops.index(op)}" if self.body.errors(op.name) else "_"
 
     def encoding(self, op: ops.Op, codec: Codec) -> list[str]:
         name = self.definitions.kernels.codec(codec)

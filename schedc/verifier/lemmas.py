@@ -64,7 +64,7 @@ class Lemmas:
     def of(self, module: Module, op: ops.Collective) -> Lemma | None:
         if (program := module.program(op)) is None:
             return None
-        banks = any(isinstance(user, ops.Error) for user in module.body.users[op.name])
+        banks = bool(module.body.errors(op.name))
         commutes = isinstance(op, ops.AllReduce) and op.op == "sum"
         root = op.root if isinstance(op, ops.Broadcast) else None
         use = program.name, op.opcode, root, program.mesh and op.axes, banks, commutes
