@@ -62,7 +62,7 @@ class Links:
         """A label for each chip. Chips with the same label can reach each other."""
         from scipy.sparse.csgraph import connected_components
 
-        return connected_components(self._adjacency, connection="strong")[1]
+        return connected_components(self.adjacency, connection="strong")[1]
 
     def hops_to(self, chip: int) -> np.ndarray:
         """The distance from every chip to this one; infinite where there is no path."""
@@ -90,14 +90,14 @@ class Links:
         return np.append(self.src * self.size + self.dst, np.iinfo(np.int64).max)
 
     @cached_property
-    def _adjacency(self) -> Any:
+    def adjacency(self) -> Any:
         from scipy.sparse import csr_matrix
 
         return csr_matrix((np.ones(len(self)), (self.src, self.dst)), (self.size, self.size))
 
     @cached_property
     def _reversed(self) -> Any:
-        return self._adjacency.T.tocsr()
+        return self.adjacency.T.tocsr()
 
     @cached_property
     def _next_link(self) -> dict[int, np.ndarray]:

@@ -121,6 +121,11 @@ class Module:
     warmup: tuple[tuple[int, Body], ...] = ()
     listed: bool = False
 
+    @property
+    def title(self) -> str:
+        what = self.specs[0] if len(self.specs) == 1 else f"{len(self.specs)} collectives"
+        return f"{what} on {self.topology}"
+
     def program(self, op: Collective) -> Program | None:
         """The op's step program, once it has one."""
         return None if op.program is None else self._programs[op.program]

@@ -52,9 +52,14 @@ class Choice:
         return self.stages[-1][1]
 
 
-def lowered(request: Module, algorithm: str) -> Choice:
-    """By any name that `compile` takes."""
-    return choose(request) if algorithm == "auto" else lower_with(request, algorithm)
+def lowered(
+    request: Module, algorithm: str, progress: Callable[[str], None] = lambda name: None
+) -> Choice:
+    """By any name that `compile` takes. `progress` is as for `choose`."""
+    if algorithm == "auto":
+        return choose(request, progress)
+    progress(algorithm)
+    return lower_with(request, algorithm)
 
 
 def lower_with(request: Module, algorithm: str) -> Choice:

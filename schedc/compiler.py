@@ -110,11 +110,8 @@ def make_compression(
 def _lowered(
     request: Module, algorithm: str, progress: Callable[[str], None] = lambda name: None
 ) -> search.Choice:
-    if algorithm == "auto":
-        return search.choose(request, progress)
-    progress(algorithm)
     try:
-        return search.lower_with(request, algorithm)
+        return search.lowered(request, algorithm, progress)
     except DoesNotApplyError as error:
         others = ", ".join(search.applicable(request)) or "none"
         raise SchedcError(

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 TARGETS = {"jax": "jax_emitter", "numpy": "numpy_plan", "msccl": "msccl"}
 """The module in `backends` whose `emit` writes each."""
+SUFFIXES = {".py": "jax", ".xml": "msccl"}
+"""The target that a file's name asks for."""
 
 
 class Schedule:
@@ -120,16 +122,14 @@ class Schedule:
 
     def save(self, path: files.PathLike) -> None:
         """Write the IR as text; or JAX source to a `.py` path, and MSCCL XML to a `.xml` one."""
-        target = {".py": "jax", ".xml": "msccl"}.get(files.as_path(path).suffix.lower())
+        target = SUFFIXES.get(files.as_path(path).suffix.lower())
         files.write(path, self.emit(target) if target else str(self))
 
     def __str__(self) -> str:
         return to_text(self._module)
 
     def __repr__(self) -> str:
-        specs = self._module.specs
-        what = specs[0] if len(specs) == 1 else f"{len(specs)} collectives"
-        return f"<Schedule: {what} on {self.topology}, by {self.algorithm}>"
+        return f"<Schedule: {self._module.title}, by {self.algorithm}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and self._module == other._module

@@ -37,8 +37,7 @@ def emit(module: Module) -> str:
 
 
 def _docstring(module: Module) -> str:
-    what = str(module.specs[0]) if len(module.specs) == 1 else f"{len(module.specs)} collectives"
-    title = f"{what} on {module.topology}, by {module.algorithm}."
+    title = f"{module.title}, by {module.algorithm}."
     notes = "Written by schedc. Variable vN is the value of op N of the schedule's IR."
     if compression := module.compression:
         feedback = "with" if compression.error_feedback else "without"

@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from schedc.ir import limits
+from schedc.ir.cells import spread
 from schedc.ir.program import DST, ENCODE, FLAGS, SRC, START, STOP, TO, Program
 from schedc.ir.topology import Axes, Topology
 
@@ -198,7 +199,7 @@ def _windowed(moves: np.ndarray) -> np.ndarray:
     window = min(sorted(options), key=lambda w: (-(-lengths // w) * counts).sum() * (w + mean))
     pieces = -(-moves[:, 6] // window)
     cut = np.repeat(moves, pieces, axis=0)
-    done = (np.arange(len(cut)) - np.repeat(pieces.cumsum() - pieces, pieces)) * window
+    done = spread(np.column_stack([0 * pieces, pieces]))[0] * window
     cut[:, 4:6] += done[:, None]
     cut[:, 6] = np.minimum(cut[:, 6] - done, window)
     return cut

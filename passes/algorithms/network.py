@@ -37,18 +37,11 @@ class Network:
         alike = (links.bandwidth[back] == links.bandwidth) & (links.latency[back] == links.latency)
         return back if back.min() >= 0 and alike.all() else None
 
-    @cached_property
-    def adjacency(self) -> Any:
-        from scipy.sparse import csr_matrix
-
-        links = self.links
-        return csr_matrix((np.ones(len(links)), (links.src, links.dst)), (self.size, self.size))
-
     def hops(self, sources: Any, *, inward: bool = False) -> np.ndarray:
         """The distance from each source to each chip; if `inward`, the other way."""
         from scipy.sparse.csgraph import dijkstra
 
-        graph = self.adjacency.T if inward else self.adjacency
+        graph = self.links.adjacency.T if inward else self.links.adjacency
         return dijkstra(graph, indices=sources, unweighted=True).astype(np.int64)
 
     def far_apart(self, count: int) -> np.ndarray:
@@ -72,7 +65,7 @@ class Network:
 
         ends = np.arange(self.members) if self.members <= 256 else self.far_apart(16)
         # Whole multiples of one unit add up exactly, so that equal trips compare equal.
-        graph, unit = self.adjacency.copy(), seconds.min() / 16
+        graph, unit = self.links.adjacency.copy(), seconds.min() / 16
         graph.data[:] = np.floor(seconds / unit)
         there, back = (dijkstra(way, indices=ends).max(axis=0) for way in (graph, graph.T))
         return (there + back)[: self.members] * unit

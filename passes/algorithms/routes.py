@@ -49,7 +49,7 @@ def _paths(network: Network, src: np.ndarray, dst: np.ndarray, shard_bytes: floa
     """
     from scipy.sparse.csgraph import dijkstra
 
-    links, graph = network.links, network.adjacency.copy()
+    links, graph = network.links, network.links.adjacency.copy()
     shard = shard_bytes / links.bandwidth
     count = min(47 if links.size <= 128 else 23, len(src))  # Prime, so that batches are mixed.
     batches = [slice(first, None, count) for first in range(count)]

@@ -20,9 +20,9 @@ from schedc.ir.specs import Spec
 from schedc.ir.topology import Topology
 from schedc.progress import status_line
 from schedc.reports import page, record, text
-from schedc.schedule import TARGETS, Schedule
+from schedc.schedule import SUFFIXES, TARGETS, Schedule
 
-_SUFFIXES = {".sched": "sched", ".py": "jax", ".xml": "msccl"}
+_SUFFIXES = {".sched": "sched", **SUFFIXES}
 _FORMATS = ("sched", *TARGETS)
 
 _how, _what = options.section("Compiling"), options.section("Output")

@@ -25,12 +25,6 @@ class Subject:
     verdict: Verdict
     choice: Choice | None
 
-    @property
-    def title(self) -> str:
-        specs = self.module.specs
-        what = str(specs[0]) if len(specs) == 1 else f"{len(specs)} collectives"
-        return f"{what} on {self.module.topology}"
-
     @cached_property
     def unpriced(self) -> str | None:
         """Why the model has no time for this schedule, if it has none."""

@@ -28,7 +28,7 @@ PHASE_ALIGNMENT = "><<><>"
 
 def explain(subject: Subject) -> str:
     module = subject.module
-    sections = [[subject.title, *_labelled(setting(module))], _verdict(subject)]
+    sections = [[module.title, *_labelled(setting(module))], _verdict(subject)]
     if module.body.collectives:
         sections.append(["Phases", *table(phase_rows(module), PHASE_ALIGNMENT)])
     sections.append(["Cost (modelled, not measured)", *_labelled(cost_rows(subject))])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from schedc.ir import dtypes, presets
+from schedc.ir import presets
 from schedc.ir.errors import SchedcError, instance
 from schedc.ir.topology import Topology
 from schedc.schedule import Schedule
@@ -76,7 +76,7 @@ def compile_for_tpu(schedule: Schedule, *, native: bool = False) -> Report:
     payload = max(
         1,
         sum(
-            max(spec.size * dtypes.itemsize(spec.dtype), module.types[output].nbytes)
+            max(spec.nbytes, module.types[output].nbytes)
             for spec, output in zip(module.specs, module.body.outputs, strict=True)
         ),
     )

@@ -41,7 +41,7 @@ def full(subject: Subject) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     payoff = alternatives.payoff(subject)
     return Template(trusted("page.html")).substitute(
-        title=joined(subject.title),
+        title=joined(subject.module.title),
         style=trusted("summary.css") + trusted("page.css"),
         heading=_heading(subject),
         figures=_figures(subject),
@@ -116,7 +116,7 @@ def _heading(subject: Subject) -> Markup:
     words = status + ", approximate" * (status == "proved" and subject.verdict.approximate)
     return tag(
         "header",
-        tag("h1", subject.title),
+        tag("h1", subject.module.title),
         tag(
             "p.badges",
             tag(f"span.badge.{status}", words),

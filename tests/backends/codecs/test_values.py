@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from both_backends import gaussian
 
 from schedc.backends.codecs.packing import pack, packed_bytes, unpack
 from schedc.backends.kernel_source import KernelSource
@@ -13,10 +14,6 @@ from schedc.codecs import BF16, FP8, QSGD, Int4, Int8, Sign, TernGrad, TopK
 EXACT_IN_JAX = [BF16(), FP8(), Int8(), Int4(block=32), QSGD(), QSGD(300), TernGrad(), TopK(k=5)]
 CODECS = [*EXACT_IN_JAX, Sign(), QSGD(norm="l2")]
 every_codec = pytest.mark.parametrize("codec", CODECS, ids=str)
-
-
-def gaussian(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def round_trip(codec, x, xp=np):
