@@ -18,7 +18,6 @@ class Tabled:
         self.number = scope.numbers[op.name]
         self.exchange, self.carry = f"exchange{self.number}", f"carry{self.number}"
         self.plan = scope.plan(op, looped=looped)
-        self.rounds = self.plan.rounds if self.plan else 0
         self.unit = program.unit(module.width(op)) * (self.plan.grain if self.plan else 1)
         self.shard = min(module.types[name].size for name in (op.name, *op.args))
         extent = program.extent * program.lanes * program.unit(module.width(op))

@@ -31,6 +31,7 @@ class Mean:
     exchange: exchange.Exchange
     along: tuple[str, ...]
     seed: int
+    keeps_state: bool
 
     @staticmethod
     def of(
@@ -45,12 +46,9 @@ class Mean:
         seed = checked_seed(seed)
         along = rows.axis_names(axis_name)
         compression = compiler.make_compression(codec, error_feedback, compress_axes)
-        collectives.keeps_state(compression)  # Refuses a pair that would diverge.
-        return Mean(exchange.Exchange("mean", along, topology, algorithm, compression), along, seed)
-
-    @property
-    def keeps_state(self) -> bool:
-        return collectives.keeps_state(self.exchange.compression)
+        keeps_state = collectives.keeps_state(compression)  # Refuses a pair that would diverge.
+        averaging = exchange.Exchange("mean", along, topology, algorithm, compression)
+        return Mean(averaging, along, seed, keeps_state)
 
     def init(self, params: Any) -> dict[str, Any]:
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))

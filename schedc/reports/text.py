@@ -31,7 +31,7 @@ def explain(subject: Subject) -> str:
     sections = [[module.title, *_labelled(setting(module))], _verdict(subject)]
     if module.body.collectives:
         sections.append(["Phases", *table(phase_rows(module), PHASE_ALIGNMENT)])
-    sections.append(["Cost (modelled, not measured)", *_labelled(cost_rows(subject))])
+    sections.append(["Cost (modelled, not measured)", *_labelled([*cost_rows(subject)])])
     if payoff := alternatives.payoff(subject):
         sections.append(["Against no compression", *paragraph(str(payoff))])
     if others := alternatives.runners_up(subject):
@@ -84,10 +84,6 @@ def phase_rows(module: Module) -> list[tuple[str, ...]]:
     return [("rounds", "collective", "along", "colours", "wire", "mean per chip"), *rows]
 
 
-def cost_rows(subject: Subject) -> list[tuple[str, str]]:
-    return list(_cost_rows(subject))
-
-
 def standing(other: Candidate, subject: Subject) -> str:
     """How another algorithm would do."""
     if other.seconds is None:
@@ -107,7 +103,7 @@ def _verdict(subject: Subject) -> list[str]:
     return ["Verdict", *(part for line in lines for part in paragraph(line.strip()))]
 
 
-def _cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:
+def cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:
     cost, bound = subject.cost, subject.bound
     if subject.unpriced:
         yield "time", f"unknown: {subject.unpriced}"

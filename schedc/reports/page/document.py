@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import Any
@@ -145,7 +145,7 @@ def _fault(subject: Subject) -> Markup | None:
     return None if verdict else tag(f"pre.words.alarm.{verdict.status}", str(verdict))
 
 
-def _definitions(rows: Sequence[tuple[str, str]]) -> Markup:
+def _definitions(rows: Iterable[tuple[str, str]]) -> Markup:
     return tag("dl.facts", (joined(tag("dt", name), tag("dd", words)) for name, words in rows))
 
 

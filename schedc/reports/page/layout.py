@@ -44,7 +44,6 @@ class Layout:
     wires: list[Wire] = field(default_factory=list)
     captions: list[tuple[str, complex]] = field(default_factory=list)
     note: str = ""
-    partial: bool = False
 
     @property
     def chips(self) -> list[int]:
@@ -148,7 +147,7 @@ def _onward(topology: Topology, axis: int) -> list[tuple[int, int]]:
 
 def _rings(topology: Topology, axes: list[int], centre: int) -> Layout:
     """Side by side, the ring or line through one chip along each axis."""
-    layout = Layout(note=f"one ring per axis, through chip {centre}", partial=True)
+    layout = Layout(note=f"one ring per axis, through chip {centre}")
     rings = [_ring(topology, axis, centre) for axis in axes]
     left = 0.0
     for axis, (chips, closed) in zip(axes, rings, strict=True):
@@ -195,7 +194,7 @@ def _graph(topology: Topology, centre: int, most: int) -> Layout:
         if len(chips) > 16 or _is_clear(sprung):
             layout = sprung
     if partial:
-        layout.note, layout.partial = f"the {len(chips)} chips nearest to chip {centre}", True
+        layout.note = f"the {len(chips)} chips nearest to chip {centre}"
     return layout
 
 
