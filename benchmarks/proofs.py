@@ -56,7 +56,7 @@ def measure(number: int) -> dict[str, float]:
 def main() -> None:
     import yardstick
 
-    unit = min(yardstick.seconds() for _ in range(3))
+    unit = yardstick.seconds()
     print("## Compiling and proving\n")
     print(
         "Measured: an AllReduce from spec to verdict, each in a fresh process, which also imports "

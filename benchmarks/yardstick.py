@@ -13,6 +13,11 @@ DIMS = (4, 4, 8)
 
 
 def seconds() -> float:
+    """The best of three runs, since a slow one would flatter every ratio."""
+    return min(_once() for _ in range(3))
+
+
+def _once() -> float:
     began = time.perf_counter()
     n = math.prod(DIMS)
     points = np.array(np.unravel_index(range(n), DIMS)).T
