@@ -19,17 +19,17 @@ from pathlib import Path
 import slow_link
 from slow_link import PROCESSES
 
-RATE, TOLERANCE, REPEATS = "50mbit", 0.15, 5
+TOLERANCE, REPEATS = 0.15, 20
+PORTS = (50, 16), (200, 128)
+"""Mbit/s, and the kB that a port lets through at once after a rest."""
 ADDRESSES = [f"10.77.0.{rank + 1}" for rank in range(PROCESSES)]
-BUCKET = ["root", "tbf", "rate", RATE, "burst", "16kb", "latency", "400ms"]
 ALGORITHMS = ("ring", "torus", "colours", "naive")
-ELEMENTS = {None: 300_000, "int8": 750_000}
-"""For each codec. Calibration's messages are powers of two."""
-CASES = [(ELEMENTS[codec], codec, algorithm) for codec in ELEMENTS for algorithm in ALGORITHMS]
-CASES += [(ELEMENTS[None], None, "lax.psum")]
+ELEMENTS = {None: 6_000, "int8": 15_000}
+"""For each codec and Mbit/s. Calibration's messages are powers of two."""
+CASES = [*product(ELEMENTS, ALGORITHMS), (None, "lax.psum")]
 
 
-def worker(rank, profile):
+def worker(rank, profile, rate):
     """Time each case. The first process prints the modelled and the measured seconds as JSON."""
     import jax
     import numpy as np
@@ -47,8 +47,8 @@ def worker(rank, profile):
         own = np.random.default_rng(rank).standard_normal((1, elements), "float32")
         return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("x")), own)
 
-    def prepared(elements, codec, algorithm):
-        ours = algorithm in ALGORITHMS
+    def prepared(codec, algorithm):
+        ours, elements = algorithm in ALGORITHMS, ELEMENTS[codec] * rate
         options = {"algorithm": algorithm, "compression": codec} if ours else {}
         schedule = schedc.compile(schedc.AllReduce((elements,)), topology, **options)
         function, x = schedule.to_jax(mesh) if ours else psum, rows(elements)
@@ -65,7 +65,7 @@ def worker(rank, profile):
         clock.append(time.perf_counter() - began)
     if rank == 0:
         modelled = [estimate.seconds for *_, estimate in cases]
-        print(json.dumps([*zip(modelled, map(statistics.median, clocks), strict=True)]))
+        print(json.dumps([*zip(modelled, map(statistics.fmean, clocks), strict=True)]))
     jax.distributed.shutdown()
 
 
@@ -74,9 +74,10 @@ def run(*words):
 
 
 @contextmanager
-def machines():
+def machines(rate, burst):
     """For each process, the words that run a command behind its port."""
-    run("ip", "link", "add", "switch", "up", "type", "bridge")
+    bucket = ["root", "tbf", "rate", f"{rate}mbit", "burst", f"{burst}kb", "latency", "400ms"]
+    run("ip", "link", "add", f"switch{rate}", "up", "type", "bridge")
     hold = ["unshare", "--net", "--uts", "sh", "-c", "echo; exec cat"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     holders = [subprocess.Popen(hold, **pipes) for _ in ADDRESSES]
@@ -85,16 +86,19 @@ def machines():
         for rank, (holder, address) in enumerate(zip(holders, ADDRESSES, strict=True)):
             if not holder.stdout.readline():
                 sys.exit("could not make a namespace for each process")
-            inside, port = ["nsenter", "-t", str(holder.pid), "--net", "--uts"], f"port{rank}"
+            inside, port = (
+                ["nsenter", "-t", str(holder.pid), "--net", "--uts"],
+                f"port{rank}at{rate}",
+            )
             run("ip", "link", "add", port, "type", "veth", "peer", "eth0", "netns", holder.pid)
-            run("ip", "link", "set", port, "master", "switch", "up")
-            run("tc", "qdisc", "add", "dev", port, *BUCKET)
+            run("ip", "link", "set", port, "master", f"switch{rate}", "up")
+            run("tc", "qdisc", "add", "dev", port, *bucket)
             # Gloo listens where the host's name resolves.
             run(*inside, sys.executable, "-c", f"import socket; socket.sethostname({address!r})")
             run(*inside, "ip", "address", "add", f"{address}/24", "dev", "eth0")
             run(*inside, "ip", "link", "set", "lo", "up")
             run(*inside, "ip", "link", "set", "eth0", "up")
-            run(*inside, "tc", "qdisc", "add", "dev", "eth0", *BUCKET)
+            run(*inside, "tc", "qdisc", "add", "dev", "eth0", *bucket)
             prefixes.append(inside)
         yield prefixes
     finally:
@@ -102,8 +106,9 @@ def machines():
             holder.kill()
 
 
-def isolated():
-    with machines() as prefixes, tempfile.TemporaryDirectory() as folder:
+def measured(rate, burst):
+    """What `calibrate` prints, and the modelled and measured seconds of each case."""
+    with machines(rate, burst) as prefixes, tempfile.TemporaryDirectory() as folder:
 
         def everywhere(*words):
             """Python with these words and then the rank, behind each port."""
@@ -113,26 +118,32 @@ def isolated():
         profile = Path(folder, "profile.json")
         group = "--coordinator", f"{ADDRESSES[0]}:29500", "--processes", PROCESSES, "--process-id"
         summary = everywhere("-m", "schedc", "calibrate", "-o", profile, *group)
-        *_, figures = everywhere(__file__, "behind-a-port", profile)
-    report(summary, json.loads(figures))
+        *_, figures = everywhere(__file__, "behind-a-port", profile, rate)
+    return summary, json.loads(figures)
 
 
-def report(summary, figures):
+def isolated():
     print(
         f"Measured: {PROCESSES} processes on {os.cpu_count()} CPU cores, over gloo. Each is in a "
-        "network namespace of its own, joined to a bridge by a port of 50 Mbit/s each way. "
-        "`schedc calibrate` runs there first, and prints:\n\n```text\n" + "\n".join(summary),
-        "```\n",
-        f"Then each AllReduce of float32 runs {REPEATS} times between barriers, and the clock is "
-        f"the median. The model is `estimate` on `Topology.switch({PROCESSES})` with that profile. "
-        "Calibration used none of these sizes.\n",
-        "| elements | data | algorithm | clock, ms | model, ms | model / clock |",
-        "|--:|---|---|--:|--:|--:|",
-        sep="\n",
+        "network namespace of its own, joined to a bridge by a port with a token bucket each way. "
+        "`schedc calibrate` runs there first, and its summary is shown. Then each AllReduce of "
+        f"float32 runs {REPEATS} times between barriers. The clock is the mean, since single runs "
+        "of an algorithm that sends both ways differ by up to half. The model is `estimate` on "
+        f"`Topology.switch({PROCESSES})` with that profile. Calibration used none of these sizes."
     )
-    for (elements, codec, algorithm), (model, clock) in zip(CASES, figures, strict=True):
+    for rate, burst in PORTS:
+        summary, figures = measured(rate, burst)
+        print(f"\nPorts of {rate} Mbit/s, with bursts of {burst} kB:\n")
+        print("```text", *summary, "```\n", sep="\n")
+        report(rate, figures)
+
+
+def report(rate, figures):
+    print("| elements | data | algorithm | clock, ms | model, ms | model / clock |")
+    print("|--:|---|---|--:|--:|--:|")
+    for (codec, algorithm), (model, clock) in zip(CASES, figures, strict=True):
         times = f"{clock * 1e3:.0f} | {model * 1e3:.0f} | {model / clock:.2f}"
-        print(f"| {elements:,} | {codec or 'dense'} | `{algorithm}` | {times} |")
+        print(f"| {ELEMENTS[codec] * rate:,} | {codec or 'dense'} | `{algorithm}` | {times} |")
     close = sum(abs(model / clock - 1) <= TOLERANCE for model, clock in figures)
     ordered = sorted(figures, key=lambda pair: pair[1])
     apart = [(a, b) for a, b in combinations(ordered, 2) if b[1] > a[1] * (1 + TOLERANCE)]
@@ -145,7 +156,7 @@ def report(summary, figures):
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["behind-a-port", profile, rank] if socket.gethostname() in ADDRESSES:
-            worker(int(rank), profile)
+        case ["behind-a-port", profile, rate, rank] if socket.gethostname() in ADDRESSES:
+            worker(int(rank), profile, int(rate))
         case _:
             slow_link.main("A calibrated model against the clock", isolated, None)

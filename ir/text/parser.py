@@ -23,6 +23,7 @@ from schedc.support.errors import SchedcError, unknown, whole_number
 from schedc.topology import presets
 from schedc.topology.links import DEFAULT_BANDWIDTH, DEFAULT_LATENCY, merged
 from schedc.topology.shifts import Shifts, Twist
+from schedc.topology.slowdowns import only_swaps, read_curves
 from schedc.topology.topology import Topology
 
 _INTS = tuple[int, ...]
@@ -31,6 +32,7 @@ _ANY_TOPOLOGY = {
     "overhead": float,
     "collective_overhead": float,
     "permute_overhead": float,
+    "slowdowns": tuple[tuple[tuple[int | float, ...], ...], ...],
     "swap_slowdown": float,
     "hbm": float,
     "failed_links": Twist,
@@ -188,6 +190,7 @@ class _Parser:
         links, chips = fields.pop("failed_links", ()), fields.pop("failed_chips", ())
         twist, tpu_name = fields.pop("twist", ()), fields.pop("tpu_name", None)
         part_of, joins = fields.pop("part_of", None), fields.pop("joins", ())
+        curves, swap = fields.pop("slowdowns", ()), fields.pop("swap_slowdown", None)
         with line.blamed():
             if is_graph:
                 switches = whole_number("switches", fields.pop("switches", 0))
@@ -203,6 +206,10 @@ class _Parser:
                     raise unknown("TPU generation", part_of, presets.GENERATIONS)
                 topology = Topology.torus(**fields).twisted(twist).joined(joins)
                 topology = dataclasses.replace(topology, tpu_name=tpu_name, part_of=part_of)
+            slowdowns = read_curves(
+                curves or [only_swaps(swap)] * len(topology.dims), topology.dims
+            )
+            topology = dataclasses.replace(topology, slowdowns=slowdowns)
             return (topology.without_links(links) if links else topology).without_chips(chips)
 
     def program(self, opening: Line) -> Program:

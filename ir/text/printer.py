@@ -16,7 +16,7 @@ from schedc.topology.topology import Topology
 FORMAT_VERSION = 2
 """The newest. A file gets the oldest version that can say it, so that older releases read it."""
 CONSTANTS = {"true": True, "false": False, "none": None}
-_FIXED_COSTS = "part_of", "collective_overhead", "permute_overhead", "swap_slowdown"
+_FIXED_COSTS = "part_of", "collective_overhead", "permute_overhead"
 WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
@@ -53,7 +53,8 @@ def op_text(op: ops.Op) -> str:
 def _version(module: Module) -> int:
     topology = module.topology
     switched = topology.joins or topology.switches
-    priced = any(getattr(topology, name) is not None for name in _FIXED_COSTS)
+    fixed = any(getattr(topology, name) is not None for name in _FIXED_COSTS)
+    priced = fixed or topology.slowdowns
     return 2 if switched or priced or module.backend != "ppermute" else 1
 
 
@@ -65,7 +66,7 @@ def _topology(topology: Topology) -> Iterator[str]:
             values = getattr(topology, name)
             fields[name] = values if len(set(values)) > 1 else values[0]
     shared = "overhead", "hbm", "twist", "failed_links", "failed_chips", "tpu_name"
-    for name in "joins", "switches", *shared:
+    for name in "joins", "switches", *shared, "slowdowns":
         if getattr(topology, name):
             fields[name] = getattr(topology, name)
     for name in _FIXED_COSTS:

@@ -77,7 +77,7 @@ class Line:
 
     def value(self, depth: int = 0) -> Any:
         at = self.at
-        if depth < 2 and self.accept(r"\["):
+        if depth < 3 and self.accept(r"\["):
             items: list[Any] = []
             while not self.accept(r"\]"):
                 if items:

@@ -2,7 +2,8 @@
 
 The chips go through the rounds in step. A round lasts as long as its busiest link, with every
 message padded to the size of its `ppermute`. Memory traffic does not overlap with the rounds, since
-each message waits for the sum before it. Each `ppermute` adds a fixed cost.
+each message waits for the sum before it. Each `ppermute` adds a fixed cost, and a profile may slow
+it further.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 
 from schedc.cost import simulation, traffic, xla
 from schedc.cost.bounds import Job
+from schedc.cost.congestion import Congestion
 from schedc.cost.estimate import Estimate, Limit
 from schedc.ir import dtypes, ops
 from schedc.ir.device import permutes
@@ -86,18 +88,18 @@ class _Load(NamedTuple):
     wires: np.ndarray
     per_byte: np.ndarray
     latency: np.ndarray
+    congestion: Congestion
 
 
 def _load(topology: Topology, src: np.ndarray, dst: np.ndarray) -> _Load:
     """Of one message from each `src` to its `dst`. A routed one holds every wire of its route."""
     src, dst = src[src != dst], dst[src != dst]
     shares, _, delays, _ = topology.resources(src, dst)
-    carried = shares.data * xla.slowdowns(topology, src, dst).repeat(np.diff(shares.indptr))
     distinct, which = np.unique(shares.indices, return_inverse=True)
     latency = np.zeros(len(distinct))
     np.maximum.at(latency, which, delays.repeat(np.diff(shares.indptr)))
-    rates = topology.wiring.wires.bandwidth[distinct]
-    return _Load(distinct, np.bincount(which, carried) / rates, latency)
+    per_byte = np.bincount(which, shares.data) / topology.wiring.wires.bandwidth[distinct]
+    return _Load(distinct, per_byte, latency, Congestion.of_permute(topology, src, dst))
 
 
 class _Rounds:
@@ -116,8 +118,9 @@ class _Rounds:
             return
         transfer, latency = np.zeros((2, len(self.module.topology.wiring.wires)))
         for run, channel in remote:
-            load = self.load(run, channel)
-            transfer[load.wires] += load.per_byte * wire_bytes(self.module, run, channel)
+            load, nbytes = self.load(run, channel), wire_bytes(self.module, run, channel)
+            slowdown = load.congestion.factor(nbytes, together=len(remote) > 1)
+            transfer[load.wires] += load.per_byte * (nbytes * slowdown)
             latency[load.wires] = np.maximum(latency[load.wires], load.latency)
         last = np.argmax(transfer + latency)
         self.transfer += count * transfer.item(last)

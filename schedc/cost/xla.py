@@ -12,12 +12,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-
-import numpy as np
+from typing import NamedTuple
 
 from schedc.cost.bounds import Job, cut_bound, distance_bound
+from schedc.cost.congestion import Congestion
 from schedc.cost.estimate import Estimate, Limit
 from schedc.ir.module import Module
 from schedc.ir.specs import Spec
@@ -25,12 +24,12 @@ from schedc.topology import portions
 from schedc.topology.topology import Axes, Topology
 
 
-@dataclass(frozen=True)
-class Rate:
+class Rate(NamedTuple):
     """A collective of any size: the seconds of its hops, and on the links for each input byte."""
 
     latency: float
     per_byte: float
+    congestion: Congestion = Congestion()
 
 
 def estimate(module: Module) -> Estimate:
@@ -65,18 +64,10 @@ def of_rate(
     fixed = topology.fixed_costs
     busy: dict[Limit, float] = {
         "latency": (fixed.permute if permute else fixed.collective) + rate.latency,
-        "links": nbytes * rate.per_byte,
+        "links": nbytes * rate.per_byte * rate.congestion.factor(max(nbytes, result)),
         "memory": (nbytes + result) / topology.hbm if topology.hbm else 0.0,
     }
     return Estimate(sum(busy.values()), nbytes + result, busy)
-
-
-def slowdowns(topology: Topology, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-    """For each message of one permute, how many times its bytes count."""
-    if topology.swap_slowdown is None:
-        return np.ones(len(src))
-    swapped = np.isin(dst * topology.size + src, src * topology.size + dst)
-    return np.where(swapped, topology.swap_slowdown, 1.0)
 
 
 def result_bytes(kind: str, nbytes: int, members: int) -> int:
@@ -93,7 +84,7 @@ def rate(job: Job) -> Rate:
         members = math.prod(map(topology.length, job.axes))
         scatters = {"all_reduce": 2, "reduce_scatter": 1, "all_gather": members, "broadcast": 1}
         per_byte = max(per_byte, scatters.get(job.kind, 0) * _scatter_seconds(topology, job.axes))
-    return Rate(distance_bound(job).seconds, per_byte)
+    return Rate(distance_bound(job).seconds, per_byte, Congestion.of_collective(topology, job.axes))
 
 
 def _scatter_seconds(topology: Topology, axes: Axes) -> float:

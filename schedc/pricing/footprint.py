@@ -9,6 +9,7 @@ import numpy as np
 
 from schedc.cost import xla
 from schedc.cost.bounds import Job, cut_bound, distance_bound
+from schedc.cost.congestion import Congestion
 from schedc.importers.hlo import Collective
 from schedc.pricing import routes
 from schedc.pricing.placement import spanned
@@ -78,7 +79,8 @@ class Footprint:
         if self.pairs:
             return routes.of_pairs(self.topology, self.rows)
         if self.box is None:
-            return routes.of_groups(self.topology, kind, self.rows)
+            rate = routes.of_groups(self.topology, kind, self.rows)
+            return rate._replace(congestion=Congestion.of_collective(self.topology, self.axes))
         return xla.rate(Job(self.box[0], kind, self.axes))
 
     def _bound(self, kind: str) -> xla.Rate:

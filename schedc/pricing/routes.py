@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from schedc.cost.xla import Rate, slowdowns
+from schedc.cost.congestion import Congestion
+from schedc.cost.xla import Rate
 from schedc.topology.topology import Topology
 
 MOST_MESSAGES = 2**16
@@ -18,8 +19,8 @@ _MOST_SOURCES = 16
 def of_pairs(topology: Topology, pairs: np.ndarray) -> Rate:
     """A permute: each pair carries the whole operand, and all run at once."""
     src, dst = pairs.T
-    per_byte, latency = loads(topology, src, dst, slowdowns(topology, src, dst))
-    return Rate(float(latency.max(initial=0)), per_byte)
+    per_byte, latency = loads(topology, src, dst, 1.0)
+    return Rate(float(latency.max(initial=0)), per_byte, Congestion.of_permute(topology, src, dst))
 
 
 def of_groups(topology: Topology, kind: str, rows: np.ndarray) -> Rate:

@@ -15,6 +15,7 @@ from schedc.topology import presets
 from schedc.topology.axes import SWITCHED, Join, axis_wires
 from schedc.topology.links import Edge, Links
 from schedc.topology.shifts import Twist
+from schedc.topology.slowdowns import Curve
 from schedc.topology.switches import wiring_of
 from schedc.topology.wiring import Hub, Resources, Wiring
 
@@ -47,9 +48,8 @@ class Fabric:
     collective_overhead: float | None = None
     permute_overhead: float | None = None
     """Both are None unless the user or a profile gave them. Read them through `fixed_costs`."""
-    swap_slowdown: float | None = None
-    """How many times as long a message takes if its ppermute also holds the opposite one. Over
-    gloo the two take turns. None is 1."""
+    slowdowns: tuple[Curve, ...] = ()
+    """What a profile measured for each axis, or empty. Only estimates count them."""
     part_of: str | None = field(default=None, compare=False)
     """The generation of TPU chips that are no whole slice, and so have no `tpu_name`."""
     joins: tuple[Join, ...] = ()

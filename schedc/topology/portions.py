@@ -76,6 +76,7 @@ def with_cores(chips: T, cores: int) -> T:
         hbm=None if chips.hbm is None else chips.hbm / cores,
         twist=chips.twist and (*((*row, 0) for row in chips.twist), (0,) * (rank + 1)),
         joins=chips.joins and (*chips.joins, "neighbours"),
+        slowdowns=chips.slowdowns and (*chips.slowdowns, ()),
         failed_chips=tuple(chip * cores + core for chip in chips.failed_chips for core in each),
         failed_links=tuple(
             sorted((a * cores + k, b * cores + k) for a, b in chips.failed_links for k in each)

@@ -71,7 +71,7 @@ _ALIASES = {"v5litepod": "v5e", "tpu7": "tpu7x", "7x": "tpu7x", "v7x": "tpu7x"}
 CUBE = 4
 LONGEST = 256
 """Slices from 64 chips up are made of cubes of 4x4x4, and no axis is longer than this."""
-OVERHEADS = ("collective_overhead", "permute_overhead", "swap_slowdown")
+OVERHEADS = ("collective_overhead", "permute_overhead")
 _PER_AXIS = ("wrap", "names", "bandwidth", "latency")
 SWITCH_KEYWORDS = ("names", "bandwidth", "latency", "overhead", *OVERHEADS, "hbm")
 DCN_KEYWORDS = ("dcn_bandwidth", "dcn_latency")

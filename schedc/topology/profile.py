@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from schedc.support import files
-from schedc.support.errors import SchedcError, instance, real_number, whole_number
+from schedc.support.errors import SchedcError, instance, real_number, sequence, whole_number
+from schedc.topology.slowdowns import Curve, only_swaps, read_curve
 
 VERSION = 1
 _VERSION_KEY = "schedc_profile"
@@ -23,6 +24,14 @@ class AxisRates:
     bandwidth: float
     latency: float
     one_port: bool = False
+    slowdowns: Curve = ()
+
+    def curve(self, *, switched: bool) -> Curve:
+        """The slowdowns for an axis of a topology. Unless that is a switch, they have to say
+        that two permutes share the one port."""
+        if switched or not self.one_port:
+            return self.slowdowns
+        return tuple(row._replace(together=2 * row.together) for row in self.slowdowns)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,6 @@ class Profile:
     collective_overhead: float
     permute_overhead: float
     hbm: float | None
-    swap_slowdown: float | None = None
     timings: tuple[Timing, ...] = ()
 
     def along(self, names: Sequence[str], dims: Sequence[int]) -> dict[int, AxisRates]:
@@ -87,7 +95,8 @@ def _profile(document: Any) -> Profile:
             f"it has version {version}, and this schedc reads up to {VERSION}, so upgrade schedc "
             "or measure again"
         )
-    axes = {name: _rates(name, rates) for name, rates in _object("axes", fields["axes"]).items()}
+    swaps, listed = only_swaps(fields.get("swap_slowdown")), _object("axes", fields["axes"])
+    axes = {name: _rates(name, rates, swaps) for name, rates in listed.items()}
     if not axes:
         raise SchedcError("it measured no axis")
     return Profile(
@@ -96,23 +105,17 @@ def _profile(document: Any) -> Profile:
         real_number("collective_overhead", fields["collective_overhead"], zero=True),
         real_number("permute_overhead", fields["permute_overhead"], zero=True),
         None if fields.get("hbm") is None else real_number("hbm", fields["hbm"]),
-        read_slowdown(fields.get("swap_slowdown")),
     )
 
 
-def read_slowdown(value: Any) -> float | None:
-    if value is not None and real_number("swap_slowdown", value) < 1:
-        raise SchedcError(f"swap_slowdown must be at least 1, not {value!r}")
-    return None if value is None else float(value)
-
-
-def _rates(name: str, given: Any) -> AxisRates:
+def _rates(name: str, given: Any, swaps: Curve) -> AxisRates:
     fields = _object(f"axis {name!r}", given)
     return AxisRates(
         whole_number(f"the length of axis {name!r}", fields["length"], 2),
         real_number(f"the bandwidth of axis {name!r}", fields["bandwidth"]),
         real_number(f"the latency of axis {name!r}", fields["latency"], zero=True),
         instance(f"one_port of axis {name!r}", fields.get("one_port", False), bool, "true"),
+        read_curve(sequence("slowdowns", fields.get("slowdowns", ()))) or swaps,
     )
 
 

@@ -12,11 +12,12 @@ import numpy as np
 from schedc.support import files, limits
 from schedc.support.errors import SchedcError, listing, real_number, sequence, unknown, whole_number
 from schedc.topology import coordinates, gpus, graph_files, portions, presets
-from schedc.topology.axes import JOINS, Join, pairs_listed
+from schedc.topology.axes import JOINS, SWITCHED, Join, pairs_listed
 from schedc.topology.fabric import Axes, Fabric
 from schedc.topology.links import DEFAULT_BANDWIDTH, DEFAULT_LATENCY, edges_of_graph
-from schedc.topology.profile import Profile, read_profile, read_slowdown
+from schedc.topology.profile import Profile, read_profile
 from schedc.topology.shifts import Shifts, Twist
+from schedc.topology.slowdowns import read_curves
 from schedc.topology.switches import MOST_WAYS
 
 if TYPE_CHECKING:
@@ -46,15 +47,13 @@ class Topology(Fabric):
         hbm: float | None = None,
         collective_overhead: float | None = None,
         permute_overhead: float | None = None,
-        swap_slowdown: float | None = None,
     ) -> Topology:
         """A torus, or a grid along the axes that do not wrap. Chips are numbered row-major.
 
         `wrap`, `bandwidth` (bytes per second, one way) and `latency` (seconds per hop) take one
         value or one per axis. `overhead` is the fixed cost of a collective in seconds, and `hbm`
         a chip's memory bandwidth (None: free). `collective_overhead` and `permute_overhead` are
-        the `fixed_costs`, which estimates count and `cost.seconds` does not. They also count
-        `swap_slowdown`, the factor by which two chips are slower to swap in one ppermute.
+        the `fixed_costs`, which estimates count and `cost.seconds` does not.
         """
         given = presets.lengths(dims) if isinstance(dims, str) else dims
         lengths = sequence("dims", (given,) if isinstance(given, int | np.integer) else given)
@@ -79,7 +78,6 @@ class Topology(Fabric):
             None if hbm is None else real_number("hbm", hbm),
             collective_overhead=_seconds("collective_overhead", collective_overhead),
             permute_overhead=_seconds("permute_overhead", permute_overhead),
-            swap_slowdown=read_slowdown(swap_slowdown),
         )
 
     @staticmethod
@@ -219,7 +217,7 @@ class Topology(Fabric):
         return replace(self, failed_chips=tuple(sorted(failed)))
 
     def with_profile(self, path: files.PathLike | Profile) -> Topology:
-        """A copy with the rates and fixed costs that `schedc calibrate` wrote to this file.
+        """A copy with the figures that `schedc calibrate` wrote to this file.
 
         Axes that it did not measure keep their rates. A ring or a line, other than a TPU's,
         becomes a switch if each chip was found to have one port for both its neighbours.
@@ -227,11 +225,13 @@ class Topology(Fabric):
         profile = path if isinstance(path, Profile) else read_profile(path)
         bandwidth, latency = list(self.bandwidth), list(self.latency)
         joins = [self.join(name) for name in self.names]
+        curves = list(self.slowdowns or [()] * len(self.dims))
         may_be_switched = self.is_regular and not (self.generation or self.twist)
         for axis, rates in profile.along(self.names, self.dims).items():
             bandwidth[axis], latency[axis] = rates.bandwidth, rates.latency
             if rates.one_port and may_be_switched and joins[axis] == "neighbours":
                 joins[axis] = "switch"
+            curves[axis] = rates.curve(switched=joins[axis] in SWITCHED)
         if self.switches:
             raise SchedcError(
                 "a profile has one rate for an axis, which cannot tell a graph's ports from its "
@@ -245,7 +245,7 @@ class Topology(Fabric):
             hbm=profile.hbm or self.hbm,
             collective_overhead=profile.collective_overhead,
             permute_overhead=profile.permute_overhead,
-            swap_slowdown=profile.swap_slowdown,
+            slowdowns=read_curves(curves, self.dims),
         )
 
     def _chip(self, chip: Any) -> int:

@@ -6,32 +6,62 @@ import pytest
 from shell import ok, refusal
 
 from schedc import Topology
-from schedc.calibration import devices, measure
+from schedc.calibration import clock, devices, measure
 
 BANDWIDTH, LATENCY, PERMUTE, COLLECTIVE, HBM = 2e7, 1e-4, 3e-5, 7e-5, 1e10
 
 
-@pytest.mark.parametrize(("ports", "turns"), [(1, 2), (2, 1)])
-def test_the_figures_of_a_known_network_are_found_again(monkeypatch, ports, turns):
-    def seconds(self, step, nbytes, arrays=1):
-        """What a step would take on a ring of 4, going by the ops that it traces to."""
-        traced = str(jax.make_jaxpr(step, axis_env=[("x", 4)])([np.ones(128)] * arrays))
-        memory, link = 2 * nbytes * arrays / HBM, nbytes / BANDWIDTH
-        if "(0, 1), (1, 0)" in traced:
-            link *= turns
-        if "psum" in traced:
-            return COLLECTIVE + 2 * LATENCY
-        if "ppermute" in traced:
-            return LATENCY + arrays * PERMUTE + memory + link * max(arrays / ports, 1)
-        return 2.5 * nbytes / HBM
+def calibrated(monkeypatch, topology, ports=1, turns=1, crowding=1, collective=1):
+    """On a made-up network, where a step's time follows from the ops that it traces to."""
+    (length,), (wraps,) = topology.dims, topology.wrap
 
-    monkeypatch.setattr(measure.Clock, "seconds", seconds)
-    ring, mesh = devices.find(Topology.torus((4,)))
-    found = ring.with_profile(measure.measure(ring, mesh, 2**24, lambda text: None))
+    def seconds(self, step, nbytes, arrays=1):
+        traced = str(jax.make_jaxpr(step, axis_env=[("x", length)])([np.ones(128)] * arrays))
+        memory, link = 2 * nbytes * arrays / HBM, nbytes / BANDWIDTH
+        if "psum" in traced:
+            rest = COLLECTIVE + (length // 2 if ports == 2 else 1) * LATENCY + memory
+            link *= 2 * (1 - 1 / length) / (ports if wraps and length > 2 else 1)
+            return clock.Seconds(rest + link, rest + link * collective)
+        if "ppermute" in traced:
+            rest, link = LATENCY + arrays * PERMUTE + memory, link * max(arrays / ports, 1)
+            slower = turns if "(0, 1), (1, 0)" in traced else crowding ** (arrays - 1)
+            return clock.Seconds(rest + link, rest + link * slower)
+        return clock.Seconds(2.5 * nbytes / HBM, 1)
+
+    monkeypatch.setattr(clock.Clock, "seconds", seconds)
+    profile = measure.measure(*devices.find(topology), 2**24, lambda text: None)
+    return profile, topology.with_profile(profile)
+
+
+def test_the_figures_of_a_known_ring_are_found_again(monkeypatch):
+    _, found = calibrated(monkeypatch, Topology.torus((4,)), ports=2)
     figures = *found.bandwidth, *found.latency, *found.fixed_costs, found.hbm
     assert figures == pytest.approx((BANDWIDTH, LATENCY, COLLECTIVE, PERMUTE, HBM), rel=0.12)
-    assert found.is_switched("x") == (ports == 1)
-    assert (found.swap_slowdown or 1) == pytest.approx(turns, rel=0.05)
+    assert not found.is_switched("x")
+    assert np.array(found.slowdowns)[0, :, 1:] == pytest.approx(1, rel=0.01)
+
+
+def test_the_slowdowns_of_a_known_switch_are_found_again(monkeypatch):
+    slow = {"turns": 1.9, "crowding": 1.3, "collective": 1.1}
+    _, found = calibrated(monkeypatch, Topology.switch(4), **slow)
+    (curve,) = found.slowdowns
+    assert [row.bytes for row in curve] == [2**14, 2**16, 2**18, 2**20, 2**22]
+    for row in curve:
+        assert row[1:] == pytest.approx((1, 1.3, 1.9, 1.1), rel=0.02)
+
+
+@pytest.mark.parametrize("topology", [Topology.torus((4,)), Topology.torus((2,))], ids=str)
+def test_two_permutes_through_one_port_are_not_counted_twice(monkeypatch, topology):
+    _, found = calibrated(monkeypatch, topology)
+    assert found.is_switched("x") == (topology.size > 2)
+    assert [row.together for row in found.slowdowns[0]] == pytest.approx([1] * 5, rel=0.02)
+
+
+def test_a_tpu_with_one_port_stays_a_torus_whose_permutes_take_turns(monkeypatch):
+    profile, _ = calibrated(monkeypatch, Topology.torus((4,)))
+    tpu = Topology.tpu("v5p:4x4x4").with_profile(profile)
+    assert not tpu.has_switches and tpu.slowdowns[1:] == ((), ())
+    assert tpu.slowdowns[0][-1].together == pytest.approx(2, rel=0.02)
 
 
 def test_the_command_shows_progress_and_writes_a_profile(tmp_path):

@@ -1,5 +1,6 @@
 """Times against formulas, on links of 1 GB/s without latency."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -10,6 +11,7 @@ from hlo_text import GLOBAL, all_reduce, between_slices, module, permute
 import schedc
 from schedc import AllReduce, SchedcError, Topology
 from schedc.cost import permutes, xla
+from schedc.topology.slowdowns import Slowdown
 
 N = 2**22
 ONE_LINK = 4 * N / 1e9
@@ -46,6 +48,20 @@ def test_a_permute_pays_for_each_message_on_its_busiest_link(shift, sharers):
     assert only(permute(pairs, N)).seconds == pytest.approx(sharers * ONE_LINK)
     switch = Topology.switch(8, bandwidth=1e9, latency=0, permute_overhead=1e-3)
     assert only(permute(pairs, N), switch).seconds == pytest.approx(shift and ONE_LINK + 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("line", "factor"),
+    [
+        (permute([(0, 1), (1, 2)], N), 2),
+        (permute([(0, 1), (1, 0)], N), 4),
+        (all_reduce("{}", N), 5),
+        (all_reduce([[0, 3], [1, 2], [4, 7], [5, 6]], N), 5),
+    ],
+)
+def test_a_profiles_slowdowns_count(line, factor):
+    slowed = replace(RING, slowdowns=((Slowdown(4 * N, 2, 3, 4, 5),),))
+    assert only(line, slowed).seconds == pytest.approx(factor * only(line).seconds)
 
 
 def test_an_all_to_all_among_scattered_chips_follows_its_routes():

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -35,14 +36,59 @@ def test_given_fixed_costs_come_first_are_saved_and_leave_cost_alone():
     assert Topology.torus((2,), overhead=5e-6).fixed_costs == (5e-6, 0)
 
 
-def test_only_a_swap_is_slowed_and_the_factor_is_saved():
-    switch = Topology.switch(4, bandwidth=1e6, latency=0, swap_slowdown=2)
-    ring, naive = (
-        schedc.compile(AllReduce((250,)), switch, algorithm=a) for a in ("ring", "naive")
-    )
-    assert ring.estimate().seconds == pytest.approx(ring.cost.seconds)
-    # Of the three shifts, that by two is a swap.
-    assert schedc.parse(str(naive)).estimate().seconds == pytest.approx((1 + 2 + 1) * 1e-3)
+def slowed(tmp_path, slowdowns, **more):
+    """A switch of 4 on which a byte takes a microsecond, and nothing else takes any time."""
+    axis = {"length": 4, "bandwidth": 1e6, "latency": 0, "one_port": True, "slowdowns": slowdowns}
+    profile = PROFILE | {"axes": {"x": axis}, "collective_overhead": 0, "permute_overhead": 0}
+    return Topology.switch(4).with_profile(written(tmp_path, json.dumps(profile | more)))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "elements", "backend", "microseconds"),
+    [
+        ("ring", 1000, "ppermute", 6 * 1000 * 1.5),
+        ("ring", 100, "ppermute", 6 * 100 * 1.5),
+        ("ring", 2000, "ppermute", 6 * (1500 + 3000) / 2),
+        ("ring", 9000, "ppermute", 6 * 9000),
+        ("torus", 2000, "ppermute", 12 * 1000 * 3),
+        # Of the three shifts, that by two is a swap.
+        ("naive", 250, "ppermute", 1000 * (3 + 2 * 3 / 1.5 + 3)),
+        ("ring", 250, "xla", 1.5 * 1000 * 1.25),
+    ],
+)
+def test_slowdowns_count_by_size_and_pattern(tmp_path, algorithm, elements, backend, microseconds):
+    switch = slowed(tmp_path, [[1000, 1.5, 3, 2, 1.25], [3000, 1, 1, 1, 1]])
+    schedule = schedc.compile(AllReduce((elements,)), switch, algorithm=algorithm)
+    saved = schedc.parse(str(schedule))
+    assert saved.topology == switch
+    assert saved.estimate(backend).seconds == pytest.approx(microseconds * 1e-6)
+
+
+def test_slowdowns_leave_cost_alone(tmp_path):
+    plain, slow = slowed(tmp_path, []), slowed(tmp_path, [[1000, 2, 2, 2, 2]])
+    costs = {schedc.compile(AllReduce((1000,)), t).cost.seconds for t in (plain, slow)}
+    assert len(costs) == 1
+
+
+def test_one_stored_factor_for_all_swaps_still_counts(tmp_path):
+    stored = schedc.load(Path(__file__).parents[2] / "golden/schedules/v2_swap.sched")
+    assert stored.estimate().seconds == pytest.approx((1 + 2 + 1) * 1e-3)
+    assert stored.topology.slowdowns == slowed(tmp_path, [], swap_slowdown=2).slowdowns
+
+
+@pytest.mark.parametrize(
+    ("slowdowns", "message"),
+    [
+        ([[1000, 0.5, 1, 1, 1]], "at least 1, not 0.5"),
+        ([[1000, 1]], r"is \[bytes, alone, together, swap, collective\]"),
+        ([[2000, 1, 1, 1, 1], [1000, 1, 1, 1, 1]], "ascending"),
+        ([1000, 1, 1, 1, 1], "a slowdown"),
+        ("slow", "slowdowns"),
+    ],
+)
+def test_broken_slowdowns_are_refused(tmp_path, slowdowns, message):
+    with pytest.raises(SchedcError, match=message):
+        slowed(tmp_path, slowdowns)
 
 
 def test_a_profile_sets_the_axes_that_it_measured(tmp_path):
