@@ -57,12 +57,12 @@ class Fabric:
     switches: int = 0
     """How many nodes of `edges`, numbered after the chips, are switches."""
 
-    @property
+    @cached_property
     def generation(self) -> str | None:
         """The TPU generation of the chips, such as "v5p", if they are TPUs."""
         return presets.family_of(self.tpu_name) if self.tpu_name else self.part_of
 
-    @property
+    @cached_property
     def fixed_costs(self) -> presets.FixedCosts:
         """The seconds that each collective and each ppermute take, whatever their size.
 

@@ -28,6 +28,7 @@ _CALLEES = re.compile(
     r"\b(calls|to_apply|body|condition|(?:true|false)_computation|(?:branch|called)_computations)"
     r"=(\{[^}]*\}|%?[\w.\-]+)"
 )
+_CALLEE = re.compile(_NAME)
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 
 
@@ -53,10 +54,11 @@ class Instruction:
     @property
     def callees(self) -> list[tuple[str, str]]:
         """The attribute and the name of each computation that it calls."""
-        if not any(word in self.rest for word in ("calls=", "to_apply=", "body=", "_computation")):
+        if not _may_call(self.rest):
             return []
-        listed = _CALLEES.findall(self.bare)
-        return [(role, name) for role, names in listed for name in re.findall(_NAME, names)]
+        head, _, tail = self.rest.partition('"')  # Most of a line is in strings at its end.
+        listed = _CALLEES.findall(self.bare if _may_call(tail) else head)
+        return [(role, name) for role, names in listed for name in _CALLEE.findall(names)]
 
     def number(self, key: str) -> int | None:
         found = re.search(rf"\b{key}=(\d{{1,18}})\b", self.bare)
@@ -150,6 +152,11 @@ def _computation(name: str, lines: Iterator[str]) -> Computation:
         if head[1]:
             computation.root = last.name
     raise cut_short(f"it ends inside the computation {name}")
+
+
+def _may_call(text: str) -> bool:
+    marks = "calls=", "to_apply=", "body=", "condition=", "_computation"
+    return any(map(text.__contains__, marks))
 
 
 def _depth(text: str) -> int:
