@@ -59,6 +59,20 @@ class Builder:
     def concat(self, values: Sequence[str], rows: int = 1) -> str:
         return values[0] if len(values) == 1 else self.add(ops.Concat(tuple(values), rows=rows))
 
+    def end_to_end(
+        self, values: Sequence[str], multiple: int, rows: tuple[int, int], run: Callable[[str], str]
+    ) -> list[str]:
+        """Each value's part of what one collective gives for all of them, padded to a `multiple`
+        and joined. `run` adds that collective, and `rows` are its `ops.rows`."""
+        rows_in, rows_out = rows
+        padded = [self.pad(value, multiple, rows_in) for value in values]
+        result = run(self.concat(padded, rows_in))
+        parts = self.split(result, [self.size(value) // rows_in for value in padded], rows_out)
+        return [
+            self.slice(part, 0, self.size(value) // rows_in, rows_out)
+            for value, part in zip(values, parts, strict=True)
+        ]
+
     def transpose(self, value: str, shape: Sequence[int], order: Sequence[int]) -> str:
         if list(order) == sorted(order):
             return value
@@ -120,6 +134,11 @@ def collective_of(spec: Spec, topology: Topology, value: str) -> ops.Collective:
     op = ops.OPS[spec.kind]((value,), **attributes)  # type: ignore[arg-type]
     assert isinstance(op, ops.Collective)
     return op
+
+
+def rows_of(spec: Spec, topology: Topology) -> tuple[int, int]:
+    """The `ops.rows` of the op that a spec asks for."""
+    return ops.rows(collective_of(spec, topology, ""), topology)
 
 
 def from_specs(

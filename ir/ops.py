@@ -9,13 +9,13 @@ them and ends in `assert_never`. So to add an op, name it in one kind, and mypy 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, assert_never, get_args
 
 import numpy as np
 
 from schedc.ir.codec import Codec
-from schedc.topology.topology import Axes
+from schedc.topology.topology import Axes, Topology
 
 COMBINERS = ("sum", "max", "min", "prod")
 STATE_KINDS = ("residual", "momentum", "basis")
@@ -250,6 +250,13 @@ class Broadcast(_Collective):
     root: int = 0
     opcode = "broadcast"
 
+    def along(self, axes: Axes, topology: Topology) -> Broadcast:
+        """Its step along some of its axes, from the member that lies where the root does."""
+        lengths = {axis: topology.length(axis) for axis in self.axes}
+        point = dict(zip(lengths, np.unravel_index(self.root, [*lengths.values()]), strict=True))
+        root = np.ravel_multi_index([point[axis] for axis in axes], [lengths[a] for a in axes])
+        return replace(self, axes=axes, root=int(root))
+
 
 Source = Input | State
 """Ops without operands."""
@@ -287,6 +294,14 @@ def replicates(op: Collective) -> bool:
         case ReduceScatter() | AllToAll():
             return False
     assert_never(op)
+
+
+def rows(op: Collective, topology: Topology) -> tuple[int, int]:
+    """The rows of the operand and of the result: one for each member, or one in all."""
+    if not has_shards(op):
+        return 1, 1
+    members = topology.group_size(op.axes)
+    return (1 if replicates(op) else members), (1 if isinstance(op, Reducing) else members)
 
 
 def hop_codec(op: Op) -> Codec | None:

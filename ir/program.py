@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -156,6 +156,15 @@ class BadEntryError(SchedcError):
     def __init__(self, message: str, row: int = 0) -> None:
         super().__init__(message)
         self.row = row
+
+
+def registered(program: Program, programs: dict[str, Program]) -> str:
+    """The name under which an equal table is, or now is, in `programs`."""
+    name, number = program.name, 1
+    while programs.setdefault(program.name, program) != program:
+        number += 1
+        program = replace(program, name=f"{name}_{number}")
+    return program.name
 
 
 def by_round(table: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

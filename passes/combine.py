@@ -16,8 +16,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from schedc.ir import ops, specs
-from schedc.ir.builder import Builder, from_specs, map_stages
+from schedc.ir import ops
+from schedc.ir.builder import Builder, from_specs, map_stages, rows_of
 from schedc.ir.codec import Codec, Compressor
 from schedc.ir.levels import Level
 from schedc.ir.module import Body, Module
@@ -46,9 +46,7 @@ def as_buckets(request: Module) -> Module:
         return request
     sizes: dict[Spec, int] = defaultdict(int)
     for spec in request.specs:
-        splits = isinstance(spec, specs.ReduceScatter | specs.AllToAll)
-        rows = topology.group_size(spec.axes_in(topology)) if splits else 1
-        grain = rows * getattr(codec, "alignment", 1)
+        grain = rows_of(spec, topology)[0] * getattr(codec, "alignment", 1)
         sizes[replace(spec, shape=())] += -(-spec.size // grain) * grain
     merged = [replace(spec, shape=(size,)) for spec, size in sizes.items()]
     return from_specs(merged, topology, request.algorithm, compression, listed=True)
@@ -95,16 +93,11 @@ def _merged(builder: Builder, bucket: list[ops.Collective]) -> list[str]:
     first = bucket[0]
     if len(bucket) == 1:
         return [builder.add(first)]
-    splits = isinstance(first, ops.ReduceScatter | ops.AllToAll)
-    joins = isinstance(first, ops.AllGather | ops.AllToAll)
-    members = builder.module.topology.group_size(first.axes) if splits or joins else 1
-    rows_in, rows_out = (members if splits else 1), (members if joins else 1)
     # Padding each tensor to whole blocks keeps a block from spanning two of them.
     alignment = first.codec.alignment if isinstance(first, ops.Reducing) and first.codec else 1
-    padded = [builder.pad(op.args[0], alignment, rows_in) for op in bucket]
-    result = builder.add(replace(first, args=(builder.concat(padded, rows_in),)))
-    parts = builder.split(result, [builder.size(value) // rows_in for value in padded], rows_out)
-    return [
-        builder.slice(part, 0, builder.size(op.args[0]) // rows_in, rows_out)
-        for op, part in zip(bucket, parts, strict=True)
-    ]
+    return builder.end_to_end(
+        [op.args[0] for op in bucket],
+        alignment,
+        ops.rows(first, builder.module.topology),
+        lambda joined: builder.add(replace(first, args=(joined,))),
+    )

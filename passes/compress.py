@@ -108,9 +108,8 @@ class _Tensor:
         needs a sum decodes the payloads and adds them in member order."""
         builder, (value,) = self.builder, op.args
         members = builder.module.topology.group_size(op.axes)
-        scatters = isinstance(op, ops.ReduceScatter | ops.AllToAll)
-        length = builder.size(value) // (members if scatters else 1)
-        carrier = ops.AllToAll if scatters else ops.AllGather
+        length = builder.size(value) // ops.rows(op, builder.module.topology)[0]
+        carrier = ops.AllGather if ops.replicates(op) else ops.AllToAll
         decoded = through_payloads(
             builder,
             value,

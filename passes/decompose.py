@@ -17,8 +17,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-import numpy as np
-
 from schedc.ir import dtypes, ops
 from schedc.ir.builder import Builder, rewrite_stages
 from schedc.ir.codec import Codec
@@ -92,10 +90,7 @@ class _Splitter:
 
     def run(self) -> str:
         builder, op, (value,) = self.builder, self.op, self.op.args
-        splits = isinstance(op, ops.ReduceScatter | ops.AllToAll)
-        joins = isinstance(op, ops.AllGather | ops.AllToAll)
-        rows_in = self.members(op.axes) if splits else 1
-        rows_out = self.members(op.axes) if joins else 1
+        rows_in, rows_out = ops.rows(op, builder.module.topology)
         row, first_phase = builder.size(value) // rows_in, _next_phase(builder, value)
         colours = self.plan.colours
         lengths = _lengths(row, [c.share for c in colours], [self.grain(c) for c in colours])
@@ -168,10 +163,7 @@ class _Splitter:
         for step in steps:
             op = self.op
             if isinstance(op, ops.Broadcast) and step.axes != op.axes:
-                length = self.builder.module.topology.length
-                point = np.unravel_index(op.root, [*map(length, op.axes)])
-                along = [point[op.axes.index(axis)] for axis in step.axes]
-                op = replace(op, root=int(np.ravel_multi_index(along, [*map(length, step.axes)])))
+                op = op.along(step.axes, self.builder.module.topology)
             value = self.add(op, value, step)
         return value
 

@@ -17,7 +17,7 @@ from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite_stages
 from schedc.ir.levels import Level
 from schedc.ir.module import Module, Type
-from schedc.ir.program import BANK, DST, ENCODE, FLAGS, SRC, STOP, Program
+from schedc.ir.program import BANK, DST, ENCODE, FLAGS, SRC, STOP, Program, registered
 from schedc.passes.contract import contract
 from schedc.passes.decompose import request_for
 from schedc.planners import TABLES
@@ -37,7 +37,7 @@ def lower(module: Module, writers: Mapping[str, TableWriter] = TABLES) -> Module
             return None
         kind = replace(op, args=(), name="", phase=None), builder.types[op.args[0]]
         if kind not in written:
-            written[kind] = _registered(_program(module, writers, *kind), programs)
+            written[kind] = registered(_program(module, writers, *kind), programs)
         return builder.add(replace(op, using=None, pieces=1, program=written[kind]))
 
     lowered = rewrite_stages(module, rule)
@@ -61,12 +61,3 @@ def _program(
         table[hops, FLAGS] |= ENCODE | BANK * banks
         name += "_lossy"
     return replace(program, name=name, table=table)
-
-
-def _registered(program: Program, programs: dict[str, Program]) -> str:
-    """The name under which an equal table is, or now is, in `programs`."""
-    name, number = program.name, 1
-    while programs.setdefault(program.name, program) != program:
-        number += 1
-        program = replace(program, name=f"{name}_{number}")
-    return program.name

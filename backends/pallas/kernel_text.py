@@ -112,7 +112,8 @@ def _expression(expression: Expression, operands: list[str], top: bool = False) 
     """An encoded tile is a sequence of arrays, and any other is one."""
     if isinstance(expression, int):
         return operands[expression]
-    (name, dtype, divisor), arguments = expression
+    function, arguments = expression
+    name, dtype, divisor = function
     x, *others = (_expression(argument, operands) for argument in arguments)
     match name:
         case "cast":
@@ -122,8 +123,7 @@ def _expression(expression: Expression, operands: list[str], top: bool = False) 
         case "decode":
             return f"schedc_decode(*{x})"
         case "scale":
-            exact = divisor.is_integer() and int(divisor).bit_count() == 1
-            scaled = f"* {1 / divisor}" if exact else f"/ {divisor}"
+            scaled = f"* {1 / divisor}" if function.multiplies else f"/ {divisor}"
             if dtype == "float32":
                 return f"({x} {scaled})"
             return f'({x}.astype("float32") {scaled}).astype({literal(dtype)})'

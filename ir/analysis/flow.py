@@ -42,6 +42,11 @@ class Function(NamedTuple):
     dtype: str
     divisor: float = 1.0
 
+    @property
+    def multiplies(self) -> bool:
+        """Whether a scale can be a product, since a power of two has an exact inverse."""
+        return self.divisor.is_integer() and int(self.divisor).bit_count() == 1
+
 
 class Algebra(Protocol[V]):
     """Symbols for cells. Each belongs to one chip."""

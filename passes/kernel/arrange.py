@@ -22,7 +22,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from schedc.ir import ops, specs
-from schedc.ir.builder import Builder, from_specs
+from schedc.ir.builder import Builder, from_specs, rows_of
 from schedc.ir.device.wire import tile_rows
 from schedc.ir.levels import Level
 from schedc.ir.module import Module
@@ -70,29 +70,27 @@ def without_tile_order(module: Module) -> Module:
 def _bucket(builder: Builder, indices: list[int], alignment: int) -> list[str]:
     module = builder.module
     tensors, topology = [module.specs[index] for index in indices], module.topology
-    first = tensors[0]
-    splits = isinstance(first, specs.ReduceScatter | specs.AllToAll)
-    joins = isinstance(first, specs.AllGather | specs.AllToAll)
-    members = topology.group_size(first.axes_in(topology)) if splits or joins else 1
-    rows_in, rows_out = (members if splits else 1), (members if joins else 1)
+    rows_in, rows_out = rows = rows_of(tensors[0], topology)
     tiles = [_tiles(spec, rows_in) for spec in tensors]
-    parts = []
-    for index, tile in zip(indices, tiles, strict=True):
+
+    def tiled(index: int, tile: tuple[int, int, int] | None) -> str:
         value = builder.add(ops.Input(index=index))
-        value = builder.transpose(value, tile, (0, 2, 1)) if tile else value
-        parts.append(builder.pad(value, alignment, rows_in))
-    joined = builder.concat(parts, rows_in)
-    whole = replace(first, shape=(builder.size(joined),))
-    body = from_specs([whole], topology, module.algorithm, module.compression).body
-    renamed = builder.copy(body, lambda _, op: joined if isinstance(op, ops.Input) else None)
-    lengths = [builder.size(part) // rows_in for part in parts]
-    results = builder.split(renamed[body.outputs[0]], lengths, rows_out)
-    for number, (spec, tile) in enumerate(zip(tensors, tiles, strict=True)):
-        results[number] = builder.slice(results[number], 0, spec.size // rows_in, rows_out)
-        if tile:
-            shape = tile[0] // rows_in * rows_out, tile[2], tile[1]
-            results[number] = builder.transpose(results[number], shape, (0, 2, 1))
-    return results
+        return builder.transpose(value, tile, (0, 2, 1)) if tile else value
+
+    def run(joined: str) -> str:
+        whole = replace(tensors[0], shape=(builder.size(joined),))
+        body = from_specs([whole], topology, module.algorithm, module.compression).body
+        renamed = builder.copy(body, lambda _, op: joined if isinstance(op, ops.Input) else None)
+        return renamed[body.outputs[0]]
+
+    def untiled(value: str, tile: tuple[int, int, int] | None) -> str:
+        if not tile:
+            return value
+        bands, height, width = tile
+        return builder.transpose(value, (bands // rows_in * rows_out, width, height), (0, 2, 1))
+
+    results = builder.end_to_end([*map(tiled, indices, tiles)], alignment, rows, run)
+    return [*map(untiled, results, tiles)]
 
 
 def _tiles(spec: specs.Spec, shards: int) -> tuple[int, int, int] | None:

@@ -23,7 +23,6 @@ from schedc.ir.region import LANES
 from schedc.passes.contract import contract
 from schedc.passes.payloads import around_fast_axes, compressed_axes
 from schedc.support.errors import SchedcError
-from schedc.topology.topology import Axes
 
 
 @contract(needs=Level.COMPRESSED)
@@ -58,15 +57,8 @@ def _outlined(builder: Builder, op: ops.Op) -> str | None:
         return inside(op)
     if isinstance(op, ops.Broadcast):
         within = tuple(axis for axis in op.axes if axis not in across)
-        arrived = between(_along(builder, op, across))
-        return inside(replace(_along(builder, op, within), args=(arrived,)))
+        arrived = between(op.along(across, topology))
+        return inside(replace(op.along(within, topology), args=(arrived,)))
     codec = ops.hop_codec(op)
     alignment = int(np.lcm(16 * LANES, codec.alignment if codec else 1))
     return around_fast_axes(builder, op, across, alignment, between, inside)
-
-
-def _along(builder: Builder, op: ops.Broadcast, axes: Axes) -> ops.Broadcast:
-    length = builder.module.topology.length
-    point = dict(zip(op.axes, np.unravel_index(op.root, [*map(length, op.axes)]), strict=True))
-    root = np.ravel_multi_index([point[axis] for axis in axes], [*map(length, axes)])
-    return replace(op, axes=axes, root=int(root))

@@ -50,8 +50,7 @@ def own(module: Module) -> Module:
     table = program.table.copy()
     table[:, [START, STOP, TO]] = np.searchsorted(cuts, table[:, [START, STOP, TO]])
     slots = int(np.searchsorted(cuts, program.slots))
-    rows = shards if isinstance(op, ops.ReduceScatter | ops.AllToAll) else 1
-    small = replace(spec, shape=(slots // shards * rows,), dtype="float32")
+    small = replace(spec, shape=(slots // shards * ops.rows(op, topology)[0],), dtype="float32")
     if isinstance(small, specs.Reduction):
         small = replace(small, op=small.combiner, accumulate=None)
     cut = replace(program, slots=slots, table=table)
@@ -79,7 +78,6 @@ def _cuts(program: Program, shards: int) -> np.ndarray:
 
 
 def _spec(op: ops.Collective, topology: Topology, cells: int) -> specs.Spec:
-    splits = isinstance(op, ops.ReduceScatter | ops.AllToAll)
-    shape = (cells * (topology.group_size(op.axes) if splits else 1),)
+    shape = (cells * ops.rows(op, topology)[0],)
     settings = {name: getattr(op, name) for name in ("op", "root") if hasattr(op, name)}
     return specs.SPECS[op.opcode](shape, axes=op.axes, **settings)

@@ -19,7 +19,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import count
 
 from schedc.ir import ops, specs
 from schedc.ir.builder import Builder, map_stages
@@ -27,7 +26,7 @@ from schedc.ir.codec import Codec
 from schedc.ir.inference import Type, payload_bytes
 from schedc.ir.levels import Level
 from schedc.ir.module import Body, Module
-from schedc.ir.program import DST, ENCODE, FLAGS, SRC, Program
+from schedc.ir.program import DST, ENCODE, FLAGS, SRC, Program, registered
 from schedc.ir.region import LANES, Region, Tuning
 from schedc.passes.contract import contract
 from schedc.planners.plan import DoesNotApplyError
@@ -48,8 +47,7 @@ class Job:
     @property
     def shards(self) -> int:
         """The rows of the operand."""
-        splits = isinstance(self.op, ops.ReduceScatter | ops.AllToAll)
-        return self.topology.group_size(self.op.axes) if splits else 1
+        return ops.rows(self.op, self.topology)[0]
 
     @property
     def dtypes(self) -> set[str]:
@@ -209,7 +207,4 @@ class _Writer:
             table[table[:, SRC] != table[:, DST], FLAGS] |= ENCODE
             program = replace(program, name=f"{program.name}_lossy", table=table)
             op = replace(op, codec=codec)
-        name, numbers = program.name, count(2)
-        while self.programs.setdefault(program.name, program) != program:
-            program = replace(program, name=f"{name}_{next(numbers)}")
-        return replace(op, program=program.name, phase=None, after=None)
+        return replace(op, program=registered(program, self.programs), phase=None, after=None)

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schedc.ir import ops, specs
+from schedc.ir.builder import rows_of
 from schedc.ir.module import Body, Module
 
 FEWEST = 8
@@ -37,22 +38,13 @@ def bundles(module: Module) -> Iterator[tuple[Module, list[int]]]:
     alike: dict[tuple[specs.Spec, _End, _End], list[int]] = defaultdict(list)
     for index, entry in entries.items():
         spec = module.specs[index]
-        leaving = _exit(module, module.body.outputs[index], _rows(module, spec)[1])
+        leaving = _exit(module, module.body.outputs[index], rows_of(spec, module.topology)[1])
         if leaving.column == entry.column:
             whole = replace(spec, shape=(module.types[entry.value].size,))
             alike[whole, entry._replace(column=0), leaving._replace(column=0)].append(index)
     for ends, indices in alike.items():
         if len(indices) >= FEWEST and (bundle := _bundle(module, *ends)):
             yield bundle, indices
-
-
-def _rows(module: Module, spec: specs.Spec) -> tuple[int, int]:
-    """The rows of the collective's input and of its output."""
-    splits = isinstance(spec, specs.ReduceScatter | specs.AllToAll)
-    joins = isinstance(spec, specs.AllGather | specs.AllToAll)
-    topology = module.topology
-    members = topology.group_size(spec.axes_in(topology)) if splits or joins else 1
-    return (members if splits else 1), (members if joins else 1)
 
 
 def _entries(module: Module) -> Iterator[tuple[int, _End]]:
@@ -69,7 +61,7 @@ def _entries(module: Module) -> Iterator[tuple[int, _End]]:
                 op = body[op.args[0]]
             if (
                 isinstance(op, ops.Input)
-                and _rows(module, module.specs[op.index])[0] == concat.rows
+                and rows_of(module.specs[op.index], module.topology)[0] == concat.rows
             ):
                 yield op.index, _End(concat.name, column, tuple(between))
             column += module.types[arg].size // concat.rows
@@ -101,7 +93,7 @@ def _bundle(module: Module, spec: specs.Spec, entry: _End, leaving: _End) -> Mod
                 return None
             shared.insert(0, op)
             needed.update(op.args)
-    rows_in, rows_out = _rows(module, spec)
+    rows_in, rows_out = rows_of(spec, module.topology)
     columns, size = spec.size // rows_in, module.types[leaving.value].size
     if not columns or size % rows_out or size < columns * rows_out:
         return None

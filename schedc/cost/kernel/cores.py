@@ -105,8 +105,7 @@ def _operations(core: Core, codec: Codec | None, function: Function) -> float:
         case "cast" | "encode" | "decode":
             return 1
         case "scale":
-            exact = function.divisor.is_integer() and int(function.divisor).bit_count() == 1
-            return (1 if exact else core.divide) + 2 * narrow
+            return (1 if function.multiplies else core.divide) + 2 * narrow
     if narrow:
         return 0.5 if core.native_bf16 else 3.5
     return 1
