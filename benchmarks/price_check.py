@@ -54,9 +54,7 @@ def counts():
         mesh, topology = mesh_of(name, shape, slices), schedc.Topology.tpu(name, slices)
         for program in PROGRAMS:
             step, expected = lowered(program, mesh)
-            text = step.compile().as_text()
-            # A program that sends nothing between its slices does not say that it has several.
-            priced = schedc.price(text, topology if "megascale" in text else name)
+            priced = schedc.price(step.compile().as_text(), topology)
             right = sent(priced) == expected and not priced.unpriced
             yield f"{topology}: {program.__name__}", right or f"{sent(priced)}, not {expected}"
 

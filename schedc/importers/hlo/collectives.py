@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +27,7 @@ KINDS = {
 _BETWEEN_SLICES = {kind.upper(): kind for kind in KINDS.values()} | {"ONE_TO_ONE": "permute"}
 _COMMUNICATING = re.compile(r"all.?(?:reduce|gather|to.?all)|reduce.?scatter|collective|nccl|shmem")
 _TALKING_KERNEL = re.compile(r'has_communication\\?(?:"|22):\s*true')
+_TILING = re.compile(r"\{devices=\[(\d{1,9}(?:,\d{1,9}){0,64})\]")
 _PHASES = ("AsyncCollectiveStart", "AsyncCollectiveDone")
 _MOST_STEPS_BACK = 8
 _MEGASCALE_TARGET = "_xla_megascale_target"
@@ -95,7 +97,10 @@ class _Reader:
 
     @cached_property
     def devices(self) -> Devices:
-        """From the header. Older ones do not say, and then the largest number in a group does."""
+        """From the header. Older ones do not say, and then the largest number in a group does.
+
+        The header counts one slice, and the shardings of the arguments count all of them.
+        """
         stated = dict(
             re.findall(r"\b(replica_count|num_partitions)=(\d{1,18})", self.module.header)
         )
@@ -103,12 +108,15 @@ class _Reader:
         for spelt in () if stated else self.spellings:
             with suppress(NotUnderstoodError):
                 partitions = max(partitions, int(self.numbers(spelt).max(initial=0)) + 1)
-        if not stated and not any("channel_id=" in p.instruction.bare for p in self.places):
-            replicas, partitions = partitions, 1
-        slices = 1
+        slices, sharded_over = 1, _sharded_over(self.module.computations[self.module.entry])
         for target in {place.instruction.text(_MEGASCALE_TARGET) for place in self.places}:
             with suppress(NotUnderstoodError):
                 slices = max(slices, int(groups.across_slices(target or "")[0].max()) + 1)
+        if not stated:
+            partitions = max(partitions, sharded_over // slices)
+            if not any("channel_id=" in place.instruction.bare for place in self.places):
+                replicas, partitions = partitions, 1
+        slices = max(slices, sharded_over // (replicas * partitions or 1))
         limits.enforce("devices", replicas * partitions * slices, limits.CHIPS)
         return Devices(replicas or 1, partitions or 1, slices)
 
@@ -187,6 +195,13 @@ class _Reader:
             opcodes = {each.opcode for each in self.module.computations[name].instructions.values()}
             return ", ".join(sorted(opcodes - {"parameter", "convert", "copy"}))
         return None
+
+
+def _sharded_over(entry: Computation) -> int:
+    """The most devices over which an argument is tiled."""
+    arguments = (each.bare for each in entry.instructions.values() if each.opcode == "parameter")
+    tilings = (tiling for bare in arguments for tiling in _TILING.findall(bare))
+    return max((math.prod(map(int, tiling.split(","))) for tiling in tilings), default=1)
 
 
 def _communicates(instruction: Instruction) -> bool:

@@ -28,7 +28,8 @@ def arrays(shape: str) -> list[Array]:
 def result_arrays(instruction: Instruction) -> list[Array]:
     """What an op gives when it is done, or for a send, what it sends.
 
-    The shape of a start is (operands, results, bookkeeping), but for an all-reduce's.
+    The shape of a start is (operands, results, bookkeeping), but an all-reduce's usually has
+    only a result for each operand.
     """
     shape, opcode = instruction.shape, instruction.opcode
     if not shape.startswith("("):
@@ -36,7 +37,8 @@ def result_arrays(instruction: Instruction) -> list[Array]:
     parts = list(items(shape[1:]))
     if opcode in ("send", "recv"):
         return arrays(parts[0])
-    plain = opcode == "all-reduce-start" and not parts[0].startswith("(")
+    plain = opcode == "all-reduce-start" and len(parts) == len(instruction.operands)
+    plain = plain and not parts[0].startswith("(")
     if opcode.endswith("-start") and not plain and len(parts) > 1:
         return arrays(parts[1])
     return arrays(shape)

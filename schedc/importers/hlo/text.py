@@ -23,7 +23,7 @@ _QUOTED = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _STRING = re.compile(_QUOTED)
 _INSTRUCTION = re.compile(rf"(ROOT\s+)?{_NAME}\s+=\s+(.*?[\])}}])\s+([a-z][\w\-]*)\(")
 _COMPUTATION = re.compile(rf"(ENTRY\s+)?{_NAME}(?:\s*\(.*)?\s*\{{")
-_CLOSING = re.compile(r"\}(?:,\s*\w+=.*)?")
+_CLOSING = re.compile(r"\}(?:,\s*\w+=.*|\s*//.*)?")
 _CALLEES = re.compile(
     r"\b(calls|to_apply|body|condition|(?:true|false)_computation|(?:branch|called)_computations)"
     r"=(\{[^}]*\}|%?[\w.\-]+)"

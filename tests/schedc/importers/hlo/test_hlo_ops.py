@@ -22,7 +22,6 @@ def computation(name, *lines):
     ("shape", "opcode", "kind", "nbytes"),
     [
         ("(f32[8]{0:T(8)S(1)}, /*index=1*/bf16[2,3]{1,0})", "all-reduce", "all_reduce", 44),
-        ("(f32[8], s4[6]{0:E(4)}, pred[2])", "all-reduce-start", "all_reduce", 37),
         ("(f32[2], f32[16])", "all-gather-start", "all_gather", 64),
         ("((u8[1], u8[2]), (u8[8], u8[16]))", "all-gather-start", "all_gather", 24),
         ("((c64[16]), c64[2])", "reduce-scatter-start", "reduce_scatter", 16),
@@ -33,6 +32,42 @@ def computation(name, *lines):
 def test_the_bytes_of_tuples_and_asynchronous_pairs(shape, opcode, kind, nbytes):
     done = [f"%d = f32[1] {opcode.replace('start', 'done')}(%s)"] if "start" in opcode else []
     assert found(f"%s = {shape} {opcode}(%x), {ALL}", *done) == [(kind, nbytes, 1)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "operands", "nbytes"),
+    [
+        ("(f32[8], s4[6]{0:E(4)}, pred[2])", "%x, %y, %z", 37),
+        ("(f32[8], f32[8])", "f32[8] %x, f32[8] %y", 64),
+        ("(f32[8], f32[8])", "%x", 32),
+        ("(f32[8], f32[8], u32[], u32[])", "%x", 32),
+        ("((f32[8], f32[2]), (f32[8], f32[2]))", "%x, %y", 40),
+    ],
+)
+def test_the_start_of_an_all_reduce_may_repeat_its_operands(shape, operands, nbytes):
+    start = f"%s = {shape} all-reduce-start({operands}), {ALL}"
+    assert found(start) == [("all_reduce", nbytes, 1)]
+
+
+def test_a_dump_may_name_each_computation_after_its_end():
+    text = module(all_reduce("{}")).replace("%", "").replace("\n}\n", "\n} // its name\n")
+    assert [c.result_bytes for c in read_program(text).collectives] == [4096]
+
+
+@pytest.mark.parametrize(
+    ("header", "lines", "slices", "groups"),
+    [
+        ("num_partitions=16", (), 1, (1, 16)),
+        ("num_partitions=4", (), 4, (4, 4)),
+        ("num_partitions=4", between_slices("ONE_TO_ONE", "{{100000->200000}}"), 4, (4, 4)),
+        ("", (), 1, (1, 16)),
+    ],
+)
+def test_the_arguments_count_devices_that_no_group_names(header, lines, slices, groups):
+    tiled = "%w = f32[8] parameter(1), sharding={devices=[2,8]<=[16] last_tile_dim_replicate}"
+    program = read_program(module(tiled, all_reduce("{}"), *lines, header=header))
+    assert (program.devices, program.slices) == (16, slices)
+    assert program.collectives[0].groups.rows.shape == groups
 
 
 def test_a_wrapped_op_is_counted_at_its_start():
