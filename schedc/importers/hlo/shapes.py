@@ -34,7 +34,8 @@ def result_arrays(instruction: Instruction) -> list[Array]:
     shape, opcode = instruction.shape, instruction.opcode
     if not shape.startswith("("):
         return arrays(shape)
-    parts = list(items(shape[1:]))
+    if not (parts := list(items(shape[1:]))) or shape.count("(") != shape.count(")"):
+        raise NotUnderstoodError(f"the brackets of its shape do not match: {shape:.60}")
     if opcode in ("send", "recv"):
         return arrays(parts[0])
     plain = opcode == "all-reduce-start" and len(parts) == len(instruction.operands)

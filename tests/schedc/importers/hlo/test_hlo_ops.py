@@ -168,6 +168,7 @@ def test_trips_come_from_the_counter(arguments, trips):
         ),
         ("%u = (f32[8], u32[], token[]) send(%x, %t), channel_id=3", "does not name its peers"),
         (between_slices("GOSSIP", '"{1,2}x{0:7}"')[0], "unknown transfer"),
+        (f"%u = (f32[8] all-reduce-start(%x), {ALL}", "brackets of its shape"),
         (f"%u = f32[?] all-reduce(%x), {ALL}", "size of f32[?]"),
     ],
 )
