@@ -12,6 +12,7 @@ from schedc.importers.hlo.groups import Groups
 from schedc.pricing.footprint import Footprint
 from schedc.pricing.offers import Advice, Catalogue
 from schedc.pricing.placement import Placement
+from schedc.reports.wording import counted
 from schedc.support.errors import SchedcError
 
 
@@ -95,13 +96,7 @@ class Bill:
             mesh += ", guessed from the groups; --mesh or mesh= gives the real one and its names"
         layout = "; ".join(f"{k} along {', '.join(v)}" for k, v in placement.layout().items())
         yield f"{mesh}. Its devices lie {placement.how}{': ' if layout else ''}{layout}."
-        if self.program.slices > 1 and self.program.slices != topology.slices:
-            yield (
-                f"The program was compiled for {self.program.slices} slices, which this topology "
-                "does not have. XLA would split its collectives differently here."
-            )
-        if topology.generation == "tpu7x" and topology.cores == 1:
-            yield "Each device is priced as a whole chip, though a tpu7x chip is two devices."
+        yield from self.caveats()
         if topology.generation:
             yield (
                 "schedc's kernels (backend='pallas') have never run on hardware, and int8 changes "
@@ -111,6 +106,20 @@ class Bill:
             yield (
                 "A count with ? is unknown. The total takes each loop of unknown length as one "
                 "trip, and each branch as taken."
+            )
+
+    def caveats(self) -> Iterator[str]:
+        """Where the program would not run on this topology as it is priced."""
+        topology, slices = self.placement.topology, self.program.slices
+        if slices != topology.slices and (slices > 1 or topology.generation):
+            yield (
+                f"The program was compiled for {counted(slices, 'slice')}. On {topology}, XLA "
+                "would split its collectives differently."
+            )
+        if topology.generation == "tpu7x" and topology.cores == 1:
+            yield (
+                f"On {topology}, each device is priced as a whole chip, though a tpu7x chip is "
+                "two devices."
             )
 
 

@@ -20,6 +20,12 @@ HEADINGS = (
     *("dense", CODEC, "advice"),
 )
 ALIGN = "<<<<>>>>>>><"
+LEGEND = (
+    "Bytes are one chip's result. Each is XLA's time for one execution, and step is that times the "
+    f"count. No dense schedule beats the bound, but {CODEC} sends less and may. Dense and {CODEC} "
+    "are schedc's best for one execution."
+)
+ALTERNATIVES = "Two calls for the same op are alternatives, so their savings do not add up."
 _NOTICEABLE = 0.01
 
 
@@ -41,6 +47,14 @@ def summary(bill: Bill) -> str:
         f"{seconds(bill.seconds)} a step in {counted(len(bill.collectives), 'collective')}"
         f"{unpriced}; the bound is {seconds(bill.lower_bound)}"
     )
+
+
+def about_total(bill: Bill) -> str:
+    """What a reader of the first figure alone must know."""
+    words = "Modelled, not measured. Overlap with compute is not modelled."
+    if unknown := sum(collective.count is None for collective in bill.collectives):
+        words += f" The count of {counted(unknown, 'collective')} is unknown; see the assumptions."
+    return words
 
 
 def row(collective: PricedCollective) -> list[str]:
@@ -109,6 +123,11 @@ def savings(bill: Bill) -> list[Saving]:
         for call, places in gains.items()
     )
     return sorted(found, key=lambda saving: -saving.seconds)
+
+
+def overlap(offered: Sequence[Saving]) -> bool:
+    names = [name for saving in offered for name in saving.names]
+    return len(set(names)) < len(names)
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -59,7 +60,9 @@ def _read(given: Any) -> Mesh:
         )
     limits.enforce("mesh axes", len(lengths), 2 * limits.AXES)
     shape = tuple(whole_number(f"the length of {name!r}", n, 1) for name, n in lengths.items())
-    devices = tuple(given.devices.flat) if hasattr(given, "device_ids") else ()
+    devices: tuple[Any, ...] = ()
+    with suppress(AttributeError, ValueError):  # An AbstractMesh raises the second.
+        devices = tuple(given.devices.flat)
     return Mesh(tuple(map(str, lengths)), shape, devices)
 
 

@@ -55,7 +55,7 @@ def _top(bill: Bill) -> Markup:
         "bound": seconds(bill.lower_bound),
         "collectives": f"{len(bill.collectives):,}",
     }
-    about = tag("p.quiet", "Modelled, not measured. Overlap with compute is not modelled.")
+    about = tag("p.quiet", cells.about_total(bill))
     listed = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
     return tag(
         "div.top", tag("header", tag("h1", cells.title(bill)), about), tag("dl.figures", listed)
@@ -88,6 +88,7 @@ def _bar(value: float, longest: float, colour: str, title: str | None = None) ->
 
 
 def _savings(bill: Bill) -> Markup:
+    savings = cells.savings(bill)
     offers = [
         joined(
             tag("pre", call),
@@ -97,8 +98,10 @@ def _savings(bill: Bill) -> Markup:
                 f" on {cells.some(names)}",
             ),
         )
-        for call, saved, names in cells.savings(bill)
+        for call, saved, names in savings
     ]
+    if cells.overlap(savings):
+        offers.append(tag("p.quiet", cells.ALTERNATIVES))
     return joined(offers or tag("p", f"Nothing that is clearly faster: {cells.KEEP}."))
 
 
@@ -125,7 +128,8 @@ def _what_if(bill: Bill, assignments: Sequence[Assignment], others: Sequence[Bil
     if others:
         bills = sorted([bill, *others], key=lambda each: each.seconds)
         chart = bars([(str(each.placement.topology), each.seconds) for each in bills])
-        sections.append(_section("On other topologies", chart))
+        caveats = (tag("p.quiet", note) for other in others for note in other.caveats())
+        sections.append(_section("On other topologies", chart, *caveats))
     return tag("div", sections)
 
 
@@ -154,10 +158,7 @@ def _collectives(bill: Bill) -> Markup:
         return _row("td", contents)
 
     table = tag("table.phases", _row("th", cells.HEADINGS), map(row, bill.costliest()))
-    about = (
-        "Bytes are one chip's result. The step's time is the count times each. The last two times "
-        "are schedc's best for one execution; point at one to see the call."
-    )
+    about = f"{cells.LEGEND} Point at one to see the call."
     return joined(tag("p.quiet", about), tag("div.scroll", table))
 
 

@@ -30,7 +30,7 @@ def data(bill: Bill, assignments: Sequence[Assignment], others: Sequence[Bill]) 
         "collectives": [*map(_collective, bill.collectives)],
         "unpriced": [_site(u) | {"opcode": u.opcode, "reason": u.reason} for u in bill.unpriced],
         "assignments": [*map(asdict, assignments)],
-        "what_if": [*map(_totals, others)],
+        "what_if": [_totals(other) | {"assumptions": list(other.notes())} for other in others],
         "assumptions": list(bill.notes()),
     }
 

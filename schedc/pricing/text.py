@@ -16,7 +16,7 @@ def text(
 ) -> str:
     """`others` are the same program on other topologies. `most` limits the rows of ops."""
     sections = [
-        [cells.title(bill), f"  {cells.summary(bill)}"],
+        [cells.title(bill), f"  {cells.summary(bill)}", *paragraph(cells.about_total(bill))],
         _totals(bill),
         _collectives(bill, most),
         _unpriced(bill),
@@ -42,7 +42,8 @@ def _totals(bill: Bill) -> Iterator[str]:
 
 def _collectives(bill: Bill, most: int | None) -> Iterator[str]:
     if ranked := bill.costliest():
-        yield "Collectives, costliest first; bytes are one chip's result"
+        yield "Collectives, costliest first"
+        yield from paragraph(cells.LEGEND)
         yield from _table([cells.HEADINGS, *map(cells.row, ranked[:most])], cells.ALIGN)
         if most is not None and (rest := ranked[most:]):
             spent = seconds(sum(collective.step_seconds for collective in rest))
@@ -78,6 +79,8 @@ def _savings(bill: Bill) -> Iterator[str]:
         yield f"  {call}"
         part = cells.share(saved, bill.seconds)
         yield f"    saves {seconds(saved)} ({part}) on {cells.some(names)}"
+    if cells.overlap(savings):
+        yield f"  {cells.ALTERNATIVES}"
     if not savings:
         yield f"  Nothing that is clearly faster: {cells.KEEP}."
 
@@ -102,6 +105,7 @@ def _others(bill: Bill, others: Sequence[Bill]) -> Iterator[str]:
             for b in sorted([bill, *others], key=lambda b: b.seconds)
         ]
         yield from _table(rows, ">><")
+        yield from (line for b in others for note in b.caveats() for line in paragraph(note, "- "))
 
 
 def _table(rows: Sequence[Sequence[str]], align: str) -> list[str]:

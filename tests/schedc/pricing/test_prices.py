@@ -161,3 +161,28 @@ def test_what_if_prices_the_same_program_elsewhere():
     text = module(all_reduce("{}", 2**26))
     priced = schedc.price(text, "v4:2x2x2")
     assert priced.on("v5p:2x2x2").seconds == pytest.approx(priced.seconds / 2, rel=0.05)
+
+
+def test_a_what_if_says_where_the_program_would_not_run_as_priced():
+    priced = schedc.price(module(all_reduce("{}")), "v5e:2x4")
+    others = ["tpu7x:2x2x2", Topology.tpu("v5e:2x2", slices=2)]
+    for report in priced.table, priced.html, priced.as_dict:
+        words = " ".join(str(report(what_if=others)).split())
+        assert "On tpu7x:2x2x2, each device is priced as a whole chip" in words
+        assert "compiled for 1 slice. On 2 slices of v5e:2x2, XLA would split" in words
+    assert "whole chip" not in priced.table(what_if=["tpu7x:2x2x1"])
+
+
+def test_a_dense_and_a_compressed_call_for_one_op_are_alternatives():
+    large, small = (
+        schedc.price(module(all_reduce("{}", n), header="num_partitions=16"), "v6e:4x4")
+        for n in (2**25, 8)
+    )
+    assert large.collectives[0].advice.dense.pays and large.collectives[0].advice.compressed.pays
+    assert "savings do not add up" in large.table() and "savings do not add up" in large.html()
+    assert "savings do not add up" not in small.table()
+
+
+def test_an_abstract_mesh_gives_the_names_of_the_axes():
+    mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
+    assert only(all_reduce("[2,4]<=[8]"), mesh=mesh).mesh_axes == ("model",)

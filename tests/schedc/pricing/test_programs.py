@@ -38,6 +38,11 @@ def test_counts_and_bytes_are_those_of_the_source(program):
     assert sent(schedc.price(unstated, TORUS)) == expected
 
 
+def test_a_total_that_rests_on_unknown_counts_says_so_at_the_top():
+    priced = schedc.price(lowered(priced_programs.unknown_length, mesh())[0].compile(), TORUS)
+    assert "count of 2 collectives is unknown" in " ".join(priced.table().split("\n\n")[0].split())
+
+
 def test_each_op_has_its_source_line(text):
     lines = open(priced_programs.__file__).read().splitlines()  # noqa: SIM115
     for collective in schedc.price(text, TORUS).collectives:
