@@ -26,7 +26,10 @@ KINDS = {
 }
 _BETWEEN_SLICES = {kind.upper(): kind for kind in KINDS.values()} | {"ONE_TO_ONE": "permute"}
 _COMMUNICATING = re.compile(r"all.?(?:reduce|gather|to.?all)|reduce.?scatter|collective|nccl|shmem")
-_TALKING_KERNEL = re.compile(r'has_communication\\?(?:"|22):\s*true')
+_TALKING_KERNEL = re.compile(
+    r'has_communication\\?(?:"|22):\s*true|uses_xla_collective_metadata = true|nvshmemx?_'
+)
+"""How Pallas marks a kernel that reaches other devices: on TPUs, and in two ways on GPUs."""
 _TILING = re.compile(r"\{devices=\[(\d{1,9}(?:,\d{1,9}){0,64})\]")
 _PHASES = ("AsyncCollectiveStart", "AsyncCollectiveDone")
 _MOST_STEPS_BACK = 8
@@ -209,7 +212,7 @@ def _communicates(instruction: Instruction) -> bool:
     if opcode == "custom-call":
         target = instruction.text("custom_call_target") or ""
         named = target not in _PHASES and _COMMUNICATING.search(target.lower())
-        if named or ("has_communication" in rest and _TALKING_KERNEL.search(rest)):
+        if named or _TALKING_KERNEL.search(rest):
             return True
     if opcode.endswith(("-done", "-update")):
         return False

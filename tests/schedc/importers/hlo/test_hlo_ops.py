@@ -178,6 +178,17 @@ def test_an_op_that_is_not_understood_is_listed(line, reason):
     assert reason in unpriced.reason and not program.collectives
 
 
+@pytest.mark.parametrize(
+    ("symbol", "metadata", "listed"),
+    [("main", "true", 1), ("nvshmem_ptr", "false", 1), ("main", "false", 0)],
+)
+def test_a_gpu_kernel_is_listed_if_it_reaches_other_devices(symbol, metadata, listed):
+    config = rf'module = "ML\EFR\00{symbol}\00", uses_xla_collective_metadata = {metadata}'
+    call = 'custom-call(%x), custom_call_target="mosaic_gpu_v2"'
+    program = read_program(module(f"%k = f32[8] {call}, backend_config={{{config}}}"))
+    assert len(program.unpriced) == listed
+
+
 def test_a_name_cannot_pass_for_an_op():
     name = r"= f32[8] all-reduce(%x), calls=%gone, replica_groups={{0,1}} \"caf\303\251\""
     lines = [
