@@ -1,19 +1,22 @@
 """Choosing a kernel's pattern and tuning, by timing them in the model.
 
 The tunings that look best to a formula are played first. The best of those then moves to a
-neighbouring tuning for as long as that is faster. Effort is counted in instructions, never in
-seconds, so every host makes the same choice.
+neighbouring tuning for as long as that is faster, and spends what effort is left on longer leaps.
+Effort is counted in instructions, never in seconds, and the leaps are seeded, so every host makes
+the same choice.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
+from random import Random
 
 from schedc.backends.pallas.tables import smem_bytes
 from schedc.cost.kernel import cores
 from schedc.cost.kernel.simulation import played_stripes, simulate
+from schedc.driver import moves
 from schedc.driver.guesses import HEADROOM, demand
 from schedc.ir.analysis.flow import striping
 from schedc.ir.device.kernel import Kernel
@@ -29,11 +32,15 @@ from schedc.support.errors import SchedcError
 EFFORT = 400_000
 TASK_EFFORT = 4
 """What it takes to place a task, where playing one role's step takes 1."""
+SHARE = 0.15
+"""Of the effort, the most for a pattern's guesses, and for a pattern that does not lead."""
 GUESSES = 16
 HOPELESS = 1.15
 """A tuning whose guess is this far behind the best is not played."""
 GAIN = 0.9995
 """A move must be at least this much faster."""
+MOST_LEAPS, SECONDS_FOR_A_LEAP = 300, 1e-6
+"""A kernel that takes longer is worth more leaps."""
 
 
 def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Module, Tuning]:
@@ -56,14 +63,17 @@ def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Mo
         enough = number >= GUESSES or seconds > HOPELESS * least or spent() > effort // 2
         if enough and any(trial.tuning for trial in trials):
             break
-        trial.better(tuning)
+        if not trial.tuning or trial.spent < effort * SHARE:
+            trial.better(tuning)
     hopeful = sorted((trial for trial in trials if trial.tuning), key=lambda trial: trial.seconds)
     if not hopeful:
         raise DoesNotApplyError(reason)
-    for trial in hopeful:
+    hopeful[0].climb(hopeful[0].spent + effort - spent())
+    for trial in hopeful[1:]:
         if trial.seconds < HOPELESS * hopeful[0].seconds:
-            trial.climb(trial.spent + effort - spent())
+            trial.climb(min(trial.spent + effort - spent(), effort * SHARE))
     best = min(hopeful, key=lambda trial: trial.seconds)
+    best.wander(best.spent + effort - spent())
     assert best.tuning
     return best.pattern, best.tuning
 
@@ -94,41 +104,25 @@ class _Trial:
         self.tried: set[Tuning] = set()
         self.seconds, self.spent = math.inf, 0
 
-    def climb(self, effort: int) -> None:
+    def climb(self, effort: float) -> None:
+        def near() -> list[Tuning | None]:
+            assert self.tuning
+            return list(moves.neighbours(self.tuning, self.demand))
+
         moved = True
         while moved:
             moved = False
-            for move in range(len(list(self.neighbours()))):
-                while self.spent < effort and self.better(list(self.neighbours())[move]):
+            for move in range(len(near())):
+                while self.spent < effort and self.better(near()[move]):
                     moved = True
 
-    def neighbours(self) -> Iterator[Tuning | None]:
-        """One for each kind of move, in a fixed order."""
-        now, sizes = self.tuning, self.demand.sizes
-        assert now
-
-        def changed(**changes: int) -> Tuning | None:
-            if "steps" in changes:
-                every = changes["steps"] if now.credit_every > 1 else 1
-                changes = {"credit_every": every} | changes
-            try:
-                tuning = replace(now, **changes)
-            except SchedcError:
-                return None
-            return self.demand.paced(tuning) if changes.keys() & {"rows", "steps"} else tuning
-
-        for change in 1, -1:
-            rows = sizes[min(max(sizes.index(now.rows) + change, 0), len(sizes) - 1)]
-            yield changed(reach=now.reach + change)
-            yield changed(steps=now.steps + change * max(1, now.steps // 4))
-            yield changed(rows=rows)
-            yield changed(rows=rows, steps=round(now.steps * rows / now.rows))
-            yield changed(reach=now.reach + change, steps=now.steps + change * -(-now.steps // 3))
-            yield changed(lead=now.lead + change)
-        yield changed(patience=2 * now.patience + 2)
-        yield changed(patience=now.reach * self.demand.hops)
-        yield changed(credit_every=now.steps if now.credit_every == 1 else 1)
-        yield changed(credit_every=2)
+    def wander(self, effort: int) -> None:
+        """Leap, and climb from any leap that gains."""
+        random = Random(0)
+        for _ in range(min(MOST_LEAPS, int(self.seconds / SECONDS_FOR_A_LEAP))):
+            assert self.tuning
+            if self.spent < effort and self.better(moves.leap(self.tuning, self.demand, random)):
+                self.climb(effort)
 
     def better(self, tuning: Tuning | None) -> bool:
         if tuning is None or tuning in self.tried:

@@ -84,7 +84,7 @@ def packings(topology: Topology, op: ops.Collective, lossy: bool) -> Iterator[Pa
         fewest = int(np.bincount(network.links.dst).min())
         yield from (Packing(trees) for trees in sorted({1, fewest, 2 * fewest}))
     elif alike:
-        ways = len(_wires(alike, summed)[1])
+        ways = int(_wires(alike, summed).max()) + 1
         yield from (Packing(p, False, summed) for p in _even(network.size - 1, ways, MOST_PIECES))
     elif lossy or not summed:
         affordable = max(1, min(MOST_PIECES, ENTRIES // network.size**2))
@@ -104,31 +104,26 @@ def _even(edges: int, wires: int, most: int) -> list[int]:
     return sorted({int(copies[(waste <= allowed).argmax()]) for allowed in enough})
 
 
-def _wires(alike: Symmetry, both_ways: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Which of a member's links share their load, as a number for each, and each number's rate."""
+def _wires(alike: Symmetry, both_ways: bool) -> np.ndarray:
+    """A number for each of a member's links, the same for those that share their load."""
     opposite = alike.shifts.subtract(0, alike.offsets) if both_ways else alike.offsets
-    wire = np.unique(np.minimum(alike.offsets, opposite), return_inverse=True)[1]
-    return wire, np.bincount(wire, alike.rates)
+    return np.unique(np.minimum(alike.offsets, opposite), return_inverse=True)[1]
 
 
 @lru_cache(maxsize=16)
 def _shifted(alike: Symmetry, pieces: int, both_ways: bool) -> np.ndarray:
-    """How shard 0 spreads by shortest paths, with the links of all rounds levelled together."""
+    """How shard 0 spreads by shortest paths.
+
+    While a pipeline fills or drains, only the outer levels of the tree carry anything. So those
+    must load the links evenly by themselves, or the busiest link holds up the rest.
+    """
     hops, members = alike.network.hops(0), np.arange(1, alike.network.size)
     senders = alike.shifts.subtract(members[:, None], alike.offsets)
-    nearer = hops[senders] < hops[members, None]
-    wire, rates = _wires(alike, both_ways)
-    ports = nearer[:, None, :] & (wire == np.arange(len(rates))[:, None])
-    amounts = levelling.levelled(np.ones_like(members), ports.any(axis=2), rates, pieces)
-    row, used = np.nonzero(amounts)
-    stop = amounts.cumsum(axis=1)[row, used]
-    start, dst, options = stop - amounts[row, used], members[row], ports[row, used]
-    # While a pipeline fills, only sums travel, so each direction should be level by itself too.
-    port, load = options.argmax(axis=1), np.zeros(len(wire))
-    for entry in np.argsort(options.sum(axis=1), kind="stable"):
-        port[entry] = np.where(options[entry], load, np.inf).argmin()
-        load[port[entry]] += stop[entry] - start[entry]
-    src = senders[row, port]
+    nearer, wires = hops[senders] < hops[members, None], _wires(alike, both_ways)
+    amounts = levelling.levelled_all_along(hops[members], nearer, alike.rates, wires, pieces)
+    row, port = np.nonzero(amounts)
+    stop = amounts.cumsum(axis=1)[row, port]
+    start, src, dst = stop - amounts[row, port], senders[row, port], members[row]
     return np.column_stack(np.broadcast_arrays(hops[dst], src, dst, start, stop, start, WRITE))
 
 
