@@ -59,11 +59,12 @@ class Demand:
 
     def ranked(self) -> list[tuple[float, Tuning]]:
         """Tunings that look as if they fit, the likeliest first, each with its guess."""
-        found = []
-        for rows, reach in product(self.sizes, (1, 2, 3, 4)):
+        found, alike = [], len(self.work.rates) == 1
+        lengths = [steps for steps in _STEPS if not alike or steps <= self.most_sent + 1]
+        for rows, reach in product(self.sizes, range(1, 8 if alike else 5)):
             depth = reach * self.hops
-            for steps in _STEPS if reach > 1 else [min(256, depth + 5)]:
-                for patience in {0, min(depth, 1024)} if len(self.work.rates) == 1 else [0]:
+            for steps in lengths if reach > 1 else [min(256, depth + 5)]:
+                for patience in {1, min(depth, 1024)} if alike else [0]:
                     every = steps if steps < 5 or reach == 1 else 1
                     found.append(self.paced(Tuning(rows, steps, reach, patience, every)))
         fitting = [t for t in found if self.vmem_bytes(t) < self.core.vmem_bytes] or found[:1]
@@ -71,6 +72,9 @@ class Demand:
 
     def vmem_bytes(self, tuning: Tuning) -> float:
         frames = 3 * tuning.reach + tuning.patience / 3 + tuning.credit_every
+        if len(self.work.rates) == 1:
+            # Every step is full, so some cell waits most of a tick for its turn.
+            frames = max(frames, 0.8 * tuning.steps + tuning.reach + tuning.credit_every)
         share = -(-self.most_sent // tuning.steps) / self.most_sent * tuning.rows
         return share * (self.row_landed * frames + self.row_copied * 1.5 * (tuning.lead + 1))
 
@@ -86,8 +90,10 @@ class Demand:
         trip = (link * uneven + self.latency + busy) / tuning.reach
         step = max(link, 1.1 * busy, 1.1 * trip, tuning.rows * self.row_memory / steps)
         empty = max(idle, self.latency / tuning.reach)
-        lost = 0.5 if len(self.work.rates) > 1 else 0.1 if tuning.patience else 0.2
-        filling = self.hops * tuning.reach * (empty + lost * (step - empty))
+        lost = (empty + step) / 2
+        if len(self.work.rates) == 1:
+            lost = empty * math.sqrt(empty / step) + 0.6 * step / tuning.reach**2
+        filling = self.hops * tuning.reach * lost
         return self.stripes(tuning.rows) * steps * (step + HEADROOM * busy) + filling
 
 

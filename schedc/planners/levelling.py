@@ -58,7 +58,7 @@ def levelled_all_along(
 
 
 def _dearer_past(fair: float) -> Iterator[dict[str, int]]:
-    """Parallel arcs whose cost is the square of the flow's distance from `fair`, if that is near."""
+    """Parallel arcs whose cost is the square of the flow's distance from `fair`, near that."""
     first = max(0, int(fair) - _NEAR)
     yield {"capacity": first, "weight": -100 * (_NEAR + 1)}
     for unit in range(first, int(fair) + _NEAR + 1):
