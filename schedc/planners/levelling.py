@@ -16,11 +16,9 @@ def levelled(rounds: np.ndarray, options: np.ndarray, rates: np.ndarray, pieces:
     number, marked, which = _kinds(rounds, options)
     totals = np.bincount(which) * pieces
     even, odd = divmod(totals, marked.sum(axis=1))
-    if len(np.unique(number[marked.sum(axis=1) > 1])) == 0 or (
-        len(rates) == 2 and rates[0] == rates[1] and not odd.any()
-    ):
-        amounts = marked * even[:, None]
-    else:
+    amounts = marked * even[:, None]
+    seconds = np.array([np.bincount(number, column) for column in amounts.T]) / rates[:, None]
+    if marked.sum(axis=1).max() > 1 and (len(rates) != 2 or odd.any() or np.ptp(seconds, 0).any()):
         amounts = _solved(number, marked, totals, rates / rates.max())
     return _dealt(amounts, which, pieces)
 
