@@ -10,6 +10,7 @@ from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import literal
 from schedc.backends.pysource.lines import call, identifier
 from schedc.backends.pysource.supplement import Callee
+from schedc.codecs import FP8, QSGD, Int4, Int8, Sign, TernGrad
 from schedc.codecs.arithmetic import noise
 from schedc.ir import ops
 from schedc.ir.analysis.fusion import folds_of_payloads
@@ -21,6 +22,9 @@ from schedc.support import limits
 from schedc.topology.shifts import Shifts
 from schedc.topology.topology import Axes
 
+_BLOCK_BY_BLOCK = Int8, Int4, FP8, QSGD, TernGrad, Sign
+"""Not their subclasses, which may look at a whole row."""
+_LONG_ROW, _ROW_COUNTS = 2**16, (32, *range(16, 65), *range(15, 7, -1))
 _RESERVED = (
     *("jax", "jnp", "lax", "np", "per_device", "build", "init_state", "check_arguments"),
     *("NAME", "TOPOLOGY", "AXES", "FAILED_CHIPS", "CHIPS", "MESH_SHAPE", "MESH_AXES"),
@@ -88,6 +92,7 @@ class Scope:
             key = "state.seed, state.step" if self.module.stateful else "0, 0"
             stream = self.top.kernels.function(noise), key, self.numbers[op.name]
             random = "lambda *at: {}(jnp, {}, chip.row, {}, *at)".format(*stream)
+        length //= _rows(codec, length)
         sizes = length, payload_bytes(codec, length)
         text = call("Coder", self.top.kernels.codec(codec), *sizes, literal(dtype), random=random)
         return self.declare(f"coder{self.numbers[op.name]}", text)
@@ -113,3 +118,14 @@ class Scope:
         rows = max(sizes) // math.prod(tile)
         limits.enforce("32-bit indices", rows, 2**31 - 1, "split the tensor, or pad it")
         return tile
+
+
+def _rows(codec: Codec, length: int) -> int:
+    """Into how many rows a chunk is cut for its codec. The values and the bytes are the same.
+
+    A TPU's registers have eight rows, so on one long row a codec takes three times the cycles.
+    """
+    if type(codec) not in _BLOCK_BY_BLOCK or length < _LONG_ROW:
+        return 1
+    whole = math.lcm(codec.alignment, 8)  # Blocks, and bytes of codes.
+    return next((rows for rows in _ROW_COUNTS if length % (rows * whole) == 0), 1)

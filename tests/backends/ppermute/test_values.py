@@ -1,5 +1,7 @@
 """Emitted code gives what the interpreter gives: bit for bit, unless a test names a tolerance."""
 
+import re
+
 import jax
 import networkx as nx
 import numpy as np
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import schedc
 from schedc import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, Topology
+from schedc.functions import verify_source
 from schedc.ir import ops
 from schedc.ir.builder import from_specs
 
@@ -125,6 +128,19 @@ def test_compressed_steps_equal_the_interpreter(spec, compression, options):
     topology = Topology.torus((2, 3), wrap=(True, False))
     schedule = compiled(spec, topology, algorithm="per_axis", compression=compression, **options)
     assert_runs_as_interpreted(schedule._module, tolerance=2e-5, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("compression", "algorithm"),
+    [("int8", "ring"), ("sign", "ring"), ("qsgd(levels=3, block=100, recompress=true)", "trees")],
+)
+def test_a_long_chunk_is_coded_in_rows_to_the_same_values(compression, algorithm):
+    spec, line = AllReduce((2**12 * 100,)), Topology.torus((2,))
+    schedule = compiled(spec, line, algorithm=algorithm, compression=compression)
+    lengths = re.findall(r"= Coder\(\w+, (\d+)", schedule.emit("jax"))
+    assert max(map(int, lengths)) <= spec.size // 32
+    assert_runs_as_interpreted(schedule._module, tolerance=2e-5, steps=2)
+    assert verify_source(schedule.emit("jax"))[0]
 
 
 SPECS = [
