@@ -157,9 +157,12 @@ class _Compiled:
     doubt: str | None
     advice: tuple[str, ...]
     """The compiler's warnings that the codec does not suit these arrays."""
+    loss: str | None
+    """That the codec costs time on TPUs. Virtual devices are for values, so they hear nothing."""
 
     def announced(self, exchange: Exchange) -> Callable[..., Any]:
-        for message in filter(None, (self.doubt, *(() if exchange.minor else self.advice))):
+        advice = () if exchange.minor else (*self.advice, self.loss if late.on_tpu() else None)
+        for message in filter(None, (self.doubt, *advice)):
             warnings.warn(message, SchedcWarning, stacklevel=2)
         return self.function
 
@@ -201,7 +204,9 @@ def _compiled(
         return ys
 
     advice = tuple(str(w.message) for w in heard if issubclass(w.category, SchedcWarning))
-    return _Compiled(schedc_schedule, placement.doubt, advice)
+    unaware = exchange.compression and exchange.backend == "auto"
+    loss = handover.loss_warning(schedule._module) if unaware else None
+    return _Compiled(schedc_schedule, placement.doubt, advice, loss)
 
 
 def _algorithm(exchange: Exchange, placement: Placement, asked: list[Any]) -> str | None:

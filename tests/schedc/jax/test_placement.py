@@ -181,6 +181,26 @@ def test_devices_of_an_unknown_kind_get_xlas_sum_or_the_meshs_shape(pretend, kin
     np.testing.assert_allclose(found[0], x.sum(0), atol=0.1)
 
 
+def test_a_codec_that_loses_time_within_a_slice_warns_on_tpus(monkeypatch):
+    mesh, grid = mesh_of(x=2, y=2), Topology.tpu("v5e:2x2")
+
+    def lower(topology=grid, **options):
+        def summed(v):
+            return psum(v, ("x", "y"), topology, "per_axis", "int8", **options)
+
+        jax.jit(
+            jax.shard_map(summed, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+        ).lower(jnp.ones(2**14))
+
+    warnings.simplefilter("error", SchedcWarning)
+    lower()
+    monkeypatch.setattr(late, "on_tpu", lambda: True)
+    lower(backend="ppermute")
+    lower(Topology.tpu("v5e:2x2", bandwidth=1e6))
+    with pytest.warns(SchedcWarning, match=r"times the time of XLA's dense.*backend='pallas'"):
+        lower()
+
+
 def test_an_abstract_mesh_of_tpus_warns_unless_set_mesh_shows_its_devices(monkeypatch):
     monkeypatch.setattr(late, "on_tpu", lambda: True)
     mesh = mesh_of(x=2)
