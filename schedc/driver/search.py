@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from schedc.cost import permutes
 from schedc.cost.bounds import lower_bound
 from schedc.cost.figures import Cost
 from schedc.ir import ops
@@ -55,6 +57,12 @@ class Choice:
     def module(self) -> Module:
         return self.stages[-1][1]
 
+    @cached_property
+    def seconds(self) -> float:
+        """What `auto` compares. Once slowdowns have been measured, they can reverse an order."""
+        measured = self.module.topology.slowdowns
+        return permutes.estimate(self.module).seconds if measured else self.cost.seconds
+
 
 def lowered(
     request: Module, algorithm: str, progress: Callable[[str], None] = lambda name: None
@@ -96,8 +104,8 @@ def choose(request: Module, progress: Callable[[str], None] = lambda name: None)
     if not built:
         reasons = "; ".join(f"{c.algorithm}: {c.reason}" for c in candidates)
         raise SchedcError(f"no algorithm applies on the {request.topology} ({reasons})")
-    least = min(choice.cost.seconds for choice in built)
-    best = min((choice for choice in built if choice.cost.seconds <= least * TIE), key=_rank)
+    least = min(choice.seconds for choice in built)
+    best = min((choice for choice in built if choice.seconds <= least * TIE), key=_rank)
     return replace(best, candidates=tuple(candidates))
 
 
@@ -111,8 +119,8 @@ def _rank(choice: Choice) -> tuple[bool, int]:
 def _settles(choice: Choice, name: str, floor: float) -> bool:
     """Whether an algorithm that takes at least `floor` cannot displace this choice."""
     if _rank(choice) < (False, list(ALGORITHMS).index(name)):
-        return choice.cost.seconds <= floor * TIE
-    return choice.cost.seconds * TIE < floor
+        return choice.seconds <= floor * TIE
+    return choice.seconds * TIE < floor
 
 
 def _floors(request: Module) -> tuple[dict[str, float], list[Candidate]]:

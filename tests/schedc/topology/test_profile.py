@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,15 @@ def test_slowdowns_count_by_size_and_pattern(tmp_path, algorithm, elements, back
     saved = schedc.parse(str(schedule))
     assert saved.topology == switch
     assert saved.estimate(backend).seconds == pytest.approx(microseconds * 1e-6)
+
+
+def test_auto_avoids_what_was_measured_to_be_slow(tmp_path):
+    crowded = replace(slowed(tmp_path, [[1000, 1, 1.3, 1, 1]]), latency=(5e-5,))
+    topologies = replace(crowded, slowdowns=()), crowded
+    assert [schedc.compile(AllReduce((1000,)), t).algorithm for t in topologies] == [
+        "torus",
+        "ring",
+    ]
 
 
 def test_slowdowns_leave_cost_alone(tmp_path):
