@@ -135,7 +135,7 @@ def test_compressed_steps_equal_the_interpreter(spec, compression, options):
     [("int8", "ring"), ("sign", "ring"), ("qsgd(levels=3, block=100, recompress=true)", "trees")],
 )
 def test_a_long_chunk_is_coded_in_rows_to_the_same_values(compression, algorithm):
-    spec, line = AllReduce((2**12 * 100,)), Topology.torus((2,))
+    spec, line = AllReduce((2**13 * 100,)), Topology.torus((2,))
     schedule = compiled(spec, line, algorithm=algorithm, compression=compression)
     lengths = re.findall(r"= Coder\(\w+, (\d+)", schedule.emit("jax"))
     assert max(map(int, lengths)) <= spec.size // 32

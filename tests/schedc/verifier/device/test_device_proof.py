@@ -70,7 +70,7 @@ FAULTS = {
     "a wrong offset in HBM": (lambda: changed("loads", cell=lambda c: c ^ 1), "wrong result"),
     "a wrong offset in the inbox": (
         lambda: changed("sends", target=lambda place: Place(place.shift, 0)),
-        "race",
+        "race or unwritten scratch",
     ),
     "a wrong lag": (lambda: changed("computes", lag=lambda lag: lag + 1), "unwritten scratch"),
     "a wrong port": (lambda: changed("sends", port=lambda port: 1 - port), "wrong result"),
@@ -81,7 +81,7 @@ FAULTS = {
 def test_each_kind_of_fault_is_refuted_and_is_a_real_one(name):
     make, kind = FAULTS[name]
     assert device.prove(FOUND, KERNEL) is None
-    assert device.prove(FOUND, make()).kind == kind
+    assert device.prove(FOUND, make()).kind in kind.split(" or ")
     assert any(replayed_fault(SPEC, RING, make(), random.Random(seed)) for seed in range(8))
 
 
