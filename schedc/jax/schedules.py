@@ -161,7 +161,7 @@ class _Compiled:
     """That the codec costs time on TPUs. Virtual devices are for values, so they hear nothing."""
 
     def announced(self, exchange: Exchange) -> Callable[..., Any]:
-        advice = () if exchange.minor else (*self.advice, self.loss if late.on_tpu() else None)
+        advice = () if exchange.minor else self.advice or [self.loss if late.on_tpu() else None]
         for message in filter(None, (self.doubt, *advice)):
             warnings.warn(message, SchedcWarning, stacklevel=2)
         return self.function
