@@ -20,6 +20,7 @@ DENSE = [
     (AllReduce, "v6e:4x4", 256, "1.20"),
     (AllReduce, "v6e:8x8", 256, "1.20"),
     (AllReduce, "v6e:16x16", 256, ""),
+    (AllReduce, "v5p:8x8x8", 256, ""),
     (AllReduce, "v4:4x4x4", 256, ""),
     *(
         (kind, name, 256, "")
@@ -27,7 +28,8 @@ DENSE = [
         for name in ("v5p:4x4x4", "v5e:4x4")
     ),
 ]
-INT8 = [("v5e:4x4", "1.65"), ("v5p:4x4x4", "1.25"), ("v6e:4x4", ""), ("v4:4x4x4", "")]
+INT8 = [("v5e:4x4", "1.65"), ("v5p:4x4x4", "1.25")]
+INT8 += [(name, "") for name in ("v5p:4x4x8", "v6e:4x4", "v6e:16x16", "v4:4x4x4")]
 SIZES = [2**power for power in range(16, 29)]
 
 

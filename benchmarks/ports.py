@@ -23,14 +23,14 @@ TOLERANCE, REPEATS = 0.15, 20
 PORTS = (50, 16), (200, 128)
 """Mbit/s, and the kB that a port lets through at once after a rest."""
 ADDRESSES = [f"10.77.0.{rank + 1}" for rank in range(PROCESSES)]
-ALGORITHMS = ("ring", "torus", "colours", "naive")
+ALGORITHMS = ("ring", "torus", "colours", "naive", "auto")
 ELEMENTS = {None: 6_000, "int8": 15_000}
 """For each codec and Mbit/s. Calibration's messages are powers of two."""
 CASES = [*product(ELEMENTS, ALGORITHMS), (None, "lax.psum")]
 
 
 def worker(rank, profile, rate):
-    """Time each case. The first process prints the modelled and the measured seconds as JSON."""
+    """Time each case. The first process prints names, modelled and measured seconds as JSON."""
     import jax
     import numpy as np
 
@@ -52,7 +52,9 @@ def worker(rank, profile, rate):
         options = {"algorithm": algorithm, "compression": codec} if ours else {}
         schedule = schedc.compile(schedc.AllReduce((elements,)), topology, **options)
         function, x = schedule.to_jax(mesh) if ours else psum, rows(elements)
-        return function.lower(x).compile(), x, schedule.estimate("ppermute" if ours else "xla")
+        name = f"`{algorithm}`" + (f": `{schedule.algorithm}`" if algorithm == "auto" else "")
+        modelled = schedule.estimate("ppermute" if ours else "xla").seconds
+        return function.lower(x).compile(), x, name, modelled
 
     cases, token = [prepared(*case) for case in CASES], rows(1)
     clocks = [[] for _ in cases]
@@ -64,8 +66,8 @@ def worker(rank, profile, rate):
         jax.block_until_ready(psum(token))
         clock.append(time.perf_counter() - began)
     if rank == 0:
-        modelled = [estimate.seconds for *_, estimate in cases]
-        print(json.dumps([*zip(modelled, map(statistics.fmean, clocks), strict=True)]))
+        timed = zip(cases, map(statistics.fmean, clocks), strict=True)
+        print(json.dumps([(name, modelled, mean) for (*_, name, modelled), mean in timed]))
     jax.distributed.shutdown()
 
 
@@ -138,12 +140,13 @@ def isolated():
         report(rate, figures)
 
 
-def report(rate, figures):
+def report(rate, rows):
     print("| elements | data | algorithm | clock, ms | model, ms | model / clock |")
     print("|--:|---|---|--:|--:|--:|")
-    for (codec, algorithm), (model, clock) in zip(CASES, figures, strict=True):
+    for (codec, _), (name, model, clock) in zip(CASES, rows, strict=True):
         times = f"{clock * 1e3:.0f} | {model * 1e3:.0f} | {model / clock:.2f}"
-        print(f"| {ELEMENTS[codec] * rate:,} | {codec or 'dense'} | `{algorithm}` | {times} |")
+        print(f"| {ELEMENTS[codec] * rate:,} | {codec or 'dense'} | {name} | {times} |")
+    figures = [row[1:] for row in rows]
     close = sum(abs(model / clock - 1) <= TOLERANCE for model, clock in figures)
     ordered = sorted(figures, key=lambda pair: pair[1])
     apart = [(a, b) for a, b in combinations(ordered, 2) if b[1] > a[1] * (1 + TOLERANCE)]

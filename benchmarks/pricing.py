@@ -98,8 +98,9 @@ def main():
         "## Pricing a program\n\nMeasured on generated HLO for v5p 4x4x4: loops of fusions and "
         "collectives of five kinds, no two of one size. The call is `schedc.price` alone. The "
         "command is a fresh process with `--json`, which also imports JAX, plans schedc's offers "
-        "and ranks the assignments; that part does not grow with the file. The yardstick took "
-        f"{unit:.2f} s. The targets at 50 MB are {TARGET_YARDSTICKS} yardsticks and 1 GiB.\n\n"
+        "and ranks the assignments; the first row shows what that takes for any file. "
+        f"The yardstick took {unit:.2f} s. The targets at 50 MB are {TARGET_YARDSTICKS} "
+        "yardsticks and 1 GiB.\n\n"
         "| MB | collectives | call, s | yardsticks | command, s | yardsticks | peak MiB |\n"
         + "|--:" * 7
         + "|"
@@ -107,7 +108,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "step.hlo")
         command = "-m", "schedc", "price", path, "-t", "v5p:4x4x4", "--json"
-        for count in COLLECTIVES // 10, COLLECTIVES:
+        for count in 10, COLLECTIVES // 10, COLLECTIVES:
             megabytes = path.write_text(program(count)) / 1e6
             alone = float(measured(__file__, path)[0])
             output, seconds, peak = measured(*command)

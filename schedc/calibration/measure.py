@@ -58,7 +58,7 @@ def measure(
         tiny, rungs = rung(TINY), [rung(min(FIRST, most_bytes))]
         while rungs[-1].one.best < SLOW and rungs[-1].nbytes < most_bytes:
             rungs.append(rung(min(rungs[-1].nbytes * GROWTH, most_bytes)))
-        timed("all_reduce", reduce, rungs[-1].nbytes // 8 * 4)
+        timed("all_reduce", reduce, rungs[-1].nbytes // 32 * 12)
         return fit.Ladder(tiny, rungs)
 
     ladders = {name: along(name) for name in names}
