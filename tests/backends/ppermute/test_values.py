@@ -6,12 +6,14 @@ import jax
 import networkx as nx
 import numpy as np
 import pytest
-from emitted import assert_alike, assert_runs_as_interpreted, built, compiled, inputs_for
+from emitted import assert_alike, assert_runs_as_interpreted, built, compiled, inputs_for, load
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import schedc
 from schedc import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, Topology
+from schedc.backends import ppermute
+from schedc.backends.ppermute import scope
 from schedc.functions import verify_source
 from schedc.ir import ops
 from schedc.ir.builder import from_specs
@@ -134,13 +136,18 @@ def test_compressed_steps_equal_the_interpreter(spec, compression, options):
     ("compression", "algorithm"),
     [("int8", "ring"), ("sign", "ring"), ("qsgd(levels=3, block=100, recompress=true)", "trees")],
 )
-def test_a_long_chunk_is_coded_in_rows_to_the_same_values(compression, algorithm):
-    spec, line = AllReduce((2**13 * 100,)), Topology.torus((2,))
-    schedule = compiled(spec, line, algorithm=algorithm, compression=compression)
-    lengths = re.findall(r"= Coder\(\w+, (\d+)", schedule.emit("jax"))
-    assert max(map(int, lengths)) <= spec.size // 32
-    assert_runs_as_interpreted(schedule._module, tolerance=2e-5, steps=2)
-    assert verify_source(schedule.emit("jax"))[0]
+def test_a_long_chunk_is_coded_in_rows_to_the_same_values(monkeypatch, compression, algorithm):
+    schedule = compiled(AllReduce((102_400,)), (2,), algorithm=algorithm, compression=compression)
+    module, results, lengths = schedule._module, [], []
+    for long_row in 2**20, 2**10:
+        monkeypatch.setattr(scope, "_LONG_ROW", long_row)
+        emitted = load(source := ppermute.emit(module))
+        state = [emitted.init_state(seed=7)] if module.stateful else []
+        results.append(emitted.build(emitted.make_mesh())(inputs_for(module), *state))
+        lengths.append(max(map(int, re.findall(r"= Coder\(\w+, (\d+)", source))))
+    assert lengths[0] >= 8 * lengths[1]
+    assert_alike(*jax.device_get(results), tolerance=1e-5)  # XLA may sum a block in another order.
+    assert verify_source(source)[0]
 
 
 SPECS = [
