@@ -36,6 +36,9 @@ def seconds(spec: Spec, topology: Topology, *, int8: bool) -> float | None:
     links, arithmetic = cut_bound(job, spec.nbytes).seconds, 0.0
     if int8:
         codec = Int8Lanes(256)
+        # Each chip's share is padded to whole cells.
+        cell = codec.alignment * (1 if spec.kind == "all_gather" else job.groups.shape[1])
+        links *= -(-spec.size // cell) * cell / spec.size
         links *= payload_bytes(codec, codec.alignment) / (codec.alignment * itemsize)
         gather, scatter = 5 + core.repack, 10 + 2 * core.repack
         operations = {"all_gather": gather, "all_reduce": gather + scatter}.get(spec.kind, scatter)
