@@ -121,7 +121,7 @@ class Scope:
 
 
 def _rows(codec: Codec, length: int) -> int:
-    """Into how many rows a chunk is cut for its codec. The values and the bytes are the same.
+    """Into how many rows a chunk is cut for its codec. The blocks and the bytes are the same.
 
     A TPU's registers have eight rows, so on one long row a codec takes three times the cycles.
     """

@@ -19,9 +19,9 @@ class Congestion(NamedTuple):
 
     @staticmethod
     def of_permute(topology: Topology, src: np.ndarray, dst: np.ndarray) -> Congestion:
+        """No chip of `src` is its own `dst`."""
         if not topology.slowdowns:
             return Congestion()
-        src, dst = src[src != dst], dst[src != dst]
         ends = (np.array(np.unravel_index(end, topology.dims)) for end in (src, dst))
         crossed = np.flatnonzero(np.not_equal(*ends).any(axis=1)).tolist()
         swaps = np.isin(dst * topology.size + src, src * topology.size + dst).any()

@@ -48,6 +48,11 @@ class Demand:
         return -(-operand.size // (operand.cells * rows * LANES))
 
     @property
+    def alike(self) -> bool:
+        """Whether all chips share one role, as on a torus."""
+        return len(self.work.rates) == 1
+
+    @property
     def latency(self) -> float:
         return float(self.work.found.module.topology.links.latency.max())
 
@@ -59,7 +64,7 @@ class Demand:
 
     def ranked(self) -> list[tuple[float, Tuning]]:
         """Tunings that look as if they fit, the likeliest first, each with its guess."""
-        found, alike = [], len(self.work.rates) == 1
+        found, alike = [], self.alike
         lengths = [steps for steps in _STEPS if not alike or steps <= self.most_sent + 1]
         for rows, reach in product(self.sizes, range(1, 8 if alike else 5)):
             depth = reach * self.hops
@@ -72,7 +77,7 @@ class Demand:
 
     def vmem_bytes(self, tuning: Tuning) -> float:
         frames = 3 * tuning.reach + tuning.patience / 3 + tuning.credit_every
-        if len(self.work.rates) == 1:
+        if self.alike:
             # Every step is full, so some cell waits most of a tick for its turn.
             frames = max(frames, 0.8 * tuning.steps + tuning.reach + tuning.credit_every)
         share = -(-self.most_sent // tuning.steps) / self.most_sent * tuning.rows
@@ -91,7 +96,7 @@ class Demand:
         step = max(link, 1.1 * busy, 1.1 * trip, tuning.rows * self.row_memory / steps)
         empty = max(idle, self.latency / tuning.reach)
         lost = (empty + step) / 2
-        if len(self.work.rates) == 1:
+        if self.alike:
             lost = empty * math.sqrt(empty / step) + 0.6 * step / tuning.reach**2
         filling = self.hops * tuning.reach * lost
         return self.stripes(tuning.rows) * steps * (step + HEADROOM * busy) + filling
