@@ -26,6 +26,7 @@ from schedc.verifier.verdict import (
     RefutedError,
     UndecidedError,
     Verdict,
+    decided,
 )
 
 # One proof for all the tensors that share a bucket.
@@ -155,23 +156,18 @@ def verify(module: Module, timeout: float | None = None) -> Verdict:
     solver = Solver(math.inf if unlimited else real_number("timeout", timeout, zero=True))
     replicated = not all(isinstance(s, specs.ReduceScatter | specs.AllToAll) for s in module.specs)
     unproved = Verdict("unknown", False if replicated else None)
+    return decided(lambda: _prove(module, solver, replicated), unproved)
+
+
+def _prove(module: Module, solver: Solver, replicated: bool) -> Verdict:
     try:
         check(module)
     except SchedcError as error:
-        fault = Counterexample("ill-formed", str(error))
-        return replace(unproved, status="refuted", counterexample=fault)
-    stages = list(module.stages())
-    try:
-        check_compression(module)
-        lemmas = Lemmas(solver)
-        identical = [same for stage in stages for same in _prove_stage(stage, lemmas)]
-        _require_lowered(stages)
-    except RefutedError as refuted:
-        return replace(unproved, status="refuted", counterexample=refuted.counterexample)
-    except UndecidedError as undecided:
-        return replace(unproved, notes=(str(undecided),))
-    except RecursionError:
-        return replace(unproved, notes=("the ops are chained too deeply to follow",))
+        raise RefutedError(Counterexample("ill-formed", str(error))) from None
+    check_compression(module)
+    stages, lemmas = list(module.stages()), Lemmas(solver)
+    identical = [same for stage in stages for same in _prove_stage(stage, lemmas)]
+    _require_lowered(stages)
     lossy = any(is_lossy(stage, op) for stage in stages for op in stage.body.live)
     same = all(identical) if replicated else None
     notes = _notes(module, same, lossy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -103,3 +103,15 @@ class RefutedError(Exception):
 
 class UndecidedError(Exception):
     """Ends a proof without an answer. The message says why."""
+
+
+def decided(prove: Callable[[], Verdict], unproved: Verdict) -> Verdict:
+    """Carry out a proof. If it ends early, the verdict is `unproved` with the reason."""
+    try:
+        return prove()
+    except RefutedError as refuted:
+        return replace(unproved, status="refuted", counterexample=refuted.counterexample)
+    except UndecidedError as undecided:
+        return replace(unproved, notes=(str(undecided),))
+    except RecursionError:
+        return replace(unproved, notes=("ops are nested too deeply for Python to follow",))
