@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -24,7 +23,7 @@ from schedc.planners.plan import DoesNotApplyError
 from schedc.reports import advice
 from schedc.schedule import FusedSchedule, Schedule
 from schedc.support import files
-from schedc.support.errors import SchedcError, SchedcWarning, unknown
+from schedc.support.errors import SchedcError, unknown, warn
 from schedc.support.progress import status_line
 from schedc.topology.topology import Topology
 from schedc.verifier import Verdict
@@ -69,7 +68,7 @@ def compile(
     request = make_request(spec, as_topology(topology), wanted)
     schedule, advice = compile_request(with_square_view(request), algorithm, backend, dump, timeout)
     if advice:
-        warnings.warn(advice, SchedcWarning, stacklevel=2)
+        warn(advice)
     return schedule
 
 

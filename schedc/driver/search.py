@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ from schedc.passes.combine import as_buckets
 from schedc.passes.decompose import request_for
 from schedc.planners import ALGORITHMS, REGISTERED
 from schedc.planners.plan import Algorithm, DoesNotApplyError, Request
-from schedc.support.errors import NotProvedError, SchedcError, SchedcWarning
+from schedc.support.errors import NotProvedError, SchedcError, warn
 
 TIE = 1.004
 """Within this factor the simpler algorithm wins. It can apply twice, once to skip an algorithm and
@@ -126,7 +125,7 @@ def choose(request: Module, progress: Callable[[str], None] = lambda name: None)
         except SchedcError as error:
             if name not in REGISTERED:
                 raise
-            warnings.warn(f"auto passes over {name}: {error}", SchedcWarning, stacklevel=2)
+            warn(f"auto passes over {name}: {error}")
             candidates.append(Candidate(name, None, reason=str(error).partition("\n")[0]))
         else:
             candidates.append(Candidate(name, choice.cost.seconds))

@@ -6,6 +6,8 @@ import difflib
 import numbers
 import operator
 import re
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -43,6 +45,14 @@ class NotProvedError(SchedcError):
 
 class SchedcWarning(UserWarning):
     """A request that works, but probably not as its author hopes."""
+
+
+def warn(message: str) -> None:
+    """Issue a `SchedcWarning`, at the line of the user's program that called schedc."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("schedc."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SchedcWarning, stacklevel=level)
 
 
 def line_of(text: str, number: int) -> str:
