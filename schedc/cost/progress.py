@@ -125,7 +125,8 @@ def _recut(times: np.ndarray, count: int) -> np.ndarray:
 
 def _touched(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     way_out = "to price it, send fewer ranges that overlap"
-    limits.enforce("pieces of buffers in one round", np.ptp(ranges, 1).sum(), MOST_CELLS, way_out)
+    count = (ranges[:, 1] - ranges[:, 0]).sum()
+    limits.enforce("pieces of buffers in one round", count, MOST_CELLS, way_out)
     return spread(ranges)
 
 

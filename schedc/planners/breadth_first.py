@@ -250,11 +250,10 @@ def _forest(request: Request, network: Network) -> Forest:
     else:
         sweep = _spread(network, roots, inward and mirror is None)
     still = Sweep.still(sweep.link.shape)
-    if not inward:
-        return Forest(network, roots, still, sweep)
-    if mirror is not None:
-        sweep = Sweep(np.where(sweep.link >= 0, mirror[sweep.link], -1), sweep.round)
-    return Forest(network, roots, sweep.backwards(sweep.round.max()), still)
+    if inward and mirror is None:
+        return Forest(network, roots, sweep.backwards(sweep.round.max()), still)
+    forest = Forest(network, roots, still, sweep)
+    return forest.mirrored() if inward else forest
 
 
 @lru_cache(maxsize=4)

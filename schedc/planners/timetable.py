@@ -122,6 +122,13 @@ class Forest:
     up: Sweep
     down: Sweep
 
+    def mirrored(self) -> Forest:
+        """The sums that undo this forest's copies, over the opposite links."""
+        back, (link, number) = self.network.mirror, self.down
+        assert back is not None
+        up = Sweep(np.where(link >= 0, back[link], -1), number).backwards(number.max())
+        return replace(self, up=up, down=Sweep.still(link.shape))
+
     def table(self) -> np.ndarray:
         """Sends take the even rounds, which leaves the odd ones for relays to add in."""
         links, members, slots = self.network.links, self.network.members, len(self.roots)
@@ -174,26 +181,28 @@ def rows(*columns: np.ndarray | int) -> np.ndarray:
 
 TASKS = 600_000
 """Plays are rationed so that each stage of the search schedules about this many edges."""
-_DRAFT = ContextVar("draft", default=False)
+DRAFT = ContextVar("draft", default=False)
 
 
 @contextmanager
 def drafting() -> Iterator[None]:
-    """Timetables take a fifth of the plays, and may be a few percent slower. For sweeps alone."""
-    token = _DRAFT.set(True)
+    """Timetables take a tenth of the plays, and may be a few percent slower. For sweeps alone."""
+    token = DRAFT.set(True)
     try:
         yield
     finally:
-        _DRAFT.reset(token)
+        DRAFT.reset(token)
 
 
-def quickest(forest: Forest, paces: Sequence[Pace]) -> Forest:
+def quickest(forest: Forest, paces: Sequence[Pace], draft: bool) -> Forest:
     """The best timetable found. Each pace gets a short trial, and the best two more plays."""
     unlimited = replace(paces[0], room=np.full_like(paces[0].room, len(forest.roots)))
     forest = _Play(forest, unlimited, backwards=True).run(repairs=False)[1]
-    plays = 0 if (draft := _DRAFT.get()) else TASKS // (2 * forest.up.link.size)
+    plays = 0 if draft else TASKS // (2 * forest.up.link.size)
     paces = paces if plays > 2 else paces[len(paces) // 2 - 1 :][:2]
-    trials = [(*_improved(_staggered(forest, pace), pace, 2), pace) for pace in paces]
+    # Copies alone are repaired going forwards, so a draft of them needs no play backwards.
+    brief = 1 if draft and forest.up.link.max() < 0 else 2
+    trials = [(*_improved(_staggered(forest, pace), pace, brief), pace) for pace in paces]
     trials.sort(key=lambda trial: trial[0])
     results = [trial[:2] for trial in trials]
     for _, start, pace in trials[: 0 if draft else 2 if plays > 12 else 1]:
@@ -347,7 +356,7 @@ class _Play:
         if len(summed):
             cells = self.cell(self.dst, summed)
             np.subtract.at(self.awaited, cells, 1)
-            summed = np.unique(cells[self.awaited[cells] == 0])
+            summed = cells[self.awaited[cells] == 0]  # Twice does no harm.
         is_root = self.link[summed] < 0
         self.ready[self.place[summed[~is_root]]] = True
         self.hold(np.concatenate([summed[is_root], tasks[tasks >= self.cells] - self.cells]))

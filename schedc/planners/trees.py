@@ -146,24 +146,38 @@ def write(request: Request) -> Program:
     slot_bytes = request.whole_bytes / slots
     if isinstance(op, ops.AllToAll):
         return program(request, "routes", slots, lambda network: routes.table(network, slot_bytes))
-    up, down = isinstance(op, ops.Reducing), not isinstance(op, ops.ReduceScatter)
-    message = _message_seconds(request)
+    message, draft = _message_seconds(request), timetable.DRAFT.get()
 
     def table(network: Network) -> np.ndarray:
-        links = network.links
-        slot = slot_bytes / links.bandwidth
-        if (roots := owners(op, slots)) is None:
-            roots = packing.central_roots(network, slots, links.latency + slot)
-        hop = links.latency + np.maximum(slot, message)
-        ways = packing.packed(network, roots, slot, hop / 2, up, down)
-        load = np.bincount(ways[ways >= 0], minlength=len(links))
-        tried = [(factor, 1) for factor in PACES] if uniform(links) else UNEQUAL_PACES
-        paces = [pace_for(links, slot_bytes, load, message * f, least) for f, least in tried]
-        distinct = [pace for number, pace in enumerate(paces) if pace not in paces[:number]]
-        forest = Forest(network, roots, *(Sweep(way, way * 0) for way in ways))
-        return timetable.quickest(forest, distinct).table()
+        if not (draft and ops.has_shards(op) and network.mirror is not None):
+            return _forest(network, op, slots, slot_bytes, message, draft).table()
+        # One draft serves both halves of an AllReduce, whose sizes differ only by rounding.
+        rounded = [float(f"{size:.6g}") for size in (slot_bytes, message)]
+        gather = ops.AllGather(axes=op.axes, pieces=op.pieces)
+        forest = _forest(network, gather, slots, rounded[0], rounded[1], draft)
+        return (forest.mirrored() if isinstance(op, ops.ReduceScatter) else forest).table()
 
     return program(request, "trees", slots, table)
+
+
+@lru_cache(maxsize=2)
+def _forest(
+    network: Network, op: ops.Collective, slots: int, slot_bytes: float, message: float, draft: bool
+) -> Forest:
+    """The trees and their timetable, with messages of about `message` seconds."""
+    links = network.links
+    slot = slot_bytes / links.bandwidth
+    if (roots := owners(op, slots)) is None:
+        roots = packing.central_roots(network, slots, links.latency + slot)
+    hop = links.latency + np.maximum(slot, message)
+    up, down = isinstance(op, ops.Reducing), not isinstance(op, ops.ReduceScatter)
+    ways = packing.packed(network, roots, slot, hop / 2, up, down)
+    load = np.bincount(ways[ways >= 0], minlength=len(links))
+    tried = [(factor, 1) for factor in PACES] if uniform(links) else UNEQUAL_PACES
+    paces = [pace_for(links, slot_bytes, load, message * f, least) for f, least in tried]
+    distinct = [pace for number, pace in enumerate(paces) if pace not in paces[:number]]
+    forest = Forest(network, roots, *(Sweep(way, way * 0) for way in ways))
+    return timetable.quickest(forest, distinct, draft)
 
 
 def floor(request: Request) -> float:
