@@ -179,12 +179,22 @@ class Terms:
         return self.over("op", dtype, term, BITCAST)
 
     def selected(self, operands: Sequence[Element]) -> Element:
-        """Of the selects on data, only the one that zeroes what is not finite is looked into."""
-        (test, at), (otherwise, _), (term, offset) = operands[0], operands[1], operands[-1]
-        tests_it = test.detail == IS_FINITE and test.parts[0][0] is term
-        if tests_it and (term.fixed or at == offset) and otherwise is self.zero(term.dtype):
-            return self.over("finite", term.dtype, term), offset
+        """Of the selects on data, only those that replace what is not finite are looked into."""
+        (test, at), (otherwise, other), (term, offset) = operands[0], operands[1], operands[-1]
+        if test.detail == IS_FINITE and test.parts[0][0] is term and (term.fixed or at == offset):
+            if otherwise is self.zero(term.dtype):
+                return self.over("finite", term.dtype, term), offset
+            addends = [(ordered(part), other + shift) for part, shift in otherwise.parts]
+            if otherwise.kind == "sum" and addends == [(ordered(term), offset)] * 2:
+                return term, offset  # Twice an infinity or a NaN is itself.
         return self.applied(SELECT, term.dtype, operands)
+
+
+def ordered(term: Term) -> Term:
+    """What it is over the reals, whatever order XLA chooses."""
+    while term.kind == "unordered":
+        term = term.parts[0][0]
+    return term
 
 
 def is_whole(dtype: str) -> bool:

@@ -98,6 +98,10 @@ def gathered_by_sum(x):
     return lax.psum(jnp.zeros((n, *x.shape)).at[lax.axis_index("x")].set(x), "x").reshape(-1, 3)
 
 
+def doubled_unless_finite(x):
+    return jnp.where(jnp.isfinite(x), x, x + x)
+
+
 RIGHT = [
     (lambda x: lax.psum(x, ("x", "y")), AllReduce((5,), "int64")),
     (lambda x: lax.psum(lax.psum(x, "y"), "x"), AllReduce((), "complex64")),
@@ -111,6 +115,7 @@ RIGHT = [
     (lambda x: lax.all_gather(x, ("y", "x"), tiled=True), AllGather((2, 3), axes=("y", "x"))),
     (lambda x: lax.all_to_all(x, "y", 0, 0, tiled=True), AllToAll((8, 3), axes="y")),
     (partial(from_root, root=2), Broadcast((5,), root=2, axes="y")),
+    (lambda x: lax.psum(doubled_unless_finite(x / 3), "y") * 3, AllReduce((5,), axes="y")),
     (gathered_by_scan, AllGather((2, 3), axes="x")),
     (gathered_by_sum, AllGather((2, 3), axes="x")),
     (
@@ -178,6 +183,7 @@ def total(x):
         (lambda x: lax.dynamic_slice(total(x), [x[0].astype(int)], [64]), "depends on data"),
         (lambda x: total(jnp.where(x == 12345, 0, x)), "a select depends on data"),
         (lambda x: total(jnp.where(jnp.isfinite(x), x, 0)), "a value's bits"),
+        (lambda x: total(jnp.where(jnp.isfinite(x), x, x - x)), "a select depends on data"),
         (lambda x: total(x.view("int32")).view("float32"), "a value's bits"),
         (lambda x: total(x) + onward(x) - onward(x), "cancels"),
         (lambda x: total(x) + 2.0**60 - 2.0**60, "no input was found"),
