@@ -96,6 +96,7 @@ class BlockQuantiser(Codec):
     """The payload is the packed codes, then the scales. A row's last block may be short.
 
     A block that holds NaN or inf gets a scale that is not finite, and decodes to NaN throughout.
+    One so tiny that its scale would underflow is lifted by 2^64 first, and gets a negative scale.
     """
 
     block: int = 128
@@ -109,7 +110,7 @@ class BlockQuantiser(Codec):
         """The width of a code."""
         raise NotImplementedError
 
-    def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
+    def quantise(self, xp: Any, blocks: Any, peaks: Any, noise: Any, length: int) -> Any:
         """Codes [rows, blocks, block] and scales [rows, blocks, 1] for rows of `length`."""
         raise NotImplementedError
 
@@ -123,8 +124,12 @@ class BlockQuantiser(Codec):
 
     def encode(self, xp: Any, x: Any, noise: Any) -> Any:
         rows, length = x.shape
-        noise = None if noise is None else self.blocks(xp, noise)
-        codes, scales = self.quantise(xp, self.blocks(xp, x), noise, length)
+        blocks, noise = self.blocks(xp, x), None if noise is None else self.blocks(xp, noise)
+        peaks = peak(xp, blocks)
+        tiny = (peaks > 0) & (peaks < 2.0**-100)
+        lift = xp.where(tiny, xp.float32(2.0**64), xp.float32(1))
+        codes, scales = self.quantise(xp, blocks * lift, peaks * lift, noise, length)
+        scales = xp.where(tiny, -scales, scales)
         packed = pack(xp, codes.reshape(rows, -1)[:, :length], self.bits())
         return xp.concatenate([packed, pack(xp, scales[:, :, 0].view("uint32"), 32)], axis=1)
 
@@ -132,9 +137,9 @@ class BlockQuantiser(Codec):
         count = -(-length // self.block)
         codes = self.blocks(xp, unpack(xp, payload, length, self.bits()))
         scales = unpack(xp, payload[:, -4 * count :], count, 32).view("float32")[:, :, None]
-        # The choice also keeps XLA from fusing this product with a later sum, which rounds
-        # differently from numpy and would now and then tip the next hop to another level.
-        decoded = xp.where(xp.isfinite(scales), self.values(xp, codes) * scales, xp.nan)
+        drop = xp.where(scales < 0, xp.float32(-(2.0**-64)), xp.float32(1))
+        # The last product is exact, so it does no harm if XLA fuses it with a later sum.
+        decoded = self.values(xp, codes) * scales * xp.where(xp.isfinite(scales), drop, xp.nan)
         return decoded.reshape(payload.shape[0], -1)[:, :length]
 
     def payload_bytes(self, length: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from schedc.codecs.blocks import BlockQuantiser, check_recompress, pack, peak, step_size, unpack
+from schedc.codecs.blocks import BlockQuantiser, check_recompress, pack, step_size, unpack
 from schedc.ir.codec import register
 from schedc.ir.device.wire import TileCodec
 
@@ -56,8 +56,8 @@ class FP8(BlockQuantiser):
     def bits(self) -> int:
         return 8
 
-    def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
-        scales = step_size(xp, peak(xp, blocks), 448)
+    def quantise(self, xp: Any, blocks: Any, peaks: Any, noise: Any, length: int) -> Any:
+        scales = step_size(xp, peaks, 448)
         size = xp.minimum(xp.abs(blocks) * (1 / scales), 448)
         # The exponent's bias falls from 127 to 7. Below 2^-6 values are multiples of 2^-9.
         normal = shortened(size.view("int32"), 20) - (120 << 3)

@@ -146,10 +146,12 @@ def _rounds(body: form.PermuteBody) -> Iterator[tuple[tuple[form.Run, int], ...]
 
 
 def _memory_bytes(module: Module, body: form.PermuteBody) -> float:
-    """A local op reads and writes everything once."""
+    """A local op reads and writes everything once, but XLA fuses a scale into the cast before."""
     computed = (s.op for s in body.statements if isinstance(s, form.Compute))
     local = (op for op in computed if isinstance(op, ops.Rearranging | ops.Arithmetic))
-    total = sum(progress.touched(module, op) for op in local)
+    fused = {module.body.sole_user(op.name) for op in module.body.ops if isinstance(op, ops.Cast)}
+    apart = (op for op in local if not (isinstance(op, ops.Scale) and op in fused))
+    total = sum(progress.touched(module, op) for op in apart)
     return float(total + sum(_run_bytes(module, run) for run in body.runs))
 
 
