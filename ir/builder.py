@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any, cast
 
 from schedc.ir import ops
 from schedc.ir.dtypes import widened
@@ -11,10 +13,6 @@ from schedc.ir.inference import infer
 from schedc.ir.module import Body, Compression, Keep, Module, Type
 from schedc.ir.specs import Broadcast, Reduction, Spec
 from schedc.topology.topology import Axes, Topology
-
-
-def _keep(builder: Builder, op: ops.Op) -> None:
-    return None
 
 
 class Builder:
@@ -50,11 +48,8 @@ class Builder:
         return value if whole else self.add(ops.Slice((value,), start=start, stop=stop, rows=rows))
 
     def split(self, value: str, lengths: Sequence[int], rows: int = 1) -> list[str]:
-        parts, start = [], 0
-        for length in lengths:
-            parts.append(self.slice(value, start, start + length, rows))
-            start += length
-        return parts
+        spans = pairwise(accumulate(lengths, initial=0))
+        return [self.slice(value, start, stop, rows) for start, stop in spans]
 
     def concat(self, values: Sequence[str], rows: int = 1) -> str:
         return values[0] if len(values) == 1 else self.add(ops.Concat(tuple(values), rows=rows))
@@ -83,12 +78,12 @@ class Builder:
         lengths = [self.module.topology.length(axis) for axis in old]
         return self.transpose(value, lengths, [old.index(axis) for axis in new])
 
-    def copy(self, body: Body, rule: Rule = _keep) -> dict[str, str]:
+    def copy(self, body: Body, rule: Rule | None = None) -> dict[str, str]:
         """Append a body's ops through `rule`, as `rewrite` describes. Returns their new names."""
         renamed: dict[str, str] = {}
         for op in body.ops:
             op = replace(op, args=tuple(renamed[arg] for arg in op.args))
-            renamed[op.name] = rule(self, op) or self.add(op)
+            renamed[op.name] = (rule and rule(self, op)) or self.add(op)
         return renamed
 
     def finish(self, old: Body, renamed: Mapping[str, str]) -> Body:
@@ -103,7 +98,7 @@ class Builder:
 Rule = Callable[[Builder, ops.Op], str | None]
 
 
-def rewrite(module: Module, rule: Rule = _keep) -> Body:
+def rewrite(module: Module, rule: Rule | None = None) -> Body:
     """`module.body` with `rule` applied to each op, in order.
 
     The rule sees the op under its old name, with its operands already rewritten. It returns the
@@ -126,14 +121,12 @@ def rewrite_stages(module: Module, rule: Rule) -> Module:
 
 def collective_of(spec: Spec, topology: Topology, value: str) -> ops.Collective:
     """The one op that a spec asks for; for a mean, its sum."""
-    attributes: dict[str, object] = {"axes": spec.axes_in(topology)}
+    attributes: dict[str, Any] = {"axes": spec.axes_in(topology)}
     if isinstance(spec, Reduction):
         attributes["op"] = spec.combiner
     elif isinstance(spec, Broadcast):
         attributes["root"] = spec.root
-    op = ops.OPS[spec.kind]((value,), **attributes)  # type: ignore[arg-type]
-    assert isinstance(op, ops.Collective)
-    return op
+    return cast(ops.Collective, ops.OPS[spec.kind]((value,), **attributes))
 
 
 def rows_of(spec: Spec, topology: Topology) -> tuple[int, int]:

@@ -8,9 +8,8 @@ from enum import IntEnum
 
 from schedc.ir import dtypes, ops, specs
 from schedc.ir.codec import Codec, LowRank
-from schedc.ir.inference import BadOpError, require
+from schedc.ir.inference import BadPartError, require
 from schedc.ir.module import Compression, Module, Type
-from schedc.ir.specs import Spec
 from schedc.support import limits
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
@@ -36,12 +35,12 @@ def level_of(module: Module) -> Level:
     return min((Level(missed - 1) for missed, *_ in _shortfalls(module)), default=max(Level))
 
 
-def require_level(module: Module, level: Level) -> None:
+def require_level(module: Module, level: Level, context: str = "") -> None:
     """Raise a SchedcError that says what keeps the module below `level`, and which pass helps."""
     if level > Level.REQUESTED and (lacking := min(_shortfalls(module), default=None)):
         missed, what, step = lacking
         if missed <= level:
-            raise SchedcError(f"it is not {missed.name.lower()}: {what}; run {step} first")
+            raise SchedcError(f"{context}it is not {missed.name.lower()}: {what}; run {step} first")
 
 
 def _shortfalls(module: Module) -> Iterator[tuple[Level, str, str]]:
@@ -62,7 +61,7 @@ def _shortfalls(module: Module) -> Iterator[tuple[Level, str, str]]:
                 yield Level.SCHEDULED, f"{name} has no rounds", "schedule"
 
 
-def _is_compressible(module: Module, spec: Spec) -> bool:
+def _is_compressible(module: Module, spec: specs.Spec) -> bool:
     if (compression := module.compression) is None or not spec.size:
         return False
     if isinstance(compression.codec, LowRank) and compression.codec.matrix(spec.shape) is None:
@@ -76,8 +75,7 @@ def check(module: Module, level: Level = Level.REQUESTED) -> None:
     """Raise a SchedcError that names the first broken rule."""
     require(module.specs, "a module needs at least one spec")
     require(module.listed or len(module.specs) == 1, "several specs must be a list")
-    names = [program.name for program in module.programs]
-    require(len(set(names)) == len(names), "two programs have the same name")
+    require(len(module.tables) == len(module.programs), "two programs have the same name")
     steps = [0, *(until for until, _ in module.warmup)]
     require(steps == sorted(set(steps)), "warm-up stages must end at ascending steps above 0")
     require(steps[-1] < 2**31, "a warm-up must end before step 2^31")
@@ -129,7 +127,7 @@ def check_body(module: Module) -> None:
         try:
             _check_collective(module, op)
         except SchedcError as error:
-            raise BadOpError(f"%{op.name} = {op.opcode}: {error}", op.name) from error
+            raise BadPartError(f"%{op.name} = {op.opcode}: {error}", op.name) from error
     for name in body.results:
         require(name in types, f"%{name} is not defined")
     wanted = len(module.specs)
@@ -159,10 +157,9 @@ def _check_collective(module: Module, op: ops.Collective) -> None:
         require(op.using != ops.NATIVE, "XLA's collectives cannot compress each hop")
     if op.program is None:
         return
-    names = [program.name for program in module.programs]
-    require(op.program in names, f"there is no program {op.program!r}")
+    require(op.program in module.tables, f"there is no program {op.program!r}")
     require(op.using is None, "an op has either `using` or `program`")
-    program = module.programs[names.index(op.program)]
+    program = module.tables[op.program]
     members = topology.size if program.mesh else topology.group_size(op.axes)
     require(program.members == members, f"it has {members} members, not {program.members}")
     sharded = isinstance(op, ops.ReduceScatter | ops.AllGather)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from schedc.ir import dtypes
 from schedc.ir.codec import Codec, Compressor, LowRank
 from schedc.ir.device.fused import Tiling
 from schedc.ir.inference import Type, infer_all
-from schedc.ir.ops import Collective, Error, Op
+from schedc.ir.ops import Collective, Concat, Error, Op, Pad, Slice
 from schedc.ir.program import Program
 from schedc.ir.region import Region
 from schedc.ir.specs import Fused, Spec
@@ -126,16 +127,25 @@ class Module:
 
     def program(self, op: Collective) -> Program | None:
         """The op's step program, once it has one."""
-        return None if op.program is None else self._programs[op.program]
+        return None if op.program is None else self.tables[op.program]
 
     @cached_property
     def types(self) -> dict[str, Type]:
         """The type of each value of `body`. Raises if an op is ill-formed."""
-        return infer_all(self, self.body.ops)
+        return infer_all(self)
 
     def width(self, op: Collective) -> int:
         """The elements in the op's data slots: its operand or its result, whichever is longer."""
         return max(self.types[op.args[0]].size, self.types[op.name].size)
+
+    @cached_property
+    def columns(self) -> dict[str, list[int]]:
+        """For each op that cuts or joins rows: where each operand starts, and the last ends."""
+        return {
+            op.name: list(accumulate((self.types[x].size // op.rows for x in op.args), initial=0))
+            for op in self.body.ops
+            if isinstance(op, Slice | Pad | Concat)
+        }
 
     def stages(self) -> Iterator[Module]:
         """A module without warm-up for each body, in the order in which they run."""
@@ -168,5 +178,6 @@ class Module:
         return self.compression.error_feedback or bool(self.warmup) or not stateless
 
     @cached_property
-    def _programs(self) -> dict[str, Program]:
+    def tables(self) -> dict[str, Program]:
+        """The programs by name."""
         return {program.name: program for program in self.programs}

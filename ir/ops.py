@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, assert_never, get_args
+from typing import ClassVar, assert_never, dataclass_transform, get_args
 
 import numpy as np
 
@@ -25,87 +25,77 @@ KERNEL = "kernel"
 """The `using` of a collective that stands for a whole Pallas kernel."""
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True)
 class _Op:
-    """`args` name the operands and `name` the one result."""
+    """`args` name the operands and `name` the one result. Each subclass is a frozen dataclass,
+    whose fields are the op's attributes. An `arity` of None allows any number of operands."""
 
     args: tuple[str, ...] = ()
     name: str = ""
 
     opcode: ClassVar[str]
-    arity: ClassVar[int | None] = 1
+    arity: ClassVar[int | None]
+
+    def __init_subclass__(cls, opcode: str = "", arity: int | None = 1) -> None:
+        cls.opcode, cls.arity = opcode, arity
+        dataclass(frozen=True, kw_only=True)(cls)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Input(_Op):
+class Input(_Op, opcode="input", arity=0):
     """The flattened input of spec `index`."""
 
     index: int = 0
-    opcode, arity = "input", 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class State(_Op):
+class State(_Op, opcode="state", arity=0):
     """The `kind` of state (residual, momentum or basis) last kept for spec `index`."""
 
     kind: str
     index: int = 0
-    opcode, arity = "state", 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cast(_Op):
+class Cast(_Op, opcode="cast"):
     """Convert to `dtype`. With `saturate`, finite values past float16's range become its ends."""
 
     dtype: str
     saturate: bool = False
-    opcode = "cast"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scale(_Op):
+class Scale(_Op, opcode="scale"):
     """Multiply by `times`; divide by `over` and by the size of the chip's group along `axes`."""
 
     times: int = 1
     over: int = 1
     axes: Axes = ()
-    opcode = "scale"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pad(_Op):
+class Pad(_Op, opcode="pad"):
     """Lengthen each row to `length`, with unspecified contents; under compression, with zeros."""
 
     length: int
     rows: int = 1
-    opcode = "pad"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Slice(_Op):
+class Slice(_Op, opcode="slice"):
     """Elements [start:stop] of each row."""
 
     start: int
     stop: int
     rows: int = 1
-    opcode = "slice"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Concat(_Op):
+class Concat(_Op, opcode="concat", arity=None):
     """Join the operands row by row."""
 
     rows: int = 1
-    opcode, arity = "concat", None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Transpose(_Op):
+class Transpose(_Op, opcode="transpose"):
     """Reshape to (*shape, -1), put the leading dimensions in `order`, and flatten."""
 
     shape: tuple[int, ...]
     order: tuple[int, ...]
-    opcode = "transpose"
 
     def sources(self) -> np.ndarray:
         """For each block of the result, which block of the operand it is."""
@@ -117,8 +107,7 @@ class Transpose(_Op):
         return Transpose((operand,), shape=shape, order=tuple(np.argsort(self.order).tolist()))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fold(_Op):
+class Fold(_Op, opcode="fold"):
     """Combine the rows into one, first to last.
 
     `axes` is a hint for the verifier: row i stems from member i along those axes.
@@ -127,56 +116,42 @@ class Fold(_Op):
     rows: int
     op: str = "sum"
     axes: Axes = ()
-    opcode = "fold"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Add(_Op):
+class Add(_Op, opcode="add", arity=2):
     """The sum of two values."""
 
-    opcode, arity = "add", 2
 
-
-@dataclass(frozen=True, kw_only=True)
-class Embed(_Op):
+class Embed(_Op, opcode="embed"):
     """Zeros for every member along `axes`, with the operand as the chip's own shard."""
 
     axes: Axes
-    opcode = "embed"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Compress(_Op):
+class Compress(_Op, opcode="compress"):
     """Encode each row of `length` elements to a payload of bytes."""
 
     codec: Codec
     length: int
-    opcode = "compress"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decompress(_Op):
+class Decompress(_Op, opcode="decompress"):
     """Decode each payload to `length` elements of `dtype`."""
 
     codec: Codec
     length: int
     dtype: str = "float32"
-    opcode = "decompress"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Error(_Op):
+class Error(_Op, opcode="error"):
     """What the op that it names lost on this chip, shaped like that op's first operand.
 
     For `compress`, the operand less its decoded payload. For `reduce_scatter`, what its entries
     banked. For `expand`, the matrix less this chip's equal share of the result.
     """
 
-    opcode = "error"
 
-
-@dataclass(frozen=True, kw_only=True)
-class Apply(_Op):
+class Apply(_Op, opcode="apply", arity=None):
     """A local kernel, of which the verifier knows only that it is deterministic.
 
     momentum(g, u)      decay * u + g
@@ -190,19 +165,15 @@ class Apply(_Op):
     function: str
     rank: int = 0
     decay: float = 0.0
-    opcode, arity = "apply", None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Expand(_Op):
+class Expand(_Op, opcode="expand", arity=3):
     """From (M, P, Q), P times the transpose of Q: a low-rank sum of the M along `axes`."""
 
     rank: int
     axes: Axes
-    opcode, arity = "expand", 3
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Collective(_Op):
     """Communication within each group along `axes`.
 
@@ -219,7 +190,6 @@ class _Collective(_Op):
     after: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Reducing(_Collective):
     """`codec` compresses each hop."""
 
@@ -227,43 +197,29 @@ class _Reducing(_Collective):
     codec: Codec | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class AllReduce(_Reducing):
+class AllReduce(_Reducing, opcode="all_reduce"):
     """Every member along `axes` ends with the operands combined by `op`."""
 
-    opcode = "all_reduce"
 
-
-@dataclass(frozen=True, kw_only=True)
-class ReduceScatter(_Reducing):
+class ReduceScatter(_Reducing, opcode="reduce_scatter"):
     """Member i along `axes` ends with part i of the operands combined by `op`.
 
     `codec` compresses each hop.
     """
 
-    opcode = "reduce_scatter"
 
-
-@dataclass(frozen=True, kw_only=True)
-class AllGather(_Collective):
+class AllGather(_Collective, opcode="all_gather"):
     """Every member along `axes` ends with the operands end to end."""
 
-    opcode = "all_gather"
 
-
-@dataclass(frozen=True, kw_only=True)
-class AllToAll(_Collective):
+class AllToAll(_Collective, opcode="all_to_all"):
     """Member i along `axes` ends with part i of every member's operand."""
 
-    opcode = "all_to_all"
 
-
-@dataclass(frozen=True, kw_only=True)
-class Broadcast(_Collective):
+class Broadcast(_Collective, opcode="broadcast"):
     """Every member along `axes` ends with the operand of member `root`."""
 
     root: int = 0
-    opcode = "broadcast"
 
     def along(self, axes: Axes, topology: Topology) -> Broadcast:
         """Its step along some of its axes, from the member that lies where the root does."""

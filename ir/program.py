@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from schedc.ir.inference import BadPartError, require
 from schedc.support import limits
-from schedc.support.errors import SchedcError
 from schedc.topology.links import Shifts
 
 ROUND, SRC, DST, START, STOP, TO, FLAGS = range(7)
@@ -117,45 +117,34 @@ class Program:
         return *header, self.table.tobytes()
 
     def _check(self) -> None:
-        if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
-            raise SchedcError(f"a program's name must be an identifier, not {self.name!r}")
-        if self.members < 1 or self.slots < 1:
-            raise SchedcError(f"program {self.name} needs at least one member and one slot")
-        limits.enforce("members", self.members, limits.CHIPS)
-        limits.enforce("slots", self.slots, limits.ELEMENTS)
+        name, members, slots = self.name, self.members, self.slots
+        is_word = re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        require(is_word, f"a program's name must be an identifier, not {name!r}")
+        require(min(members, slots) > 0, f"program {name} needs at least one member and one slot")
+        limits.enforce("members", members, limits.CHIPS)
+        limits.enforce("slots", slots, limits.ELEMENTS)
         limits.enforce("rounds", self.rounds, limits.ROUNDS)
-        if self.shifts and (self.mesh or self.shifts.size != self.members):
-            raise SchedcError(f"the shifts of {self.name} must cover its {self.members} members")
+        covered = not self.shifts or (self.shifts.size == members and not self.mesh)
+        require(covered, f"the shifts of {name} must cover its {members} members")
         number, src, dst, start, stop, to, flags = self.table.T
+        strangers = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= members)
+        backwards = (np.minimum(start, to) < 0) | (stop <= start)
+        too_far = np.maximum(stop, to) > limits.ELEMENTS
+        scratch = bool(self.shifts) & (np.maximum(stop, to + stop - start) > slots)
         rules = {
             "rounds count from 1": number < 1,
-            f"members run from 0 to {self.members - 1}": (np.minimum(src, dst) < 0)
-            | (np.maximum(src, dst) >= self.members),
-            "a range needs 0 <= start < stop, and 0 <= to": (np.minimum(start, to) < 0)
-            | (stop <= start),
-            f"slots end at the limit of {limits.ELEMENTS:,}": np.maximum(stop, to)
-            > limits.ELEMENTS,
-            f"a program with shifts has no scratch past slot {self.slots - 1}": bool(self.shifts)
-            & (np.maximum(stop, to + stop - start) > self.slots),
+            f"members run from 0 to {members - 1}": strangers,
+            "a range needs 0 <= start < stop, and 0 <= to": backwards,
+            f"slots end at the limit of {limits.ELEMENTS:,}": too_far,
+            f"a program with shifts has no scratch past slot {slots - 1}": scratch,
             "only an encoded entry can bank": (flags >> 3 != 0) | (flags & (ENCODE | BANK) == BANK),
-            "only errors of data slots can be banked": (flags & BANK != 0) & (stop > self.slots),
+            "only errors of data slots can be banked": (flags & BANK != 0) & (stop > slots),
         }
         for rule, broken in rules.items():
             if broken.any():
                 row = int(broken.argmax())
-                raise BadEntryError(
-                    f"program {self.name}, round {number[row]}, {src[row]} -> {dst[row]} "
-                    f"of {start[row]}:{stop[row]}: {rule}",
-                    row,
-                )
-
-
-class BadEntryError(SchedcError):
-    """An entry that no table may hold. `row` lets a reader point at its source."""
-
-    def __init__(self, message: str, row: int = 0) -> None:
-        super().__init__(message)
-        self.row = row
+                entry = f"round {number[row]}, {src[row]} -> {dst[row]} of {start[row]}:{stop[row]}"
+                raise BadPartError(f"program {name}, {entry}: {rule}", row)
 
 
 def registered(program: Program, programs: dict[str, Program]) -> str:
@@ -221,5 +210,5 @@ def spread(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """All the numbers in rows of (first, stop), end to end, and how many each row gave."""
     first, stop = ranges.T
     counts = stop - first
-    before = np.cumsum(counts) - counts
-    return np.arange(counts.sum()) + (first - before).repeat(counts), counts
+    offsets = (stop - counts.cumsum()).repeat(counts)
+    return offsets + np.arange(len(offsets)), counts

@@ -71,7 +71,7 @@ def _layers(body: Body) -> list[list[ops.Op]]:
 
 
 def _may_share(body: Body, op: ops.Collective) -> bool:
-    codec = op.codec if isinstance(op, ops.Reducing) else None
+    codec = ops.hop_codec(op)
     return not (op.using or op.program or body.errors(op.name) or (codec and codec.per_tensor))
 
 
@@ -80,7 +80,7 @@ def _merged(builder: Builder, bucket: list[ops.Collective]) -> list[str]:
     if len(bucket) == 1:
         return [builder.add(first)]
     # Padding each tensor to whole blocks keeps a block from spanning two of them.
-    alignment = first.codec.alignment if isinstance(first, ops.Reducing) and first.codec else 1
+    alignment = codec.alignment if (codec := ops.hop_codec(first)) else 1
     return builder.end_to_end(
         [op.args[0] for op in bucket],
         alignment,

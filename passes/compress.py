@@ -110,12 +110,9 @@ class _Tensor:
         members = builder.module.topology.group_size(op.axes)
         length = builder.size(value) // ops.rows(op, builder.module.topology)[0]
         carrier = ops.AllGather if ops.replicates(op) else ops.AllToAll
+        codec = codec.for_chunk(length, builder.size(self.op.args[0]))
         decoded = through_payloads(
-            builder,
-            value,
-            codec.for_chunk(length, builder.size(self.op.args[0])),
-            length,
-            lambda payload: builder.add(carrier((payload,), axes=op.axes)),
+            builder, value, codec, length, lambda sent: builder.add(carrier((sent,), axes=op.axes))
         )
         if isinstance(op, ops.AllGather | ops.AllToAll):
             return decoded

@@ -8,7 +8,6 @@ from typing import Concatenate, ParamSpec
 
 from schedc.ir.check import Level, require_level
 from schedc.ir.module import Module
-from schedc.support.errors import SchedcError
 
 Options = ParamSpec("Options")
 Pass = Callable[Concatenate[Module, Options], Module]
@@ -25,18 +24,11 @@ def contract(
     def decorate(function: Pass[Options]) -> Pass[Options]:
         @functools.wraps(function)
         def checked(module: Module, /, *args: Options.args, **kwargs: Options.kwargs) -> Module:
-            _require(module, needs, f"pass {function.__name__} cannot take this module")
+            require_level(module, needs, f"pass {function.__name__} cannot take this module; ")
             result = function(module, *args, **kwargs)
-            _require(result, gives or needs, f"pass {function.__name__} did not do its job")
+            require_level(result, gives or needs, f"pass {function.__name__} did not do its job; ")
             return result
 
         return checked
 
     return decorate
-
-
-def _require(module: Module, level: Level, context: str) -> None:
-    try:
-        require_level(module, level)
-    except SchedcError as error:
-        raise SchedcError(f"{context}; {error}") from error

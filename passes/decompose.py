@@ -45,7 +45,7 @@ def decompose(module: Module, algorithm: Algorithm | None = None) -> Module:
         raise unknown("algorithm to decompose by", module.algorithm, ALGORITHMS)
     planner = algorithm or ALGORITHMS[module.algorithm]
     plan = cache(planner.plan)
-    programs = {program.name: program for program in module.programs}
+    programs = dict(module.tables)
 
     def rule(builder: Builder, op: ops.Op) -> str | None:
         if isinstance(op, ops.Collective) and not (op.using or op.program):
@@ -64,10 +64,10 @@ def named(table: Program, op: ops.Collective) -> Program:
 def request_for(module: Module, op: ops.Collective, operand: Type) -> Request:
     op, itemsize = replace(op, args=(), name=""), dtypes.itemsize(operand.dtype)
     request = Request(module.topology, op, operand.size, itemsize, dtype=operand.dtype)
-    if not (isinstance(op, ops.Reducing) and op.codec):
+    if not (codec := ops.hop_codec(op)):
         return request
     sample = min(operand.size, 2**16)
-    wire = payload_bytes(op.codec.for_chunk(sample, operand.size), sample) / sample
+    wire = payload_bytes(codec.for_chunk(sample, operand.size), sample) / sample
     return replace(request, compressed=payloads.compressed_axes(module, op), wire_itemsize=wire)
 
 
@@ -82,7 +82,7 @@ def _decomposed(
     module, total = builder.module, total or builder.size(op.args[0])
     request = request_for(module, op, builder.types[op.args[0]])
     plan = plan_for(request)
-    codec, slow = (op.codec if isinstance(op, ops.Reducing) else None), request.compressed
+    codec, slow = ops.hop_codec(op), request.compressed
 
     def again(part: ops.Collective) -> str:
         return _decomposed(builder, plan_for, programs, part, total)
@@ -121,7 +121,7 @@ class _Splitter:
         for number, part in zip(used, parts, strict=True):
             self.phases = (first_phase + phase for phase in colours[number].phases or count())
             steps = sorted(colours[number].steps, key=self.is_lossy)
-            results.append(self.method()(part, steps))
+            results.append(self.colour(part, steps))
         return builder.slice(builder.concat(results, rows_out), 0, row, rows_out)
 
     def grain(self, colour: Colour) -> int:
@@ -130,19 +130,31 @@ class _Splitter:
         scatters = isinstance(self.op, ops.AllReduce) and self.plan.form == "scatter"
         return grain * (self.members(self.op.axes) if scatters else 1)
 
-    def method(self) -> Callable[[str, Sequence[Step]], str]:
-        match self.op, self.plan.form:
-            case ops.AllReduce(), "scatter":
-                return self.scatter_and_gather
-            case ops.AllReduce(), "gather":
-                return self.gather_and_fold
-            case ops.ReduceScatter(), _:
-                return self.reduce_scatter
-            case ops.AllGather(), _:
-                return self.all_gather
-            case ops.AllToAll(), _:
-                return self.all_to_all
-        return self.step_by_step
+    def colour(self, value: str, steps: Sequence[Step]) -> str:
+        """What one colour's steps make of its part of the operand."""
+        builder, op, layout = self.builder, self.op, self.op.axes
+        order = tuple(axis for step in steps for axis in step.axes)
+        match op:
+            case ops.AllReduce() if self.plan.form == "scatter":
+                return self.scatter_and_gather(value, steps)
+            case ops.AllReduce() if self.plan.form == "gather":
+                for step in steps:
+                    rows, gathered = self.members(step.axes), self.gather(value, [step])
+                    value = builder.add(ops.Fold((gathered,), rows=rows, op=op.op, axes=step.axes))
+            case ops.ReduceScatter():
+                return self.scatter(builder.reorder(value, op.axes, order), steps)
+            case ops.AllGather():
+                return builder.reorder(self.gather(value, steps), order, op.axes)
+            case ops.AllToAll():
+                for step in steps:
+                    leading = step.axes + tuple(axis for axis in layout if axis not in step.axes)
+                    value = self.add(op, builder.reorder(value, layout, leading), step)
+                    layout = leading
+                return builder.reorder(value, layout, op.axes)
+            case _:
+                for step in steps:
+                    value = self.add(op, value, step)
+        return value
 
     def scatter_and_gather(self, value: str, steps: Sequence[Step]) -> str:
         value = self.scatter(value, steps)
@@ -155,37 +167,6 @@ class _Splitter:
                 self.builder, value, codec, length, lambda payload: self.gather(payload, lossy)
             )
         return self.gather(value, steps[: len(steps) - len(lossy)])
-
-    def gather_and_fold(self, value: str, steps: Sequence[Step]) -> str:
-        assert isinstance(self.op, ops.Reducing)
-        for step in steps:
-            rows, gathered = self.members(step.axes), self.gather(value, [step])
-            value = self.builder.add(
-                ops.Fold((gathered,), rows=rows, op=self.op.op, axes=step.axes)
-            )
-        return value
-
-    def reduce_scatter(self, value: str, steps: Sequence[Step]) -> str:
-        return self.scatter(self.builder.reorder(value, self.op.axes, _order(steps)), steps)
-
-    def all_gather(self, value: str, steps: Sequence[Step]) -> str:
-        return self.builder.reorder(self.gather(value, steps), _order(steps), self.op.axes)
-
-    def all_to_all(self, value: str, steps: Sequence[Step]) -> str:
-        layout = self.op.axes
-        for step in steps:
-            leading = step.axes + tuple(axis for axis in layout if axis not in step.axes)
-            value = self.add(self.op, self.builder.reorder(value, layout, leading), step)
-            layout = leading
-        return self.builder.reorder(value, layout, self.op.axes)
-
-    def step_by_step(self, value: str, steps: Sequence[Step]) -> str:
-        for step in steps:
-            op = self.op
-            if isinstance(op, ops.Broadcast) and step.axes != op.axes:
-                op = op.along(step.axes, self.builder.module.topology)
-            value = self.add(op, value, step)
-        return value
 
     def scatter(self, value: str, steps: Sequence[Step]) -> str:
         assert isinstance(self.op, ops.Reducing)
@@ -203,6 +184,8 @@ class _Splitter:
         return value
 
     def add(self, op: ops.Collective, value: str, step: Step) -> str:
+        if isinstance(op, ops.Broadcast) and step.axes != op.axes:
+            op = op.along(step.axes, self.builder.module.topology)
         op = replace(op, args=(value,), axes=step.axes, using=step.using, pieces=step.pieces)
         if table := self.plan.written.get(op.opcode):
             op = replace(op, using=registered(named(table, op), self.programs), pieces=1)
@@ -242,7 +225,3 @@ def _next_phase(builder: Builder, value: str) -> int:
 
 def _pieces(steps: Sequence[Step]) -> int:
     return math.lcm(*(step.pieces for step in steps))
-
-
-def _order(steps: Sequence[Step]) -> Axes:
-    return tuple(axis for step in steps for axis in step.axes)

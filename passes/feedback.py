@@ -48,48 +48,35 @@ def _with_residuals(module: Module) -> Body:
             )
     builder = Builder(module)
     renamed = builder.copy(module.body)
-    walk = _Walk(builder)
-    for op in reversed(list(builder.ops.values())):
-        walk.pull_back(op)
+    _pull_back(builder)
     return builder.finish(module.body, renamed)
 
 
-class _Walk:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-        self.whole: dict[str, list[str]] = defaultdict(list)
-        """For each value, errors that are shaped like it."""
-        self.parts: dict[str, list[tuple[ops.Slice, str]]] = defaultdict(list)
-        """For each value, errors that are shaped like a slice of it."""
-
-    def pull_back(self, op: ops.Op) -> None:
-        builder = self.builder
+def _pull_back(builder: Builder) -> None:
+    # For each value, the errors that are shaped like it, and those shaped like a slice of it.
+    whole: dict[str, list[str]] = defaultdict(list)
+    sliced: dict[str, list[tuple[ops.Slice, str]]] = defaultdict(list)
+    for op in reversed(list(builder.ops.values())):
         lossy = isinstance(op, ops.ReduceScatter) and op.codec is not None
         if lossy or isinstance(op, ops.Compress | ops.Expand):
-            self.whole[op.args[0]].append(builder.add(ops.Error((op.name,))))
-        if (error := self.error_of(op.name)) is None:
-            return
-        sizes = [builder.size(arg) for arg in op.args]
+            whole[op.args[0]].append(builder.add(ops.Error((op.name,))))
+        if parts := sorted(sliced[op.name], key=lambda part: part[0].start):
+            whole[op.name].append(builder.concat([error for _, error in parts], parts[0][0].rows))
+        if not whole[op.name]:
+            continue
+        error = reduce(lambda a, b: builder.add(ops.Add((a, b))), whole[op.name])
         match op:
             case ops.Add() if isinstance(state := builder.ops[op.args[1]], ops.State):
                 builder.keeps.append(Keep("residual", state.index, error))
             case ops.Slice():
-                self.parts[op.args[0]].append((op, error))
-            case ops.Pad():
-                self.whole[op.args[0]].append(builder.slice(error, 0, sizes[0] // op.rows, op.rows))
-            case ops.Concat():
-                parts = builder.split(error, [size // op.rows for size in sizes], op.rows)
-                for arg, part in zip(op.args, parts, strict=True):
-                    self.whole[arg].append(part)
+                sliced[op.args[0]].append((op, error))
+            case ops.Pad() | ops.Concat():
+                lengths = [builder.size(arg) // op.rows for arg in op.args]
+                for arg, part in zip(op.args, builder.split(error, lengths, op.rows), strict=True):
+                    whole[arg].append(part)
             case ops.Transpose():
-                self.whole[op.args[0]].append(builder.add(op.inverse(error)))
+                whole[op.args[0]].append(builder.add(op.inverse(error)))
             case ops.ReduceScatter():
-                self.whole[op.args[0]].append(builder.add(ops.Embed((error,), axes=op.axes)))
+                whole[op.args[0]].append(builder.add(ops.Embed((error,), axes=op.axes)))
             case _:
                 raise SchedcError(f"an error cannot be fed back through {op.opcode}")
-
-    def error_of(self, value: str) -> str | None:
-        builder, errors = self.builder, self.whole[value]
-        if parts := sorted(self.parts[value], key=lambda part: part[0].start):
-            errors.append(builder.concat([error for _, error in parts], parts[0][0].rows))
-        return reduce(lambda a, b: builder.add(ops.Add((a, b))), errors) if errors else None

@@ -29,7 +29,7 @@ from schedc.support.errors import unknown
 
 @contract(needs=Level.DECOMPOSED, gives=Level.LOWERED)
 def lower(module: Module, writers: Mapping[str, TableWriter] = TABLES) -> Module:
-    programs = {program.name: program for program in module.programs}
+    programs = dict(module.tables)
     written: dict[tuple[ops.Collective, Type], str] = {}
 
     def rule(builder: Builder, op: ops.Op) -> str | None:
@@ -49,12 +49,12 @@ def _program(
 ) -> Program:
     if op.using and op.using in writers:
         program = named(writers[op.using](request_for(module, op, operand)), op)
-    elif written := [program for program in module.programs if program.name == op.using]:
-        program = written[0]
+    elif op.using in module.tables:
+        program = module.tables[op.using]
     else:
         raise unknown("table", op.using, writers)
     name, table = program.name, program.table.copy()
-    if isinstance(op, ops.Reducing) and op.codec:
+    if ops.hop_codec(op):
         banks = module.compression is not None and module.compression.error_feedback
         hops = table[:, SRC] != table[:, DST]
         if banks:

@@ -30,10 +30,9 @@ def simplify(module: Module) -> Module:
 def _fused(builder: Builder, op: ops.Op) -> str | None:
     if not isinstance(op, ops.Slice | ops.Pad):
         return None
-    inner = builder.ops[op.args[0]]
-    if not isinstance(inner, ops.Slice | ops.Pad) or inner.rows != op.rows:
+    inner, rows = builder.ops[op.args[0]], op.rows
+    if not isinstance(inner, ops.Slice | ops.Pad) or inner.rows != rows:
         return None
-    rows = op.rows
     match op, inner:
         case ops.Pad(), ops.Pad():
             return builder.add(replace(op, args=inner.args))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedc.ir import ops
-from schedc.ir.analysis.placement import Place, place
+from schedc.ir.analysis.placement import Place, Places
 from schedc.ir.analysis.timeline import finish_rounds, scheduled
 from schedc.ir.builder import from_specs, rewrite
 from schedc.ir.module import Module
@@ -58,26 +58,19 @@ def spec_of(op: ops.Collective, dtype: str, size: int) -> Spec:
 def from_program(spec: Spec, topology: Topology, program: Program, algorithm: str) -> Module:
     """The module in which one step program carries out the whole spec."""
     module = from_specs([spec], topology, algorithm)
-    if spec.size == 0:
-        module = replace(module, body=rewrite(module, _without_collective))
-        return _with_idle_sends(module, program) if len(program.table) else module
-    lowered = [
-        replace(op, program=program.name, after=0) if isinstance(op, ops.Collective) else op
-        for op in module.body.ops
-    ]
-    return replace(module, body=replace(module.body, ops=tuple(lowered)), programs=(program,))
-
-
-def _with_idle_sends(module: Module, program: Program) -> Module:
-    """With no data, sends can only move scratch. They still take time, need links and can race."""
-    body, axes = module.body, module.specs[0].axes_in(module.topology)
-    scratch = ops.Pad((body.ops[0].name,), "scratch", length=program.slots)
-    idle = ops.AllReduce(("scratch",), "idle", axes=axes, program=program.name, after=0)
-    return replace(module, body=replace(body, ops=(*body.ops, scratch, idle)), programs=(program,))
-
-
-def _without_collective(_: object, op: ops.Op) -> str | None:
-    return op.args[0] if isinstance(op, ops.Collective) else None
+    using: dict[str, Any] = {"program": program.name, "after": 0}
+    if spec.size:
+        body = module.body
+        steps = [replace(op, **using) if isinstance(op, ops.Collective) else op for op in body.ops]
+    else:
+        body = rewrite(module, lambda _, op: op.args[0] if isinstance(op, ops.Collective) else None)
+        if not len(program.table):
+            return replace(module, body=body)
+        # With no data, sends can only move scratch. They still take time, need links and can race.
+        scratch = ops.Pad((body.ops[0].name,), "scratch", length=program.slots)
+        idle = ops.AllReduce(("scratch",), "idle", axes=spec.axes_in(topology), **using)
+        steps = [*body.ops, scratch, idle]
+    return replace(module, body=replace(body, ops=tuple(steps)), programs=(program,))
 
 
 def from_rounds(spec: Spec, topology: Topology, rounds: Iterable[Iterable[Send]]) -> Module:
@@ -100,11 +93,8 @@ def program_of(spec: Spec, topology: Topology, rounds: Iterable[Iterable[Send]])
                 rows += number, index(src), index(dst), index(start), index(stop), to
                 rows.append(ADD if reduce else WRITE)
                 if len(rows) > 7 * limits.SENDS:
-                    raise SchedcError(
-                        f"the rounds hold more than the limit of {limits.SENDS:,} sends"
-                    )
-            if number > limits.ROUNDS:
-                limits.enforce("rounds", number, limits.ROUNDS)
+                    limits.enforce("sends", len(rows) // 7, limits.SENDS)
+            limits.enforce("rounds", number, limits.ROUNDS)
         table = np.array(rows, np.int64).reshape(-1, 7)
     except (TypeError, ValueError) as error:
         raise SchedcError(
@@ -145,9 +135,8 @@ def _relayed(program: Program, topology: Topology) -> Program:
         paths = [links.route(src, dst) for src, dst in entries[:, [SRC, DST]].tolist()]
         last = done + max(1, *map(len, paths))
         free = [program.extent] * topology.size
-        for (_, src, dst, start, stop, to, flags), path in zip(
-            entries.tolist(), paths, strict=True
-        ):
+        for entry, path in zip(entries.tolist(), paths, strict=True):
+            _, src, dst, start, stop, to, flags = entry
             for number, relay in enumerate(links.dst[path[:-1]].tolist(), done + 1):
                 rows.append((number, src, relay, start, stop, free[relay], WRITE))
                 src, start, stop = relay, free[relay], free[relay] + stop - start
@@ -216,7 +205,7 @@ class _Flattener:
 
     def __init__(self, module: Module) -> None:
         self.module, self.topology, self.spec = module, module.topology, module.specs[0]
-        self.placement = place(module, typeless=True)
+        self.placement = Places(module, typeless=True)
         self.chips = np.array(self.topology.chips)
         self.width = width(self.spec, self.topology)
         self.blocks: list[tuple[int, np.ndarray]] = []
@@ -274,29 +263,23 @@ class _Flattener:
         self, op: ops.Local, ready: int, step: int, operands: list[np.ndarray], at: np.ndarray
     ) -> int:
         """Emit a local op after `step`, and return its last step."""
-        sizes = [self.module.types[arg].size for arg in op.args]
-        pieces = math.prod(op.shape) if isinstance(op, ops.Transpose) else getattr(op, "rows", 1)
-        _limit(pieces * len(self.chips))
-        size, key, source = self.module.types[op.name].size, (ready, step + 1), operands[0]
+        size, *sizes = (self.module.types[value].size for value in (op.name, *op.args))
+        count = math.prod(op.shape) if isinstance(op, ops.Transpose) else getattr(op, "rows", 1)
+        _limit(count * len(self.chips))
+        key, rows, length = (ready, step + 1), np.arange(count)[:, None], size // count
         match op:
-            case ops.Pad() | ops.Slice():
-                row, length = sizes[0] // op.rows, size // op.rows
+            case ops.Pad() | ops.Slice() | ops.Concat():
                 first = op.start if isinstance(op, ops.Slice) else 0
-                rows = np.arange(op.rows)[:, None]
-                self.copy(key, source + rows * row + first, at + rows * length, min(row, length))
-            case ops.Concat():
-                rows = np.arange(op.rows)[:, None]
                 for source, part in zip(operands, sizes, strict=True):
-                    length = part // op.rows
-                    self.copy(key, source + rows * length, at + rows * (size // op.rows), length)
-                    at = at + length
+                    sources = source + first + rows * (part // count)
+                    self.copy(key, sources, at + rows * length, min(part // count, length))
+                    at = at + part // count
             case ops.Transpose():
-                sources, length = op.sources()[:, None], size // pieces
-                blocks = np.arange(pieces)[:, None]
-                self.copy(key, source + sources * length, at + blocks * length, length)
+                sources = operands[0] + op.sources()[rows] * length
+                self.copy(key, sources, at + rows * length, length)
             case ops.Fold() | ops.Add():
                 if isinstance(op, ops.Fold):
-                    operands = [source + row * size for row in range(op.rows)]
+                    operands = [operands[0] + row * size for row in range(op.rows)]
                 self.copy(key, operands[0], at, size)
                 for other in operands[1:]:
                     self.copy((ready, step + 2), other, at, size, ADD)

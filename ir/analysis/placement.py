@@ -8,7 +8,7 @@ that pattern gets a buffer of its own and a copy, so every well-formed module ha
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -64,51 +64,36 @@ class Place:
         return replace(self, shards=(*self.shards, Shard(axes, length, self.offset)))
 
 
-@dataclass
 class Places:
-    """`views` are the local ops that move nothing. Every other one fills a buffer of its own.
+    """`views` are the local ops that move nothing. Every other one fills a buffer of its own. With
+    `typeless`, casts and scales count as moving nothing.
 
     `data[op]` is where a collective's slots start, and `entry[op]` where it expects its operand.
     If that is not the operand's place, a copy comes first.
     """
 
-    buffers: list[Type] = field(default_factory=list)
-    places: dict[str, Place] = field(default_factory=dict)
-    views: set[str] = field(default_factory=set)
-    data: dict[str, Place] = field(default_factory=dict)
-    entry: dict[str, Place] = field(default_factory=dict)
-
-
-def place(module: Module, *, typeless: bool = False) -> Places:
-    """Assign buffers. With `typeless`, casts and scales count as moving nothing."""
-    return _Placer(module, typeless).run()
-
-
-class _Placer:
-    def __init__(self, module: Module, typeless: bool) -> None:
+    def __init__(self, module: Module, *, typeless: bool = False) -> None:
         self.module, self.typeless = module, typeless
-        self.result = Places()
-        self.owned: set[str] = set()
-        """Values whose memory no value other than themselves and their views will read."""
-
-    def run(self) -> Places:
-        for op in self.module.body.ops:
+        self.buffers: list[Type] = []
+        self.places: dict[str, Place] = {}
+        self.views: set[str] = set()
+        self.data: dict[str, Place] = {}
+        self.entry: dict[str, Place] = {}
+        self.shared: set[str] = set()
+        """The views whose memory other values than their own views will read."""
+        for op in module.body.ops:
             if isinstance(op, ops.Collective):
-                where = self.collective(op)
-                self.owned.add(op.name)
+                self.places[op.name] = self.collective(op)
             elif view := self.view(op):
-                where = view
-                self.result.views.add(op.name)
-                if all(map(self.may_overwrite, op.args)) or self.is_sole_slice(op):
-                    self.owned.add(op.name)
+                self.places[op.name] = view
+                self.views.add(op.name)
+                if not (all(map(self.may_overwrite, op.args)) or self.is_sole_slice(op)):
+                    self.shared.add(op.name)
             else:
-                where = self.allocate(self.module.types[op.name])
-                self.owned.add(op.name)
-            self.result.places[op.name] = where
-        return self.result
+                self.places[op.name] = self.allocate(module.types[op.name])
 
     def view(self, op: ops.Op) -> Place | None:
-        places, types = self.result.places, self.module.types
+        places, types = self.places, self.module.types
         match op:
             case ops.Cast() | ops.Scale() if self.typeless:
                 return places[op.args[0]]
@@ -129,7 +114,7 @@ class _Placer:
         (dtype, size), width = module.types[operand], module.width(op)
         program = module.program(op)
         extent = program.extent * program.lanes * program.unit(width) if program else width
-        data = at = self.result.places[operand]
+        data = at = self.places[operand]
         if isinstance(op, ops.AllGather):
             data = replace(at, shards=at.shards[:-1])
             fits = extent == width and at == data.shard(op.axes, size)
@@ -137,49 +122,50 @@ class _Placer:
             fits = extent == width or self.grow(operand, extent)
         if not (fits and self.may_overwrite(operand)):
             data = self.allocate(Type(dtype, extent))
-        self.result.data[op.name] = data
+        self.data[op.name] = data
         gathers = isinstance(op, ops.AllGather)
-        self.result.entry[op.name] = data.shard(op.axes, size) if gathers else data
+        self.entry[op.name] = data.shard(op.axes, size) if gathers else data
         if isinstance(op, ops.ReduceScatter):
             return data.shard(op.axes, module.types[op.name].size)
         return data
 
     def allocate(self, buffer: Type) -> Place:
-        self.result.buffers.append(buffer)
-        return Place(len(self.result.buffers) - 1)
+        self.buffers.append(buffer)
+        return Place(len(self.buffers) - 1)
 
     def grow(self, value: str, size: int) -> bool:
         """Lengthen the buffer of a value that fills it, and say whether that was possible."""
-        at = self.result.places[value]
-        buffer = self.result.buffers[at.buffer]
+        at = self.places[value]
+        buffer = self.buffers[at.buffer]
         fills = at == Place(at.buffer) and buffer.size == self.module.types[value].size
         if fills and self.may_overwrite(value):
-            self.result.buffers[at.buffer] = buffer._replace(size=size)
+            self.buffers[at.buffer] = buffer._replace(size=size)
             return True
         return False
 
     def readers(self, value: str) -> list[ops.Op]:
         """The ops that read a value's memory. An `error` reads its lossy op's operand."""
-        body = self.module.body
-        direct = body.users[value]
-        through = [
-            e for op in direct if not isinstance(op, ops.Collective) for e in body.users[op.name]
-        ]
-        return [*direct, *(op for op in through if isinstance(op, ops.Error))]
+        body, direct = self.module.body, self.module.body.users[value]
+        local = [op for op in direct if not isinstance(op, ops.Collective)]
+        return [*direct, *(error for op in local for error in body.errors(op.name))]
 
     def may_overwrite(self, value: str) -> bool:
         """Whether the value's one reader is free to destroy it."""
         readers = self.readers(value)
         if isinstance(self.module.body[value], ops.Collective):
             readers = [op for op in readers if op.args != (value,) or not isinstance(op, ops.Error)]
-        return value in self.owned and len(readers) == 1 and value not in self.module.body.results
+        return len(readers) == 1 and self.is_private(value)
+
+    def is_private(self, value: str) -> bool:
+        return value not in self.shared and value not in self.module.body.results
 
     def is_sole_slice(self, op: ops.Op) -> bool:
         """Whether `op` is one of several slices that are the only readers and do not overlap."""
-        whole = op.args[0]
-        readers = self.readers(whole)
-        spans = sorted(
-            (r.start, r.stop) for r in readers if isinstance(r, ops.Slice) and r.rows == 1
-        )
-        apart = len(spans) == len(readers) and all(a[1] <= b[0] for a, b in pairwise(spans))
-        return apart and whole in self.owned and whole not in self.module.body.results
+        readers = self.readers(op.args[0])
+        slices = [r for r in readers if isinstance(r, ops.Slice) and r.rows == 1]
+        spans = sorted((each.start, each.stop) for each in slices)
+        apart = len(slices) == len(readers) and all(a[1] <= b[0] for a, b in pairwise(spans))
+        return apart and self.is_private(op.args[0])
+
+
+place = Places

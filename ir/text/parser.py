@@ -6,15 +6,16 @@ import dataclasses
 import re
 import typing
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from schedc.ir import ops
 from schedc.ir.check import check, check_body, check_compression
 from schedc.ir.device.fused import Tiling
-from schedc.ir.inference import BadOpError
+from schedc.ir.inference import BadPartError
 from schedc.ir.module import Body, Compression, Keep, Module
-from schedc.ir.program import ADD, BANK, ENCODE, WRITE, BadEntryError, Program
+from schedc.ir.program import ADD, BANK, ENCODE, WRITE, Program
 from schedc.ir.region import BACKENDS, Region, Tuning
 from schedc.ir.specs import FUSED, SPECS, Spec
 from schedc.ir.text.printer import FORMAT_VERSION, WORD
@@ -59,6 +60,7 @@ _PROGRAM = {
     "order": _INTS,
 }
 _STATEMENTS = ("spec", "listed", "algorithm", "backend", "compression", "program", "warmup", "main")
+_hints = cache(typing.get_type_hints)
 
 # Entries as the printer writes them. Other spellings take the slower way, which can explain.
 _N = "([0-9]{1,18})"
@@ -74,18 +76,20 @@ def parse(text: str) -> Module:
 
 def parse_head(text: str) -> Module:
     """From the lines before the programs, a module that has no body."""
-    return _Parser(text).head()
+    return _Parser(text).module(head_only=True)
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
         self.lines = re.split(r"\r\n|\r|\n", text.removeprefix("\N{BYTE ORDER MARK}"))
         self.rest = enumerate(self.lines, 1)
+        lines = (Line(text, number) for number, text in self.rest)
+        self.statements = (line for line in lines if line.at < len(line.text))
+        """The rest of the lines that are not blank."""
 
     def next(self, wanted: str) -> Line:
-        for number, text in self.rest:
-            if (line := Line(text, number)).at < len(text):
-                return line
+        if line := next(self.statements, None):
+            return line
         raise self.ended(wanted)
 
     def ended(self, wanted: str) -> SchedcError:
@@ -99,39 +103,29 @@ class _Parser:
             yield line
         line.end()
 
-    def module(self) -> Module:
+    def module(self, head_only: bool = False) -> Module:
         self.version()
         module = Module(self.topology(), (), Body((), ()))
+        statements = _STATEMENTS[: _STATEMENTS.index("program") if head_only else None]
         seen: set[str] = set()
-        while "main" not in seen:
-            line = self.next("the main block")
-            statement = line.choice("statement", _STATEMENTS)
+        for line in self.statements:
+            statement = line.choice("statement", statements)
             if statement in seen and statement in ("algorithm", "backend", "compression"):
                 raise line.error(f"{statement} is given twice", line.indent)
             if "warmup" in seen and statement not in ("warmup", "main"):
                 raise line.error(f"{statement} must come before the warm-up", line.indent)
             seen.add(statement)
             with line.blamed():
-                module = dataclasses.replace(module, **self.statement(statement, line, module))
+                module = replace(module, **self.statement(statement, line, module))
                 line.end()
-        if not module.fused:
-            with line.blamed():
-                check(module)
-        for number, text in self.rest:
-            Line(text, number).expect(r"\Z", "nothing after the main block")
-        return module
-
-    def head(self) -> Module:
-        self.version()
-        module = Module(self.topology(), (), Body((), ()))
-        for number, text in self.rest:
-            line = Line(text, number)
-            statement = line.choice("statement", _STATEMENTS[: _STATEMENTS.index("program")])
-            with line.blamed():
-                module = dataclasses.replace(module, **self.statement(statement, line, module))
-                line.end()
-        if not module.specs:
-            raise self.ended("a spec")
+                if statement == "main" and not module.fused:
+                    check(module)
+            if statement == "main":
+                for line in self.statements:
+                    line.expect(r"\Z", "nothing after the main block")
+                return module
+        if not (head_only and module.specs):
+            raise self.ended("a spec" if head_only else "the main block")
         return module
 
     def version(self) -> None:
@@ -160,10 +154,8 @@ class _Parser:
                 kinds = SPECS | FUSED
                 spec: Spec = _instance(kinds[line.choice("collective", kinds)], line)
                 spec.result_shape(module.topology)
-                return {
-                    "specs": (*module.specs, spec),
-                    "listed": module.listed or bool(module.specs),
-                }
+                listed = module.listed or bool(module.specs)
+                return {"specs": (*module.specs, spec), "listed": listed}
             case "listed":
                 return {"listed": True}
             case "algorithm":
@@ -180,7 +172,7 @@ class _Parser:
                 return {"compression": compression}
             case "program":
                 program = self.program(line)
-                if any(program.name == other.name for other in module.programs):
+                if program.name in module.tables:
                     raise SchedcError(f"program {program.name} is defined twice")
                 return {"programs": (*module.programs, program)}
             case "warmup":
@@ -204,7 +196,7 @@ class _Parser:
                 limits.enforce("switches", switches, limits.CHIPS)
                 topology = Topology.torus((fields.pop("chips"),), wrap=False, **fields)
                 edges = merged(_edge(entry, topology.size, switches) for entry in self.block(line))
-                topology = dataclasses.replace(topology, edges=edges, switches=switches)
+                topology = replace(topology, edges=edges, switches=switches)
             else:
                 line.end()
                 if tpu_name is not None:
@@ -212,11 +204,9 @@ class _Parser:
                 if part_of is not None and part_of not in presets.GENERATIONS:
                     raise unknown("TPU generation", part_of, presets.GENERATIONS)
                 topology = Topology.torus(**fields).twisted(twist).joined(joins)
-                topology = dataclasses.replace(topology, tpu_name=tpu_name, part_of=part_of)
-            slowdowns = read_curves(
-                curves or [only_swaps(swap)] * len(topology.dims), topology.dims
-            )
-            topology = dataclasses.replace(topology, slowdowns=slowdowns)
+                topology = replace(topology, tpu_name=tpu_name, part_of=part_of)
+            curves = curves or [only_swaps(swap)] * len(topology.dims)
+            topology = replace(topology, slowdowns=read_curves(curves, topology.dims))
             return (topology.without_links(links) if links else topology).without_chips(chips)
 
     def program(self, opening: Line) -> Program:
@@ -232,9 +222,9 @@ class _Parser:
         rows, numbers = self.entries(opening)
         try:
             return Program(name, table=rows, **fields)
-        except BadEntryError as error:
-            line = Line(self.lines[numbers[error.row] - 1], numbers[error.row])
-            raise line.error(str(error)) from error
+        except BadPartError as error:
+            number = numbers[int(error.part)]
+            raise Line(self.lines[number - 1], number).error(str(error)) from error
 
     def entries(self, opening: Line) -> tuple[list[int], list[int]]:
         """A flat table, and the line of each of its rows."""
@@ -273,7 +263,7 @@ class _Parser:
         kernels: list[Region] = []
         outputs = None
         lines: dict[str, Line] = {}
-        stated: list[tuple[str, int, str]] = []
+        stated: dict[str, tuple[int, str]] = {}
         last = opening
         for last in self.block(opening):
             if outputs is not None:
@@ -292,25 +282,22 @@ class _Parser:
                 found.append(_instance(cls, last, name=name, args=last.names()))
                 lines[name] = last
                 if last.accept(":"):
-                    stated.append(
-                        (name, last.at, last.expect(r"\w+\[\d+\]", "a type, like int8[4]"))
-                    )
+                    stated[name] = last.at, last.expect(r"\w+\[\d+\]", "a type, like int8[4]")
             last.end()
         if outputs is None:
             raise last.error("the block must end with return", last.indent)
         body = Body(tuple(found), outputs, tuple(keeps), tuple(kernels))
-        stage = dataclasses.replace(module, body=body)
+        stage = replace(module, body=body)
         with last.blamed():
             try:
-                for name, at, written in stated:
-                    if written != str(stage.types[name]):
-                        raise lines[name].error(
-                            f"%{name} is {stage.types[name]}, not {written}", at
-                        )
+                for name, (at, written) in stated.items():
+                    if written != (inferred := str(stage.types[name])):
+                        raise lines[name].error(f"%{name} is {inferred}, not {written}", at)
                 check_body(stage)
-            except BadOpError as error:
-                raise lines[error.name].error(str(error), lines[error.name].indent) from error
-        return stage.body
+            except BadPartError as error:
+                line = lines[str(error.part)]
+                raise line.error(str(error), line.indent) from error
+        return body
 
 
 def _region(line: Line, module: Module) -> Region:
@@ -342,14 +329,10 @@ def _edge(line: Line, chips: int, switches: int) -> tuple[int, int, float, float
     if max(src, dst) >= chips + switches:
         others = f", and switches on to {chips + switches - 1}" if switches else ""
         raise line.error(f"chips run from 0 to {chips - 1}{others}", line.indent)
-    rates = line.attributes({"bandwidth": float, "latency": float})
+    rates = {"bandwidth": DEFAULT_BANDWIDTH, "latency": DEFAULT_LATENCY}
+    rates |= line.attributes(dict.fromkeys(rates, float))
     line.end()
-    return (
-        src,
-        dst,
-        rates.get("bandwidth", DEFAULT_BANDWIDTH),
-        rates.get("latency", DEFAULT_LATENCY),
-    )
+    return src, dst, rates["bandwidth"], rates["latency"]
 
 
 def _ends(line: Line) -> tuple[int, int]:
@@ -364,8 +347,3 @@ def _instance(cls: type, line: Line, **given: Any) -> Any:
     required = [field.name for field in fields if field.default is dataclasses.MISSING]
     hints = {field.name: _hints(cls)[field.name] for field in fields}
     return cls(**given, **line.attributes(hints, *required))
-
-
-@cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)

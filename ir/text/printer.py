@@ -15,7 +15,6 @@ from schedc.topology.topology import Topology
 
 FORMAT_VERSION = 2
 CONSTANTS = {"true": True, "false": False, "none": None}
-_FIXED_COSTS = "part_of", "collective_overhead", "permute_overhead"
 WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
@@ -63,7 +62,7 @@ def _topology(topology: Topology) -> Iterator[str]:
     for name in "joins", "switches", *shared, "slowdowns":
         if getattr(topology, name):
             fields[name] = getattr(topology, name)
-    for name in _FIXED_COSTS:
+    for name in "part_of", "collective_overhead", "permute_overhead":
         if getattr(topology, name) is not None:
             fields[name] = getattr(topology, name)
     if topology.edges is None:
@@ -100,14 +99,9 @@ def _body(module: Module) -> Iterator[str]:
 
 def _attributes(item: Any, *always: str) -> str:
     """The fields of a dataclass that differ from their defaults."""
-    return _pairs(
-        {
-            field.name: value
-            for field in dataclasses.fields(item)
-            if field.name not in ("name", "args")
-            and ((value := getattr(item, field.name)) != field.default or field.name in always)
-        }
-    )
+    fields = [field for field in dataclasses.fields(item) if field.name not in ("name", "args")]
+    shown = [f.name for f in fields if f.name in always or getattr(item, f.name) != f.default]
+    return _pairs({name: getattr(item, name) for name in shown})
 
 
 def _pairs(fields: dict[str, Any]) -> str:

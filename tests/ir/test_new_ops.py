@@ -11,14 +11,12 @@ from schedc.ir import ops
 
 ROOT = Path(__file__).parents[2]
 NEW_OPS = """
-@dataclass(frozen=True, kw_only=True)
-class Reverse(_Op):
-    opcode = "reverse"
+class Reverse(_Op, opcode="reverse"):
+    pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scan(_Collective):
-    opcode = "scan"
+class Scan(_Collective, opcode="scan"):
+    pass
 
 
 """
@@ -59,5 +57,5 @@ def test_mypy_names_every_file_that_must_learn_a_new_op(complaints, op):
 
 
 def test_every_op_class_is_in_the_union():
-    classes = {cls for cls in vars(ops).values() if isinstance(cls, type) and "opcode" in vars(cls)}
+    classes = {cls for cls in vars(ops).values() if getattr(cls, "opcode", None)}
     assert classes == set(ops.OPS.values())
