@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schedc.ir import ops, specs
-from schedc.ir.builder import rows_of
+from schedc.ir.builder import Builder, rows_of
 from schedc.ir.check import check
-from schedc.ir.module import Body, Keep, Module
+from schedc.ir.module import Keep, Module
 from schedc.support.errors import SchedcError, listing, real_number
+from schedc.support.limits import collector_paused
 from schedc.verifier.claims import Claim, check_compression, claims_of, is_lossy
 from schedc.verifier.concrete import Finding, Judge
 from schedc.verifier.concrete.witness import counterexample
@@ -41,7 +42,6 @@ from schedc.verifier.verdict import (
 
 FEWEST = 8
 """Fewer tensors are as quickly proved one by one."""
-_OLD = "the residual"
 
 
 class _End(NamedTuple):
@@ -78,12 +78,14 @@ def _entries(module: Module) -> Iterator[tuple[int, _End]]:
     """Where inputs lie in concats that have the rows of their collectives."""
     body = module.body
     for concat in (op for op in body.ops if isinstance(op, ops.Concat)):
-        column = 0
-        for arg in concat.args:
+        rows = concat.rows
+        for arg, column in zip(concat.args, module.columns[concat.name], strict=False):
             op = body[arg]
             between: list[ops.Op] = []
             added = []
-            while isinstance(op, ops.Cast | ops.Scale | ops.Add) or _pads(op, concat.rows):
+            while isinstance(op, ops.Cast | ops.Scale | ops.Add) or (
+                isinstance(op, ops.Pad) and op.rows == rows
+            ):
                 if not isinstance(op, ops.Pad):
                     between.insert(0, replace(op, args=(), name=""))
                 added += [replace(body[other], name="") for other in op.args[1:]]
@@ -91,14 +93,9 @@ def _entries(module: Module) -> Iterator[tuple[int, _End]]:
             if (
                 isinstance(op, ops.Input)
                 and all(other == ops.State(kind="residual", index=op.index) for other in added)
-                and rows_of(module.specs[op.index], module.topology)[0] == concat.rows
+                and rows_of(module.specs[op.index], module.topology)[0] == rows
             ):
                 yield op.index, _End(concat.name, column, tuple(between))
-            column += module.types[arg].size // concat.rows
-
-
-def _pads(op: ops.Op, rows: int) -> bool:
-    return isinstance(op, ops.Pad) and op.rows == rows
 
 
 def _exit(module: Module, output: str, rows: int) -> _End:
@@ -116,39 +113,31 @@ def _exit(module: Module, output: str, rows: int) -> _End:
 def _bundle(module: Module, spec: specs.Spec, entry: _End, *exits: _End) -> Module | None:
     """The ops from the concat to the output's value and any residual's; or None if anything else
     feeds those."""
-    needed = {end.value for end in exits}
-    shared: list[ops.Op] = []
-    for op in reversed(module.body.ops):
-        if op.name in needed and op.name != entry.value:
-            if not op.args:
-                return None
-            shared.insert(0, op)
-            needed.update(op.args)
     rows_in, rows_out = rows_of(spec, module.topology)
-    columns, after = spec.size // rows_in, list[ops.Op]()
-    for end, rows, name in zip(
-        exits, (rows_out, rows_in), ("the output", "the kept"), strict=False
-    ):
+    if not (columns := spec.size // rows_in):
+        return None
+    builder = Builder(replace(module, specs=(spec,), listed=False))
+    renamed = {entry.value: _chained(builder, builder.add(ops.Input()), entry.between)}
+    for op in module.body.behind(*(end.value for end in exits)):
+        if op.args and all(arg in renamed for arg in op.args):
+            renamed[op.name] = builder.add(replace(op, args=tuple(renamed[x] for x in op.args)))
+    results = []
+    for end, rows in zip(exits, (rows_out, rows_in), strict=False):
         size = module.types[end.value].size
-        if not columns or size % rows or size < columns * rows:
+        if end.value not in renamed or size % rows or size < columns * rows:
             return None
-        cut = ops.Slice(start=0, stop=columns, rows=rows)
-        after += _chained([cut, *end.between], end.value, name)
-    before = list(_chained([ops.Input(index=0), *entry.between], None, entry.value))
-    if any(isinstance(op, ops.Add) for op in before):
-        before.insert(0, ops.State(name=_OLD, kind="residual"))
-    keeps = tuple(Keep("residual", 0, "the kept") for _ in exits[1:])
-    body = Body((*before, *shared, *after), ("the output",), keeps)
-    return replace(module, specs=(spec,), body=body, listed=False)
+        cut = builder.slice(renamed[end.value], 0, columns, rows)
+        results.append(_chained(builder, cut, end.between))
+    builder.keeps += [Keep("residual", 0, kept) for kept in results[1:]]
+    return replace(builder.module, body=builder.body(results[:1]))
 
 
-def _chained(chain: list[ops.Op], operand: str | None, result: str) -> Iterator[ops.Op]:
-    """Each op reading the one before. No value of a module has a space in its name."""
-    for step, op in enumerate(chain, 1):
-        name = result if step == len(chain) else f"{result} {step}"
-        args = (operand, _OLD) if isinstance(op, ops.Add) else (operand,)
-        yield replace(op, name=name, args=tuple(filter(None, args)))
-        operand = name
+def _chained(builder: Builder, value: str, chain: tuple[ops.Op, ...]) -> str:
+    """Each op reading the one before. An add takes in the old residual."""
+    for op in chain:
+        old = [builder.add(ops.State(kind="residual"))] if isinstance(op, ops.Add) else []
+        value = builder.add(replace(op, args=(value, *old)))
+    return value
 
 
 def verify(module: Module, timeout: float | None = None) -> Verdict:
@@ -156,7 +145,8 @@ def verify(module: Module, timeout: float | None = None) -> Verdict:
     solver = Solver(math.inf if unlimited else real_number("timeout", timeout, zero=True))
     replicated = not all(isinstance(s, specs.ReduceScatter | specs.AllToAll) for s in module.specs)
     unproved = Verdict("unknown", False if replicated else None)
-    return decided(lambda: _prove(module, solver, replicated), unproved)
+    with collector_paused():
+        return decided(lambda: _prove(module, solver, replicated), unproved)
 
 
 def _prove(module: Module, solver: Solver, replicated: bool) -> Verdict:

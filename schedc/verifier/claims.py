@@ -105,6 +105,8 @@ def _output_claim(module: Module, index: int) -> Claim:
     op, partial = "sum", spec.dtype
     if isinstance(spec, specs.Reduction):
         op, partial = spec.combiner, spec.partial_dtype
+    partial = dtypes.widened(spec.dtype) if module.compression else partial
+    members = module.topology.groups(spec.axes_in(module.topology)).shape[1]
     kept = {kind: value for kind, number, value in body.keeps if number == index}
     return Claim(
         title=f"output {index}" if module.listed else "the output",
@@ -113,12 +115,7 @@ def _output_claim(module: Module, index: int) -> Claim:
         wanted=collective_of(spec, module.topology, ""),
         source=_momentum(module, index, kept.get("momentum")) or f"input {index}",
         size=spec.size,
-        arithmetic=Arithmetic(
-            op,
-            dtypes.widened(spec.dtype) if module.compression else partial,
-            spec.result_dtype,
-            module.topology.groups(spec.axes_in(module.topology)).shape[1],
-        ),
+        arithmetic=Arithmetic(op, partial, spec.result_dtype, members),
         mean=isinstance(spec, specs.Reduction) and spec.op == "mean",
         old=f"residual {index}" if module.state_type("residual", index) else None,
         kept=kept.get("residual"),
@@ -156,9 +153,8 @@ def _factor_claims(module: Module, op: ops.Expand) -> Iterator[Claim]:
         if module.types[value].size != size:
             raise _refuted("codec", f"factor {name} of %{op.name} has the wrong size", index)
         title, wanted = f"factor {name} of %{op.name}", ops.AllReduce(axes=op.axes)
-        yield Claim(
-            title, index, value, wanted, label(source), size, Arithmetic("sum", dtype, dtype)
-        )
+        exact = Arithmetic("sum", dtype, dtype)
+        yield Claim(title, index, value, wanted, label(source), size, exact)
 
 
 def _check_warm_start(module: Module, index: int, kept: ops.Op, live: Iterable[ops.Op]) -> None:

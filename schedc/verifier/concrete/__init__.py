@@ -11,7 +11,7 @@ from schedc.verifier.claims import Claim
 from schedc.verifier.concrete.element_history import Tracer
 from schedc.verifier.concrete.expression_trees import Atom, Weight, weighted_sum
 from schedc.verifier.precision import Arithmetic, objection
-from schedc.verifier.tables.lemmas import Lemmas, live
+from schedc.verifier.tables.lemmas import Lemmas, live_groups
 from schedc.verifier.verdict import UndecidedError
 
 LARGE_MESH, PROBES = 128, 32
@@ -106,7 +106,7 @@ class Judge:
     def everything(self) -> Iterator[Finding]:
         """All findings. If there are none but on replicas, z3 then proves every equation."""
         claim, size = self.claim, self.module.types[self.claim.value].size
-        for group in map(live, self.module.topology.groups(claim.wanted.axes).tolist()):
+        for group in live_groups(self.module, claim.wanted.axes):
             index = 0
             while index < size:
                 step = size

@@ -8,35 +8,24 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import cached_property, reduce
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
-from schedc.ir.program import Program
 from schedc.topology.topology import Axes
 from schedc.verifier import claims
 from schedc.verifier.concrete.expression_trees import Atom, Terms
-from schedc.verifier.tables.lemmas import Lemmas, duty_at, live
-from schedc.verifier.tables.replay import ENCODED, Replay
+from schedc.verifier.tables.lemmas import Lemma, Lemmas, duty_at, live_groups
+from schedc.verifier.tables.replay import ENCODED
 from schedc.verifier.verdict import UndecidedError
 
 MOST_STEPS = 3_000_000
 
 Traced = tuple[int, int]
 """A term, and how many elements from this one on have the same term, but for a shift."""
-
-
-class Reading(NamedTuple):
-    """A slot of a table's result that a trace read."""
-
-    op: ops.Collective
-    member: int
-    slot: int
-    chips: list[int]
-    """The chip that plays each member."""
 
 
 class Tracer:
@@ -50,7 +39,7 @@ class Tracer:
     def seat(self, axes: Axes, chip: int) -> tuple[list[int], int]:
         """The chip's group, and its position in it."""
         if axes not in self._seats:
-            groups = map(live, self.module.topology.groups(axes).tolist())
+            groups = live_groups(self.module, axes)
             self._seats[axes] = {c: (g, place) for g in groups for place, c in enumerate(g)}
         return self._seats[axes][chip]
 
@@ -85,8 +74,9 @@ class Tracer:
         module, terms = self.module, self.terms
         dtype, size = module.types[op.name]
         if isinstance(op, ops.Collective):
-            if program := module.program(op):
-                return _Run(self, op, program, chip, index, result=True).result()
+            if lemma := self.lemmas.of(module, op):
+                own = self.seat(op.axes, chip)[1] if isinstance(op, ops.ReduceScatter) else 0
+                return Reading(self, op, lemma, chip, own * size + index).result()
             return self._by_contract(op, op, chip, index)
         match op:
             case ops.Cast():
@@ -120,8 +110,8 @@ class Tracer:
                 return self._by_contract(op, ops.AllReduce(axes=op.axes), chip, index)
             case ops.Error():
                 lossy = module.body[op.args[0]]
-                if isinstance(lossy, ops.Collective) and (program := module.program(lossy)):
-                    return _Run(self, lossy, program, chip, index, result=False).banked()
+                if isinstance(lossy, ops.Collective) and (lemma := self.lemmas.of(module, lossy)):
+                    return Reading(self, lossy, lemma, chip, index).banked()
             case ops.Input() | ops.State() | ops.Compress() | ops.Apply():
                 pass
             case _:
@@ -190,44 +180,35 @@ class Tracer:
         return self.terms.atom(Atom(kind, chip, 0, fault=words), dtype)
 
 
-class _Run:
-    """One element of one run of a table: of its result, or else of what it banked."""
+class Reading:
+    """One place in the buffer of a chip that has run a table: a `slot` of one `member`."""
 
     def __init__(
-        self,
-        tracer: Tracer,
-        op: ops.Collective,
-        program: Program,
-        chip: int,
-        index: int,
-        result: bool,
+        self, tracer: Tracer, op: ops.Collective, lemma: Lemma, chip: int, place: int
     ) -> None:
-        module = tracer.module
+        module, program = tracer.module, lemma.program
         self.tracer, self.op, self.program = tracer, op, program
+        self.lemma, self.replay = lemma, lemma.replay
         self.dtype, self.unit = module.types[op.name].dtype, program.unit(module.width(op))
-        lemma = tracer.lemmas.of(module, op)
-        assert lemma
-        self.replay: Replay = lemma.replay
         self.group, own = tracer.seat(op.axes, chip)
-        if result and isinstance(op, ops.ReduceScatter):
-            index += own * module.types[op.name].size
-        slot, self.offset = divmod(index, self.unit)
+        slot, self.offset = divmod(place, self.unit)
         self.lane, self.slot = divmod(slot, program.slots)
         self.member = chip if program.mesh else own
         if program.shifts:
             self.member = int(program.shifts.subtract(own, self.lane))
         self.key = op.name, -1 if program.mesh else self.group[0], self.lane, self.offset
-        if result and not lemma.holds:
-            tracer.doubtful.append(Reading(op, self.member, self.slot, self.chips))
 
     @cached_property
     def chips(self) -> list[int]:
+        """The chip that plays each member."""
         members = np.arange(self.program.members)
         if self.program.shifts:
             members = self.program.shifts.add(members, self.lane)
         return (members if self.program.mesh else np.array(self.group)[members]).tolist()
 
     def result(self) -> Traced:
+        if not self.lemma.holds:
+            self.tracer.doubtful.append(self)
         _, stop, (node, shift) = next(self.replay.runs(self.member, self.slot, self.program.slots))
         traced, waiting = self.tracer._traced, [(node, self.slot + shift)]
         while waiting:
@@ -246,12 +227,9 @@ class _Run:
     def banked(self) -> Traced:
         terms, run = self.tracer.terms, self.unit - self.offset
         kept = (value for m, value in self.replay.banked.get(self.slot, ()) if m == self.member)
-        errors = [
-            terms.atom(self.error(node, self.slot + shift), self.dtype) for node, shift in kept
-        ]
-        return self.tracer._folded(
-            "sum", self.dtype, [(e, run) for e in errors or [terms.zero(self.dtype)]]
-        )
+        errors = [self.error(node, self.slot + shift) for node, shift in kept]
+        parts = [terms.atom(error, self.dtype) for error in errors] or [terms.zero(self.dtype)]
+        return self.tracer._folded("sum", self.dtype, [(part, run) for part in parts])
 
     def node(self, node: int, position: int, parts: list[Traced]) -> Traced:
         if not parts:

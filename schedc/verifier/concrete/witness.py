@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from schedc.verifier.claims import Claim
 from schedc.verifier.concrete import Finding
 from schedc.verifier.concrete.element_history import Reading, Tracer
 from schedc.verifier.concrete.expression_trees import Atom, Weight
-from schedc.verifier.tables.lemmas import MOST_FAULTS, Lemmas, program_groups, table_duties
+from schedc.verifier.tables.lemmas import MOST_FAULTS, Lemmas, duty_at
 from schedc.verifier.verdict import Counterexample
 
 MOST_COPIES = 1000
@@ -112,21 +113,15 @@ class _Spread:
         if after & ~before:
             self.rests.append(_Rest(member, after, move.round + 1))
 
-    def bits(self, origins: set[Place]) -> int:
-        return sum(1 << bit for bit, origin in enumerate(self.origins) if origin in origins)
-
     def one_of(self, bits: int) -> Place:
         return self.origins[bits.bit_length() - 1]
 
 
-def first_fault(module: Module, lemmas: Lemmas, readings: list[Reading]) -> Moment | None:
+def first_fault(module: Module, readings: list[Reading]) -> Moment | None:
     """The earliest fault behind the first of these readings that breaks its contract."""
     for reading in readings[: 100 * MOST_FAULTS]:
-        if moments := list(_Inquiry(module, lemmas, reading).moments()):
-            first = min(moments, key=lambda moment: moment.round)
-            program = module.program(reading.op)
-            assert program
-            after = finish_rounds(module)[reading.op.name] - program.rounds
+        if first := min(_Inquiry(reading).moments(), key=lambda at: at.round, default=None):
+            after = finish_rounds(module)[reading.op.name] - reading.program.rounds
             return first._replace(round=after + first.round)
     return None
 
@@ -134,18 +129,16 @@ def first_fault(module: Module, lemmas: Lemmas, readings: list[Reading]) -> Mome
 class _Inquiry:
     """Into one slot of a table's result. Rounds count from the table's start."""
 
-    def __init__(self, module: Module, lemmas: Lemmas, reading: Reading) -> None:
-        self.op, member, self.slot, self.chips = reading
-        program, lemma = module.program(self.op), lemmas.of(module, self.op)
-        assert program and lemma
-        self.program, self.check_clock = program, lemmas.solver.check_clock
-        self.end, self.reduces = (member, self.slot), isinstance(self.op, ops.Reducing)
-        group = next(g for g in program_groups(module, self.op, program) if member in g)
-        duties = table_duties(self.op, program, group.index(member), len(group))
-        duty = next(duty for duty in duties if duty.start <= self.slot < duty.stop)
-        self.due = {(group[source], self.slot + duty.shift) for source in duty.sources}
-        _, _, (node, shift) = next(lemma.replay.runs(member, self.slot, self.slot + 1))
-        found = lemma.replay.expand(node, self.slot + shift)
+    def __init__(self, reading: Reading) -> None:
+        lemma, program, member, slot = reading.lemma, reading.program, reading.member, reading.slot
+        self.op, self.program, self.slot, self.chips = reading.op, program, slot, reading.chips
+        self.end, self.check_clock = (member, slot), lemma.solver.check_clock
+        self.reduces = isinstance(self.op, ops.Reducing)
+        group, width = next(g for g in lemma.groups if member in g), program.slots * program.lanes
+        duty = duty_at(self.op, group.index(member), len(group), width, slot)
+        self.due = {(group[source], slot + duty.shift) for source in duty.sources}
+        _, _, (node, shift) = next(lemma.replay.runs(member, slot, slot + 1))
+        found = lemma.replay.expand(node, slot + shift)
         self.found = {place: count for place, count in found.items() if place[0] < program.members}
 
     def moments(self) -> Iterator[Moment]:
@@ -184,7 +177,8 @@ class _Inquiry:
     def loss(self, missing: set[Place]) -> Moment:
         """Contributions are lost where a write covers them, or else where they stop moving."""
         spread = _Spread(self.program, sorted(self.due), self.check_clock)
-        lacking, (first, *copies) = spread.bits(missing), self.wrong_alike(spread)
+        lacking = sum(1 << bit for bit, origin in enumerate(spread.origins) if origin in missing)
+        first, *copies = self.wrong_alike(spread)
         moves = self.leading_to(first)
         for move in moves:
             if lost := spread.erased.get(move, 0) & lacking:
@@ -281,20 +275,14 @@ def counterexample(
     message += ": " + "; ".join(_clauses(claim, finding))
     tracer = Tracer(module, lemmas)
     tracer.at(claim.value, chip, element)
-    if moment := first_fault(module, lemmas, tracer.doubtful):
-        message += f". {moment}"
-    return Counterexample(
-        finding.kind,
-        message,
-        chip,
-        element,
-        claim.index,
-        missing,
-        repeated,
-        moment.round if moment else None,
-        moment.link if moment else None,
-        partial(_inputs, module, claim, finding) if _shows(claim, finding) else None,
-        moment.stop if moment else None,
+    inputs = partial(_inputs, module, claim, finding) if _shows(claim, finding) else None
+    found = Counterexample(
+        finding.kind, message, chip, element, claim.index, missing, repeated, _make_inputs=inputs
+    )
+    if not (at := first_fault(module, tracer.doubtful)):
+        return found
+    return replace(
+        found, message=f"{message}. {at}", round=at.round, link=at.link, stops_at=at.stop
     )
 
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 from schedc.ir import ops
 from schedc.ir.module import Module
@@ -24,8 +25,7 @@ from schedc.verifier.symbolic.indices import Case, Form, Frame, IrregularError, 
 from schedc.verifier.tables.lemmas import Lemmas
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """`suspects` are the (chip, element) at which z3 doubted the claim or its replicas."""
 
     proved: bool
@@ -35,17 +35,12 @@ class Outcome:
 
 def compose(module: Module, claim: Claim, lemmas: Lemmas) -> Outcome:
     try:
-        outcomes = [
-            _Composition(module, claim, lemmas, frame).outcome()
-            for frame in frames(module.topology, claim.wanted.axes)
-        ]
+        each = frames(module.topology, claim.wanted.axes)
+        outcomes = [_Composition(module, claim, lemmas, frame).outcome() for frame in each]
     except IrregularError:
         return Outcome(False)
-    return Outcome(
-        all(outcome.proved for outcome in outcomes),
-        all(outcome.identical for outcome in outcomes),
-        tuple(suspect for outcome in outcomes for suspect in outcome.suspects),
-    )
+    proved, identical, suspects = zip(*outcomes, strict=True)
+    return Outcome(all(proved), all(identical), sum(suspects, ()))
 
 
 class _Composition:
@@ -94,32 +89,23 @@ class _Composition:
         counts = f"{title} holds each contribution that it should exactly once, and nothing else"
         if any(claims.is_error(label or "") for label, _ in self.output):
             counts += " but compression errors, each once"
-        obligations = {routes: self.demands(), counts: self.counts()}
+        demands = (f"(=> {Case(given).smt()} {fact.smt()})" for given, fact in self.space.demands)
+        obligations: dict[str, Iterable[str]] = {routes: demands, counts: self.counts()}
         if claim.old:
-            obligations[f"{title} and the new residuals add up to the inputs and the old ones"] = (
-                self.conservation()
-            )
-        models = (
-            self.solver.refute(text, "QF_LIA", premises, goals)
-            for text, goals in obligations.items()
-        )
+            text = f"{title} and the new residuals add up to the inputs and the old ones"
+            obligations[text] = self.conservation()
+        refute = self.solver.refute
+        models = (refute(text, "QF_LIA", premises, goals) for text, goals in obligations.items())
         if suspects := tuple(self.located(model) for model in models if model is not None):
             return Outcome(False, suspects=suspects)
         if self.walk.rests_on_faults or not claim.has_replicas:
             return Outcome(not self.walk.rests_on_faults)
-        twins = {
-            name: f"{name}_twin" for name in self.space.dependents(f"c{d}" for d in self.digits)
-        }
+        varying = self.space.dependents(f"c{digit}" for digit in self.digits)
+        twins = {name: f"{name}_twin" for name in varying}
         text = f"all replicas of {title} are computed by the same expression tree"
         premises += self.space.premises(twins) if twins else ()
-        model = self.solver.refute(text, "QF_LIA", premises, self.agreement(twins))
-        return (
-            Outcome(True, True) if model is None else Outcome(True, False, (self.located(model),))
-        )
-
-    def demands(self) -> Iterator[str]:
-        for conditions, fact in self.space.demands:
-            yield f"(=> {Case(conditions).smt()} {fact.smt()})"
+        model = refute(text, "QF_LIA", premises, self.agreement(twins))
+        return Outcome(True, model is None, () if model is None else (self.located(model),))
 
     def counts(self) -> Iterator[str]:
         claim, due = self.claim, self.count([self.wanted])

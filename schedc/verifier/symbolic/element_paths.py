@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import compress, pairwise
 from typing import NamedTuple, assert_never
 
 from schedc.ir import ops
@@ -80,9 +81,6 @@ class Walk:
         self.lemmas.solver.check_clock()
         module, op = self.module, self.module.body[value]
         dtype, size = module.types[value]
-        if isinstance(op, ops.Collective):
-            yield from self.communicated(op, path)
-            return
         match op:
             case ops.Cast():
                 yield from self.leaves(op.args[0], path.after("cast", dtype))
@@ -109,7 +107,7 @@ class Walk:
             case ops.Input() | ops.State() | ops.Compress() | ops.Error() | ops.Apply():
                 yield Leaf(claims.label(op), path.after("source", dtype))
             case _:
-                assert_never(op)
+                yield from self.communicated(op, path)
 
     def contract(self, op: ops.Collective, dtype: str, size: int, path: Path) -> Path:
         """The path into the operand, of `size` elements, from the result of a correct `op`."""
@@ -132,7 +130,7 @@ class Walk:
         return self.on_member(replace(path, case=case, index=index), digits, member)
 
     def communicated(self, op: ops.Collective, path: Path) -> Iterator[Leaf]:
-        lemma, program = self.lemmas.of(self.module, op), self.module.program(op)
+        lemma = self.lemmas.of(self.module, op)
         if lemma and not lemma.holds:
             self.rests_on_faults = True
             self.avoid_faults(op, lemma, path)
@@ -140,23 +138,17 @@ class Walk:
             # Which tree a sum has depends on its slot, perhaps its member, and perhaps its group.
             digits = self.frame.digits(op.axes)
             alike = isinstance(op, ops.AllReduce) and (lemma is None or lemma.identical)
-            by_group = program and program.mesh
-            chosen = (
-                at
-                for digit, at in enumerate(path.chip)
-                if (not alike if digit in digits else by_group)
-            )
-            path = replace(path, order=(*path.order, path.index, *chosen))
+            by_group = lemma and lemma.program.mesh
+            matters = (not alike if d in digits else by_group for d in range(len(self.sizes)))
+            path = replace(path, order=(*path.order, path.index, *compress(path.chip, matters)))
         path = self.contract(op, *self.module.types[op.args[0]], path)
         lossy = claims.is_lossy(self.module, op)
         yield from self.less_error(op, path) if lossy else self.leaves(op.args[0], path)
 
     def less_error(self, op: ops.Op, path: Path) -> Iterator[Leaf]:
         """The lossy op's operand, less the error that it makes there."""
-        error = replace(path, weight=-path.weight).after(
-            "source", self.module.types[op.args[0]].dtype
-        )
-        yield Leaf(claims.error_label(op.name), error)
+        error = path.after("source", self.module.types[op.args[0]].dtype)
+        yield Leaf(claims.error_label(op.name), replace(error, weight=-path.weight))
         yield from self.leaves(op.args[0], path)
 
     def folded(self, op: ops.Fold, path: Path) -> Iterator[Leaf]:
@@ -188,23 +180,19 @@ class Walk:
         return replace(path, chip=tuple(chip), case=case)
 
     def cut(self, op: ops.Slice | ops.Pad | ops.Concat, path: Path) -> Iterator[Leaf]:
-        space, types = self.space, self.module.types
-        edges = self.lemmas.edges(self.module, op)
+        space, types, edges = self.space, self.module.types, self.module.columns[op.name]
         case, row, column = path.case, Form(), path.index
         if op.rows > 1:
             case, row, column = space.divide(case, column, types[op.name].size // op.rows)
         if isinstance(op, ops.Slice):
             column += op.start
         low, high = space.bounds(case, column)
-        near = range(
-            max(bisect_right(edges, low) - 1, 0), bisect_right(edges, high, hi=len(op.args))
-        )
-        parts = ((op.args[i], edges[i : i + 2]) for i in near)
+        first, last = max(bisect_right(edges, low) - 1, 0), bisect_right(edges, high)
+        parts = zip(op.args[first:last], pairwise(edges[first : last + 1]), strict=True)
         reached = [(arg, a, b) for arg, (a, b) in parts if max(a, low) < min(b, high + 1)]
         # Whatever lies outside the parts that are followed, such as padding, must be out of reach.
-        space.demand(
-            case, Within(column, *((reached[0][1], reached[-1][2]) if reached else (0, 0)))
-        )
+        followed = (reached[0][1], reached[-1][2]) if reached else (0, 0)
+        space.demand(case, Within(column, *followed))
         for arg, start, stop in reached:
             alone = len(reached) == 1 and start <= low and high < stop
             if inside := case if alone else space.given(case, Within(column, start, stop)):
@@ -240,11 +228,9 @@ class Walk:
             for other, each in self.payloads(op, Path(path.chip, row * width + byte, case)):
                 if other != encoder:
                     space.demand(each.case)
-                pairs = zip(
-                    (origin * width + byte, *first.chip), (each.index, *each.chip), strict=True
-                )
-                for wanted, found in pairs:
-                    space.demand(each.case, Within(wanted - found))
+                wanted = origin * width + byte, *first.chip
+                for due, found in zip(wanted, (each.index, *each.chip), strict=True):
+                    space.demand(each.case, Within(due - found))
             index = space.join(origin, op.length, column)
             path_in = replace(path, chip=first.chip, index=index, case=case)
             yield from self.less_error(encoder, path_in.after("cast", op.dtype))
@@ -259,8 +245,7 @@ class Walk:
 
     def avoid_faults(self, op: ops.Collective, lemma: Lemma, path: Path) -> None:
         """Demand that no wrong cell is read, so that z3 finds an output that reads one."""
-        program, digits = self.module.program(op), self.frame.digits(op.axes)
-        assert program
+        program, digits = lemma.program, self.frame.digits(op.axes)
         unit, own = program.unit(self.module.width(op)), self.position(path.chip, digits)
         place = path.index
         if isinstance(op, ops.ReduceScatter):

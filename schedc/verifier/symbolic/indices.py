@@ -195,9 +195,8 @@ class Space:
                 middle, lower = self._divided(case, remainder, divisor)
                 return quotient * (cut.divisor // divisor) + middle, lower
         number = len(self._by_remainder)
-        cut = self._by_remainder[f"r{number}"] = _Division(
-            form, divisor, f"q{number}", f"r{number}"
-        )
+        cut = _Division(form, divisor, f"q{number}", f"r{number}")
+        self._by_remainder[cut.remainder] = cut
         earlier.append(cut)
         low, high = self.bounds(Case(), form)
         self.ranges[cut.quotient] = low // divisor, high // divisor

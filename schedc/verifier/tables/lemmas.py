@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import random
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, compress, islice, pairwise, starmap
+from itertools import compress, pairwise, starmap
 from operator import eq
 from typing import NamedTuple, assert_never
 
 from schedc.ir import ops
 from schedc.ir.module import Module
 from schedc.ir.program import Program
+from schedc.topology.topology import Axes
 from schedc.verifier.solver import Solver, declared, total
 from schedc.verifier.tables.replay import ENCODED, Replay, Value
 
@@ -32,65 +33,33 @@ class Duty(NamedTuple):
     shift: int = 0
 
 
-def duties(op: ops.Collective, member: int, members: int, width: int) -> Iterator[Duty]:
-    """The contract for buffers of `width` places, which hold shards in place."""
+def duty_at(op: ops.Collective, member: int, members: int, width: int, place: int) -> Duty:
+    """The contract for one place of the result, in buffers of `width` that hold shards in place."""
     shard = width // members
     match op:
+        case ops.AllGather() | ops.AllToAll():
+            source = place // shard
+            shift = (member - source) * shard if isinstance(op, ops.AllToAll) else 0
+            return Duty(source * shard, (source + 1) * shard, range(source, source + 1), shift)
         case ops.AllReduce():
-            yield Duty(0, width, range(members))
+            return Duty(0, width, range(members))
         case ops.ReduceScatter():
-            yield Duty(member * shard, (member + 1) * shard, range(members))
+            return Duty(member * shard, (member + 1) * shard, range(members))
         case ops.Broadcast(root=root):
-            yield Duty(0, width, range(root, root + 1))
-        case ops.AllGather() | ops.AllToAll():
-            for source in range(members):
-                yield _moved(op, member, source, shard)
-        case _:
-            assert_never(op)
-
-
-def duty_at(op: ops.Collective, member: int, members: int, width: int, place: int) -> Duty:
-    """The duty that covers one place of the result."""
-    match op:
-        case ops.AllGather() | ops.AllToAll():
-            shard = width // members
-            return _moved(op, member, place // shard, shard)
-        case ops.AllReduce() | ops.ReduceScatter() | ops.Broadcast():
-            return next(duties(op, member, members, width))
+            return Duty(0, width, range(root, root + 1))
     assert_never(op)
 
 
-def live(group: Sequence[int]) -> list[int]:
-    """A row of `Topology.groups`, without what fills it up."""
-    return [int(chip) for chip in group if chip >= 0]
-
-
-def _moved(op: ops.AllGather | ops.AllToAll, member: int, source: int, shard: int) -> Duty:
-    shift = (member - source) * shard if isinstance(op, ops.AllToAll) else 0
-    return Duty(source * shard, (source + 1) * shard, range(source, source + 1), shift)
+def live_groups(module: Module, axes: Axes) -> list[list[int]]:
+    """The rows of `Topology.groups`, without what fills them up."""
+    return [[chip for chip in row if chip >= 0] for row in module.topology.groups(axes).tolist()]
 
 
 STRAY = -1
 MOST_FAULTS = 24
 """Wrong cells to follow to an output, before searching the whole mesh."""
-
-
-class Cell(NamedTuple):
-    """Slots [start:stop] of one member."""
-
-    member: int
-    start: int
-    stop: int
-
-
-@dataclass(frozen=True)
-class Lemma:
-    """`faults` samples the wrong cells. `identical`: a group's members add in the same order."""
-
-    replay: Replay
-    holds: bool
-    faults: tuple[Cell, ...] = ()
-    identical: bool = False
+Cell = tuple[int, int, int]
+"""A member, and the start and the stop of a range of its slots."""
 
 
 class _Goal(NamedTuple):
@@ -109,16 +78,6 @@ class Lemmas:
         self.solver = solver
         self._replays: dict[str, Replay] = {}
         self._lemmas: dict[object, Lemma] = {}
-        self._edges: dict[str, tuple[Module, list[int]]] = {}
-
-    def edges(self, module: Module, op: ops.Slice | ops.Pad | ops.Concat) -> list[int]:
-        """The column at which each operand starts, and the last ends. Each tensor of a bucket
-        asks for those of the same concat."""
-        known = self._edges.get(op.name)
-        if known is None or known[0] is not module:
-            lengths = (module.types[arg].size // op.rows for arg in op.args)
-            known = self._edges[op.name] = module, list(accumulate(lengths, initial=0))
-        return known[1]
 
     def of(self, module: Module, op: ops.Collective) -> Lemma | None:
         if (program := module.program(op)) is None:
@@ -130,87 +89,72 @@ class Lemmas:
         if use not in self._lemmas:
             if program.name not in self._replays:
                 self._replays[program.name] = Replay(program, self.solver.check_clock)
-            groups = program_groups(module, op, program)
-            proof = _Proof(op, program, self._replays[program.name], groups, banks)
-            self._lemmas[use] = proof.lemma(self.solver)
+            groups = live_groups(module, op.axes) if program.mesh else [[*range(program.members)]]
+            replay = self._replays[program.name]
+            self._lemmas[use] = Lemma(op, program, replay, groups, banks, self.solver)
         return self._lemmas[use]
 
 
-def program_groups(module: Module, op: ops.Collective, program: Program) -> list[list[int]]:
-    """The groups that a table serves, in its own numbering of members."""
-    if program.mesh:
-        return [live(group) for group in module.topology.groups(op.axes).tolist()]
-    return [list(range(program.members))]
-
-
-def table_duties(op: ops.Collective, program: Program, place: int, size: int) -> Iterable[Duty]:
-    """The duties of the member at `place` in a group; with shifts, those for shard 0."""
-    if program.shifts is None:
-        return duties(op, place, size, program.slots)
-    return (
-        duty for duty in islice(duties(op, place, size, size * program.slots), 1) if not duty.start
-    )
-
-
 @dataclass
-class _Proof:
+class Lemma:
+    """Whether a table keeps an op's contract for `groups`, in its own numbering of members.
+
+    `faults` samples the wrong cells. `identical`: a group's members add in the same order.
+    """
+
     op: ops.Collective
     program: Program
     replay: Replay
     groups: list[list[int]]
     banks: bool
+    solver: Solver
 
-    def lemma(self, solver: Solver) -> Lemma:
+    def __post_init__(self) -> None:
         # A wrong table can have a goal for every pair of members, so look for faults on the way.
+        self.faults: list[Cell] = []
         goals: dict[_Goal, bool] = {}
-        faults: list[Cell] = []
         is_plausible = self.screen()
-        for cell, goal in self.goals(solver, faults):
+        for cell, goal in self.goals():
             if (plausible := goals.get(goal)) is None:
                 goals[goal] = plausible = is_plausible(goal)
             if not plausible:
-                faults.append(Cell(*cell))
-                if len(faults) == MOST_FAULTS:
+                self.faults.append(cell)
+                if len(self.faults) == MOST_FAULTS:
                     break
-        claim = f"program {self.program.name} is a correct {self.op.opcode} for its members"
-        if self.program.lossy:
-            claim += f", less errors that are each {'banked' if self.banks else 'counted'} once"
-        if faults or solver.refute(claim, "QF_LRA", *self.linear(list(goals))) is not None:
-            return Lemma(self.replay, False, tuple(faults))
-        return Lemma(
-            self.replay, True, (), isinstance(self.op, ops.AllReduce) and self.same(solver)
-        )
+        self.holds = not self.faults and self.proves(list(goals))
+        self.identical = self.holds and isinstance(self.op, ops.AllReduce) and self.same()
 
-    def goals(
-        self, solver: Solver, faults: list[Cell]
-    ) -> Iterator[tuple[tuple[int, int, int], _Goal]]:
+    def duties(self, member: int, members: int) -> Iterator[Duty]:
+        """All those of one member of a group; with shifts, all those for shard 0."""
+        op, slots, width = self.op, self.program.slots, self.program.slots * self.program.lanes
+        step = width if isinstance(op, ops.Reducing | ops.Broadcast) else width // members
+        duties = (duty_at(op, member, members, width, place) for place in range(0, slots, step))
+        return (duty for duty in duties if duty.start < slots)
+
+    def goals(self) -> Iterator[tuple[Cell, _Goal]]:
         """A twin's goals are those of the member before it, so they matter only as `faults`."""
-        runs, lossy = self.replay.runs, self.program.lossy
+        runs, lossy, check_clock = self.replay.runs, self.program.lossy, self.solver.check_clock
         for number, group in enumerate(self.groups):
             for place, member in enumerate(group):
-                solver.check_clock()
-                if member in self.twins and not faults:
+                check_clock()
+                if member in self.twins and not self.faults:
                     continue
-                for first, last, sources, shift in table_duties(
-                    self.op, self.program, place, len(group)
-                ):
+                for first, last, sources, shift in self.duties(place, len(group)):
                     for start, stop, value in runs(member, first, last):
                         node = value[0] if value[1] == shift else STRAY
                         if not lossy:
                             yield (member, start, stop), _Goal(node, (), number, sources)
                             continue
                         for slot, end in self.alike(start, stop):
-                            solver.check_clock()
+                            check_clock()
                             errors = self.errors(value, slot, group)
                             yield (member, slot, end), _Goal(node, errors, number, sources)
 
     @cached_property
     def twins(self) -> set[int]:
         """The members that have the duties of the one before them, and end with its very values."""
-        if isinstance(self.op, ops.ReduceScatter | ops.AllToAll):
-            return set()
         twins = set()
-        for group in self.groups:
+        for group in self.groups if ops.replicates(self.op) else ():
             ends = (self.replay.pieces(member, 0, self.program.slots) for member in group)
             twins |= set(compress(group[1:], starmap(eq, pairwise(ends))))
         return twins
@@ -227,51 +171,50 @@ class _Proof:
 
     def errors(self, value: Value, slot: int, group: list[int]) -> tuple[int, ...]:
         """The encodings whose errors make up for a slot: the group's banked ones, or its own."""
-        replay = self.replay
-        if self.banks:
-            members = set(group)
-            kept = (
-                encoding for member, encoding in replay.banked.get(slot, ()) if member in members
-            )
-            return tuple(STRAY if shift else node for node, shift in kept)
-        return replay.encodings(value[0])
+        if not self.banks:
+            return self.replay.encodings(value[0])
+        members, banked = set(group), self.replay.banked.get(slot, ())
+        return tuple(STRAY if shift else node for by, (node, shift) in banked if by in members)
 
-    def linear(self, goals: list[_Goal]) -> tuple[list[str], list[str]]:
-        """Premises and goals over the reals. A chain of additions is written as one long sum."""
+    def proves(self, goals: list[_Goal]) -> bool:
+        """Over the reals. A chain of additions is one long sum, and equal sums share a name."""
         replay, n = self.replay, self.replay.members
         left, right, skew = replay.left, replay.right, replay.skew
-        uses = _uses(replay, (goal.node for goal in goals))
-        reals = dict.fromkeys([*(f"x{member}" for member in range(n)), "stray"])
+        names = {member: f"x{member}" for member in range(n)} | {STRAY: "stray"}
+        reals = dict.fromkeys(names.values())
 
-        def summands(top: int, named: bool) -> list[str]:
-            found, waiting = [], [top]
+        def written(top: int, errors: Iterable[int] = ()) -> str:
+            found, waiting = list(map(error, errors)), [top]
             while waiting:
-                node = waiting.pop()
-                if node < n:
-                    found.append("stray" if node == STRAY else f"x{node}")
-                elif uses[node] > 1 and (named or node != top):
-                    found.append(f"n{node}")
+                if (node := waiting.pop()) in names:
+                    found.append(names[node])
                 elif right[node] == ENCODED:
                     found.append(f"(- {error(node)})")
                     waiting.append(left[node])
                 else:
                     waiting += left[node], STRAY if skew[node] else right[node]
-            return found
+            return total(sorted(found))
 
         def error(node: int) -> str:
             name = "stray" if node == STRAY else f"e{node}"
             reals[name] = None
             return name
 
-        shared = [node for node in range(n, len(uses)) if uses[node] > 1]
-        lines = [f"(define-fun n{node} () Real {total(summands(node, False))})" for node in shared]
+        sums: dict[str, str] = {}
+        for node, count in enumerate(_uses(replay, (goal.node for goal in goals))):
+            if node >= n and count > 1:
+                names[node] = sums.setdefault(written(node), f"n{node}")
+        lines = [f"(define-fun {name} () Real {text})" for text, name in sums.items()]
         for number, group in enumerate(self.groups):
             lines.append(f"(define-fun all{number} () Real {total(f'x{m}' for m in group)})")
-        claims = []
+        claims: dict[str, None] = {}
         for node, errors, number, sources in goals:
             wanted = f"all{number}" if len(sources) > 1 else f"x{self.groups[number][sources[0]]}"
-            claims.append(f"(= {total([*summands(node, True), *map(error, errors)])} {wanted})")
-        return [*declared(reals, "Real"), *lines], claims
+            claims[f"(= {written(node, errors)} {wanted})"] = None
+        claim = f"program {self.program.name} is a correct {self.op.opcode} for its members"
+        if self.program.lossy:
+            claim += f", less errors that are each {'banked' if self.banks else 'counted'} once"
+        return self.solver.refute(claim, "QF_LRA", declared(reals, "Real") + lines, claims) is None
 
     def screen(self) -> Callable[[_Goal], bool]:
         """A test of goals on random numbers. It shows where to look, and proves nothing."""
@@ -294,9 +237,9 @@ class _Proof:
 
         return is_plausible
 
-    def same(self, solver: Solver) -> bool:
+    def same(self) -> bool:
         """Floats do not associate, so this uses an uninterpreted op. Only addition commutes."""
-        replay, pairs = self.replay, dict[tuple[int, int], None]()
+        replay, solver, pairs = self.replay, self.solver, dict[tuple[int, int], None]()
         for group in self.groups:
             for one, other in pairwise([m for m in group if m not in self.twins or m == group[-1]]):
                 solver.check_clock()

@@ -79,11 +79,8 @@ def _check_links(
     if not missing.any():
         return
     row, run = np.argwhere(missing)[0]
-    a, b, number = (
-        int(senders[row, run]),
-        int(receivers[row, run]),
-        after + int(table[rows[row], ROUND]),
-    )
+    a, b = int(senders[row, run]), int(receivers[row, run])
+    number = after + int(table[rows[row], ROUND])
     if dead[row, run]:
         why = f"chip {a if a in topology.failed_chips else b} has failed"
     elif (min(a, b), max(a, b)) in topology.failed_links:
