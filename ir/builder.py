@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, cast
 
 from schedc.ir import ops
+from schedc.ir.codec import LowRank
 from schedc.ir.dtypes import widened
 from schedc.ir.inference import infer
 from schedc.ir.module import Body, Compression, Keep, Module, Type
@@ -159,8 +160,11 @@ def _stated(builder: Builder, index: int) -> str:
         value = builder.cast(value, spec.working_dtype)
     is_mean = isinstance(spec, Reduction) and spec.op == "mean"
     axes, headroom = spec.axes_in(topology), 1
-    if isinstance(spec, Reduction) and spec.scales_first and not module.compression:
-        headroom = 1 << (topology.groups(axes).shape[1] - 1).bit_length()
+    if isinstance(spec, Reduction) and spec.scales_first:
+        terms = topology.groups(axes).shape[1]
+        if module.compression and isinstance(codec := module.compression.codec, LowRank):
+            terms *= max(codec.matrix(spec.shape) or [1])  # Its products also sum along the matrix.
+        headroom = 1 << (terms - 1).bit_length()
         value = builder.add(ops.Scale((value,), over=headroom))
     value = builder.add(collective_of(spec, topology, value))
     if is_mean:

@@ -86,7 +86,7 @@ class _Tensor:
     index: int
 
     def encoded(self, codec: Codec, slow: Axes) -> str:
-        builder, (value,) = self.builder, self.op.args
+        builder, value = self.builder, self.unscaled()
         if decay := codec.momentum_decay:
             operands = value, self.state("momentum")
             value = momentum = builder.add(ops.Apply(operands, function="momentum", decay=decay))
@@ -140,16 +140,25 @@ class _Tensor:
         def summed(value: str) -> str:
             return builder.add(replace(self.op, args=(value,)))
 
-        matrix, basis = self.with_residual(self.op.args[0]), self.state("basis")
+        matrix, basis = self.with_residual(self.unscaled()), self.state("basis")
         left = apply("orthogonalise", summed(apply("project", matrix, basis)))
         right = summed(apply("coproject", matrix, left))
         builder.keeps.append(Keep("basis", self.index, apply("warm_start", right, basis)))
         return builder.add(ops.Expand((matrix, left, right), rank=rank, axes=self.op.axes))
 
+    def unscaled(self) -> str:
+        """The operand before a mean scales it down, since state is kept in the inputs' units."""
+        operand = self.builder.ops[self.op.args[0]]
+        return operand.args[0] if isinstance(operand, ops.Scale) else operand.name
+
     def with_residual(self, value: str) -> str:
-        if self.builder.module.state_type("residual", self.index) is None:
-            return value
-        return self.builder.add(ops.Add((value, self.state("residual"))))
+        """An unscaled value with its residual, scaled as the operand was."""
+        builder, operand = self.builder, self.builder.ops[self.op.args[0]]
+        if builder.module.state_type("residual", self.index):
+            value = builder.add(ops.Add((value, self.state("residual"))))
+        if isinstance(operand, ops.Scale):
+            value = builder.add(replace(operand, args=(value,)))
+        return value
 
     def state(self, kind: str) -> str:
         return self.builder.add(ops.State(kind=kind, index=self.index))

@@ -68,6 +68,8 @@ def _pull_back(builder: Builder) -> None:
         match op:
             case ops.Add() if isinstance(state := builder.ops[op.args[1]], ops.State):
                 builder.keeps.append(Keep("residual", state.index, error))
+            case ops.Scale(times=1, axes=()):
+                whole[op.args[0]].append(builder.add(ops.Scale((error,), times=op.over)))
             case ops.Slice():
                 sliced[op.args[0]].append((op, error))
             case ops.Pad() | ops.Concat():

@@ -85,6 +85,40 @@ def test_codecs_keep_the_range_of_float16(codec, value):
     assert_close(schedule.run(x), x)
 
 
+@pytest.mark.parametrize(
+    "codec",
+    ["bf16", "fp8", "int8", "int4", "sign", "qsgd", "topk(fraction=1.0, momentum=0.5)", "powersgd"],
+)
+@pytest.mark.filterwarnings("ignore::schedc.SchedcWarning")
+def test_codecs_keep_the_range_of_bfloat16(codec):
+    schedule = schedc.compile(AllReduce((48, 64), "bfloat16", op="mean"), RING, compression=codec)
+    for value in RANGES["bfloat16"][1], 3e38, 2e-37, 1.7e-38, 1e-38:
+        x = np.full((6, 48, 64), value, ml_dtypes.bfloat16)
+        # An eighth of 1e-38 has only four bits left in a bfloat16.
+        tolerance = 0.03 if codec == "bf16" and value < 1e-37 else 0.015
+        np.testing.assert_allclose(schedule.run(x).astype("f8"), x.astype("f8"), rtol=tolerance)
+
+
+@pytest.mark.parametrize("codec", ["int8", "bf16"])
+def test_emitted_codecs_keep_the_range_of_bfloat16(codec):
+    schedule = schedc.compile(AllReduce((768,), "bfloat16", op="mean"), RING, compression=codec)
+    mean = schedule.to_jax()
+    for value in 3e38, 2.0**-123:
+        x = np.full((6, 768), value, ml_dtypes.bfloat16)
+        assert_close(mean(x), x)
+        assert_close(by_plan(schedule, x), x)
+
+
+@pytest.mark.parametrize("codec", ["int4", "topk(k=9)", "powersgd(rank=1)"])
+def test_a_mean_that_is_scaled_first_keeps_residuals_in_the_units_of_its_inputs(codec):
+    spec = AllReduce((24, 32), "bfloat16", op="mean")
+    schedule = schedc.compile(spec, RING, compression=codec, error_feedback=True)
+    x = np.random.default_rng(0).standard_normal((6, 24, 32)).astype(ml_dtypes.bfloat16)
+    y, state = schedule.step(x, schedule.init_state())
+    found = y[0].astype("f4") + state.residual.mean(0)
+    np.testing.assert_allclose(found, x.astype("f4").mean(0), atol=0.01)
+
+
 @pytest.mark.parametrize("backend", ["xla", "ppermute"])
 def test_pmean_keeps_the_range_of_float16(backend):
     x = equal_rows(RING, "float16", *RANGES["float16"])

@@ -7,7 +7,8 @@ input, an old residual, the error of a lossy op, or the result of a local kernel
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -24,6 +25,7 @@ class Claim:
     """`value` is the collective `wanted` of the atoms labelled `source`, which has `size` elements.
 
     With error feedback, `old` labels the residual, and `kept` is its new value, unless it stays.
+    The source is divided by `headroom` before any lossy op, so their errors count that many times.
     """
 
     title: str
@@ -36,6 +38,7 @@ class Claim:
     mean: bool = False
     old: str | None = None
     kept: str | None = None
+    headroom: int = 1
 
     @property
     def has_replicas(self) -> bool:
@@ -83,7 +86,8 @@ def same_format(encoder: ops.Op, decoder: ops.Decompress) -> bool:
 def claims_of(module: Module) -> list[Claim]:
     """Raises if a kernel is not one that the compression allows."""
     live = module.body.live
-    claims = [_output_claim(module, index) for index in range(len(module.specs))]
+    headrooms = _headrooms(live)
+    claims = [_output_claim(module, i, headrooms.get(i, 1)) for i in range(len(module.specs))]
     for op in live:
         if isinstance(op, ops.Expand):
             claims += _factor_claims(module, op)
@@ -100,7 +104,23 @@ def is_lossy(module: Module, op: ops.Op) -> bool:
     return isinstance(op, ops.Compress | ops.Expand)
 
 
-def _output_claim(module: Module, index: int) -> Claim:
+def _headrooms(live: Sequence[ops.Op]) -> dict[int, int]:
+    """For each input whose every use starts with the same division, the divisor."""
+    divisors: dict[str, set[int]] = defaultdict(set)
+    for op in reversed(live):
+        if isinstance(op, ops.Cast | ops.Add | ops.Rearranging) or _applies(op, "momentum"):
+            own = divisors[op.name]
+        elif isinstance(op, ops.Scale) and op.times == 1 and not op.axes:
+            own = {op.over}
+        else:
+            own = set() if _applies(op, "mask") else {1}
+        for arg in op.args:
+            divisors[arg] |= own
+    inputs = (op for op in live if isinstance(op, ops.Input) and len(divisors[op.name]) == 1)
+    return {op.index: divisors[op.name].pop() for op in inputs}
+
+
+def _output_claim(module: Module, index: int, headroom: int) -> Claim:
     spec, body = module.specs[index], module.body
     op, partial = "sum", spec.dtype
     if isinstance(spec, specs.Reduction):
@@ -119,6 +139,7 @@ def _output_claim(module: Module, index: int) -> Claim:
         mean=isinstance(spec, specs.Reduction) and spec.op == "mean",
         old=f"residual {index}" if module.state_type("residual", index) else None,
         kept=kept.get("residual"),
+        headroom=headroom,
     )
 
 

@@ -58,7 +58,7 @@ class Judge:
         output = [(term, len(chips) if claim.mean else 1)]
         weights, due = terms.weights(output), [Atom(claim.source, c, place) for c in chips]
         old = [Atom(claim.old, c, place) for c in chips] if claim.old else []
-        extras = {a: -1 for a in weights if claims.is_error(a.label)}
+        extras = {a: -claim.headroom for a in weights if claims.is_error(a.label)}
         extras |= {a: 1 for a in old if a in weights}
         words = self.objection(claim.arithmetic, [term])
         if excess := self.balance(output, dict.fromkeys(due, 1) | extras):

@@ -116,7 +116,8 @@ class _Composition:
             elif label == claim.old:
                 yield f"(or (= {count} 0) (= {count} {due}))"
             elif claims.is_error(label or ""):
-                yield f"(or (= {count} 0) (= {count} {self.whole(-self.wanted.weight)}))"
+                once = self.whole(-self.wanted.weight * claim.headroom)
+                yield f"(or (= {count} 0) (= {count} {once}))"
             else:
                 yield f"(= {count} 0)"
 
