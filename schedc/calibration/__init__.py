@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from schedc.calibration.clock import Clock, Seconds, Step, described
+from schedc.calibration.clock import Clock, Progress, Seconds, Step, described
 from schedc.cost import xla
 from schedc.cost.estimate import Estimate
 from schedc.ir.specs import AllReduce
@@ -25,8 +25,6 @@ _BLOCK, _PASSES = 128, 2.5
 """`_quantise` reads and writes an array of 32 bits, and one of 8."""
 _MATRICES = {"cpu": (512, "float32"), "tpu": (8192, "bfloat16")}
 """Large enough to hide their memory traffic, and in the type that models use there."""
-
-Progress = Callable[[str], None]
 
 
 def measure(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -18,16 +19,25 @@ from schedc.support.errors import SchedcError
 from schedc.topology.devices import has_coordinates
 from schedc.topology.topology import Topology
 
+Progress = Callable[[str], None]
 
-def join(coordinator: str, processes: int, process: int) -> None:
+
+def join(
+    coordinator: str, processes: int, process_id: int, progress: Progress = lambda text: None
+) -> None:
     """Wait for the other processes. The first listens at the coordinator's address alone."""
+    if not re.fullmatch(r"\S+:[0-9]{1,5}", coordinator):
+        raise SchedcError(f"cannot read {coordinator!r} as an address; write it like 10.0.0.1:1234")
+    if not 0 <= process_id < processes:
+        raise SchedcError(f"process {process_id} is not among {processes} processes; count from 0")
     if jax.distributed.is_initialized():
         return
+    progress(f"waiting for {processes} processes at {coordinator}")
     try:
         jax.distributed.initialize(
             coordinator,
             num_processes=processes,
-            process_id=process,
+            process_id=process_id,
             coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
             cluster_detection_method="deactivate",
         )

@@ -2,78 +2,66 @@
 
 from __future__ import annotations
 
+import importlib
 import signal
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from schedc.cli import calibrate, compare, compile, explain, opt, price, run, verify
+from schedc.cli import sources
 from schedc.cli.terminal import BAD_INPUT, NOT_PROVED, complain
 from schedc.support.errors import NotProvedError, SchedcError, unknown
 from schedc.support.progress import on_ctrl_c
 
+_COMMANDS = ("compile", "verify", "run", "opt", "explain", "compare", "price", "calibrate")
+
 
 def _load_plugins(ctx: click.Context, param: click.Parameter, paths: Sequence[Path]) -> None:
     for path in map(Path.resolve, paths):
-        if any(getattr(m, "__file__", None) == str(path) for m in list(sys.modules.values())):
-            continue
-        sys.path.append(str(path.parent))  # A plug-in may import the files beside it.
-        name = f"{path.stem}_{len(sys.modules)}" if path.stem in sys.modules else path.stem
-        spec = spec_from_loader(name, loader := SourceFileLoader(name, str(path)))
-        assert spec is not None
-        sys.modules[name] = module = module_from_spec(spec)
-        try:
-            loader.exec_module(module)
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-            raise SchedcError(
-                f"the plug-in {path}{''.join(lines[-1:])} raised {type(error).__name__}: {error}"
-            ) from error
+        if not any(getattr(m, "__file__", None) == str(path) for m in [*sys.modules.values()]):
+            sources.imported(path)
 
 
-def _with_plugins(command: click.Command) -> click.Command:
-    return click.option(
-        "--plugin",
-        metavar="FILE.py",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        multiple=True,
-        is_eager=True,
-        expose_value=False,
-        callback=_load_plugins,
-        help="Import this file first, for the algorithms and codecs that it registers.",
-    )(command)
+_with_plugins = click.option(
+    "--plugin",
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_load_plugins,
+    help="Import this file first, for the algorithms and codecs that it registers.",
+)
+
+
+@cache
+def _command(name: str) -> click.Command:
+    return _with_plugins(importlib.import_module(f"schedc.cli.{name}").command)
 
 
 class _Commands(click.Group):
+    """A command is imported when it is asked for, so that none waits for what the others need."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(_COMMANDS)
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in self.commands and not ctx.resilient_parsing:
-            raise unknown("command", args[0], self.commands)
-        return super().resolve_command(ctx, args)
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS and not ctx.resilient_parsing:
+            raise unknown("command", name, _COMMANDS)
+        return _command(name) if name in _COMMANDS else None
 
 
-@_with_plugins
 @click.group(
     cls=_Commands,
-    commands=[
-        _with_plugins(file.command)
-        for file in (compile, verify, run, opt, explain, compare, price, calibrate)
-    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="schedc", message="schedc %(version)s")
+@_with_plugins
 def _schedc() -> None:
     """Compile, prove and explain collective communication on TPU-style meshes.
 

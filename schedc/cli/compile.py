@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,144 +10,101 @@ import click
 
 from schedc import compiler
 from schedc.cli import options, terminal, topologies
-from schedc.cli.options import CollectiveOptions, Value
-from schedc.cli.terminal import STANDARD, report
-from schedc.cli.topologies import TopologyOptions
+from schedc.cli.options import Given, axes, name, shape, size
+from schedc.cli.terminal import STANDARD
 from schedc.driver.targets import NAMES, SUFFIXES
-from schedc.ir.codec import REGISTRY, LowRank, resolve
-from schedc.ir.specs import FUSED, Spec
-from schedc.schedule import Schedule
-from schedc.support.errors import SchedcError, unknown
-from schedc.support.progress import status_line
-from schedc.topology.topology import Topology
+from schedc.ir.codec import REGISTRY, Compressor, LowRank, resolve
+from schedc.ir.specs import FUSED
+from schedc.support.errors import SchedcError
 
 _SUFFIXES = {".sched": "sched", **SUFFIXES}
 _FORMATS = ("sched", *NAMES)
 
-_how, _what = options.section("Compiling"), options.section("Output")
+_input, _output = options.section("Collective"), options.section("Output")
+_how = options.section("Compiling", into="settings")
+
+
+def codec(text: str) -> Compressor | None:
+    return None if text.lower() == "none" else resolve(text)
 
 
 @click.command("compile", cls=options.Command)
 @topologies.declare()
-@options.option(
+@_input(
     "--shape",
-    "shapes",
-    type=options.SHAPE,
+    type=shape,
     multiple=True,
     help="One chip's input, such as 1024x1024, or scalar. Repeat it for a list of tensors.",
 )
-@options.option(
-    "--size",
-    "sizes",
-    type=options.SIZE,
-    multiple=True,
-    help="In place of --shape: its bytes, such as 256MiB or 1GB.",
-)
+@_input("--size", type=size, multiple=True, help="In place of --shape: its bytes, such as 256MiB.")
 @options.declare
-@options.option(
-    "--columns",
-    type=int,
-    metavar="N",
-    help=f"Those of one chip's weights, for --collective {' or '.join(FUSED)}.",
-)
-@_how(
-    "--algorithm", type=options.KEYWORD, default="auto", help=", ".join(compiler.algorithms()) + "."
-)
-@_how(
-    "--compression",
-    type=Value("codec", lambda text: None if text.lower() == "none" else resolve(text)),
-    help=f"{', '.join(REGISTRY)}; with arguments, like 'topk(k=10)'.",
-)
+@options.of_spec("--columns", type=int, help=f"Of one chip's weights, for {' or '.join(FUSED)}.")
+@_how("--algorithm", type=name, help=", ".join(compiler.algorithms()) + ".")
+@_how("--compression", type=codec, help=f"{', '.join(REGISTRY)}; or like 'topk(k=10)'.")
 @_how(
     "--error-feedback/--no-error-feedback",
-    default=None,
     help="Carry compression errors into the next step; by default for sign, topk and powersgd.",
 )
-@_how("--compress-axes", type=options.AXES, help="Compress only along these axes.")
-@_how(
-    "--backend",
-    type=options.KEYWORD,
-    default="ppermute",
-    help="ppermute (default), or pallas for a kernel in each slice.",
-)
-@_what(
+@_how("--compress-axes", type=axes, help="Compress only along these axes.")
+@_how("--backend", type=name, help="ppermute (default), or pallas for a kernel in each slice.")
+@_how("--dump", metavar="FOLDER", help="Write the IR after each pass.")
+@_output(
     "-o",
     "--output",
-    "paths",
     metavar="FILE",
     multiple=True,
     help="Write .sched (IR), .py (JAX) or .xml (MSCCL); - is standard output. Repeatable.",
 )
-@_what(
+@_output(
     "--emit",
-    type=options.KEYWORD,
-    metavar="FORMAT",
+    type=options.one_of("format", _FORMATS),
     help=f"{', '.join(_FORMATS)}, whatever the file's suffix.",
 )
-@_what("--native", is_flag=True, help="In JAX code, use XLA's collectives in place of ppermute.")
-@_what("--dump", metavar="FOLDER", help="Write the IR after each pass.")
-@_what("--html", metavar="FILE", help="Write the page that `schedc explain --html` does.")
+@_output("--native", is_flag=True, help="In JAX code, use XLA's collectives in place of ppermute.")
+@_output("--html", metavar="FILE", help="Write the page that `schedc explain --html` does.")
 @options.timeout
 @options.as_json
 def command(
-    paths: tuple[str, ...],
+    wiring: Given,
+    shape: tuple[tuple[int, ...], ...],
+    size: tuple[int, ...],
+    spec: Given,
+    settings: Given,
+    output: tuple[str, ...],
     emit: str | None,
     native: bool,
     html: str | None,
+    timeout: float | None,
     as_json: bool,
-    **given: Any,
 ) -> None:
     """Compile a collective, prove it and explain it."""
-    paths = paths or ((STANDARD,) if emit else ())
-    formats = [_format(path, emit) for path in paths]
-    if native and "jax" not in formats:
+    paths = output or ((STANDARD,) if emit else ())
+    formats = {path: emit or _format(path) for path in paths}
+    if native and "jax" not in formats.values():
         raise SchedcError("--native is for JAX code; add an output such as -o all_reduce.py")
-    piped = STANDARD in (*paths, html)
-    mesh = TopologyOptions.among(given)
-    terminal.check([*paths, html], [mesh.file], as_json)
-    topology = mesh.build()
-    schedule = compiler.compile(
-        _specs(topology, given),
-        topology,
-        algorithm=given["algorithm"],
-        backend=given["backend"],
-        **{
-            name: given[name]
-            for name in ("compression", "error_feedback", "compress_axes", "dump", "timeout")
-        },
-    )
-    # Every text is made before any is written, so that a refusal leaves no file changed.
-    if emit is None and not native:
-        formats = [schedule._own(form) for form in formats]
-    texts = {path: _text(schedule, form, native) for path, form in zip(paths, formats, strict=True)}
-    with status_line() as show:
-        show("explaining")
-        if html is not None:
-            texts[html] = schedule._page()
-        explanation = None if piped else schedule._record() if as_json else schedule.explain()
-    if explanation:
-        report(explanation)
-    for path, content in texts.items():
-        terminal.write(path, content)
-
-
-def _specs(topology: Topology, given: dict[str, Any]) -> Spec | list[Spec]:
-    shapes, sizes, codec = given["shapes"], given["sizes"], given["compression"]
-    if bool(shapes) == bool(sizes):
-        both = ", not both" if shapes else ""
+    terminal.check([*paths, html], [], wiring, as_json)
+    topology = topologies.build(wiring)
+    if bool(shape) == bool(size):
+        both = ", not both" if shape else ""
         raise SchedcError(f"give one chip's input as --shape 1024x1024 or as --size 256MiB{both}")
-    collective = CollectiveOptions.among(given)
-    matrix = isinstance(codec, LowRank)
-    specs = [collective.of_shape(shape) for shape in shapes]
-    specs += [collective.of_size(size, topology, matrix=matrix) for size in sizes]
-    return specs if len(specs) > 1 else specs[0]
+    matrix = isinstance(settings.get("compression"), LowRank)
+    specs = [options.of_shape(spec, each) for each in shape]
+    specs += [options.of_size(spec, each, topology, matrix=matrix) for each in size]
+    wanted = specs if len(specs) > 1 else specs[0]
+    schedule = compiler.compile(wanted, topology, timeout=timeout, **settings)
+
+    def text(form: Any) -> str:
+        if form == "sched":
+            return str(schedule)
+        target = form if emit or native else schedule._own(form)
+        return schedule.emit(target, native=native and form == "jax")
+
+    texts: dict[Any, Any] = {path: partial(text, form) for path, form in formats.items()}
+    summary = schedule._record if as_json else schedule.explain
+    terminal.deliver(summary, {**texts, html: schedule._page})
 
 
-def _format(path: str, emit: str | None) -> Any:
-    if emit is not None:
-        if emit not in _FORMATS:
-            raise unknown("format", emit, _FORMATS)
-        return emit
+def _format(path: str) -> str:
     suffix = ".sched" if path == STANDARD else Path(path).suffix.lower()
     if suffix not in _SUFFIXES:
         raise SchedcError(
@@ -154,9 +112,3 @@ def _format(path: str, emit: str | None) -> Any:
             ".xml (MSCCL), or give --emit"
         )
     return _SUFFIXES[suffix]
-
-
-def _text(schedule: Schedule, form: Any, native: bool) -> str:
-    if form == "sched":
-        return str(schedule)
-    return schedule.emit(form, native=native and form == "jax")

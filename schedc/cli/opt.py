@@ -7,42 +7,35 @@ from dataclasses import replace
 import click
 
 from schedc.cli import options, sources, terminal
-from schedc.cli.terminal import STANDARD
-from schedc.compiler import algorithms
+from schedc.cli.options import option
 from schedc.driver import search
 from schedc.ir.text.printer import to_text
 from schedc.passes import pipeline
-from schedc.support.errors import SchedcError, unknown
-
-_ALL = "all"
+from schedc.support.errors import SchedcError
 
 
 @click.command("opt", cls=options.Command)
-@click.argument("file", default=STANDARD)
-@click.option(
+@click.argument("file", default=terminal.STANDARD)
+@option(
     "-p",
     "--pass",
     "names",
-    **options.repeatable("name", options.each(options.keyword)),
-    help=f"{', '.join(pipeline.PASSES)}; or {_ALL} that compile runs. Repeatable, in order.",
+    type=options.each(options.one_of("pass", (*pipeline.PASSES, "all"))),
+    repeatable=True,
+    help=f"{', '.join(pipeline.PASSES)}; or all that compile runs. Repeatable, in order.",
 )
-@click.option("--algorithm", type=options.KEYWORD, help="Decompose by this, not by the file's own.")
-@click.option("-o", "--output", metavar="FILE", default=STANDARD, help="Write here, not to stdout.")
+@option("--algorithm", type=options.algorithm, help="Decompose by this, not by the file's own.")
+@option("-o", "--output", metavar="FILE", default=terminal.STANDARD, help="By default, stdout.")
 def command(file: str, names: tuple[str, ...], algorithm: str | None, output: str) -> None:
     """Run passes on IR text, from a file or standard input.
 
     The IR is checked after each pass, but not proved: pipe it to `schedc verify -`.
     """
-    for name in names:
-        if name not in (*pipeline.PASSES, _ALL):
-            raise unknown("pass", name, (*pipeline.PASSES, _ALL))
-    if algorithm is not None and algorithm not in algorithms():
-        raise unknown("algorithm", algorithm, algorithms())
-    terminal.check([output], [file])
-    module = sources.load(file)._module
+    terminal.check([output], [file], {})
+    module = sources.read(file, {}, {})._module
     if module.fused:
         raise SchedcError("a fused schedule has no ops for passes to rewrite")
-    steps = [step for name in names for step in (pipeline.PIPELINE if name == _ALL else [name])]
+    steps = [step for name in names for step in (pipeline.PIPELINE if name == "all" else [name])]
     if not all(op.using or op.program for op in module.body.collectives):
         module = replace(module, algorithm=algorithm or module.algorithm)
         if module.algorithm == "auto" and "decompose" in steps:

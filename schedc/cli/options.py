@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection
 from decimal import Decimal
+from functools import partial, wraps
 from itertools import chain
 from typing import Any
 
 import click
 
+from schedc.compiler import algorithms
 from schedc.ir import dtypes
 from schedc.ir.specs import FUSED, REDUCTIONS, SPECS, AllReduce, AllToAll, ReduceScatter, Spec
 from schedc.support import limits, units
 from schedc.support.errors import SchedcError, unknown
 from schedc.topology import presets
-from schedc.topology.topology import Axes, Topology
+from schedc.topology.topology import Topology
 
+Given = dict[str, Any]
+"""Those of a group of options that the user gave."""
+
+_KINDS: dict[str, type[Spec]] = {**SPECS, **FUSED}
 _LARGEST = 1e200
 
 
@@ -55,9 +60,32 @@ def axes(text: str) -> tuple[str, ...]:
     return found
 
 
-def keyword(text: str) -> str:
+def name(text: str) -> str:
     """Low-Latency is low_latency."""
     return text.strip().lower().replace("-", "_")
+
+
+def one_of(kind: str, choices: Collection[str]) -> Callable[[str], str]:
+    @wraps(name)
+    def read(text: str) -> str:
+        if name(text) not in choices:
+            raise unknown(kind, text, choices)
+        return name(text)
+
+    return read
+
+
+def algorithm(text: str) -> str:
+    """The choices are not known until the plug-ins have been imported."""
+    return one_of("algorithm", algorithms())(text)
+
+
+def collective(text: str) -> type[Spec]:
+    """all_reduce, all-reduce and AllReduce are the same."""
+    for known, kind in _KINDS.items():
+        if known.replace("_", "") == "".join(filter(str.isalpha, text.lower())):
+            return kind
+    raise unknown("collective", text, _KINDS)
 
 
 def numbers(text: str) -> tuple[int, ...]:
@@ -83,20 +111,7 @@ def links(text: str) -> tuple[tuple[int, int], ...]:
 
 def each(read: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
     """A reader of several values, with commas between them."""
-    return lambda text: tuple(map(read, names(text) or (text,)))
-
-
-class Value(click.ParamType):
-    """A click type from one of the readers above."""
-
-    def __init__(self, name: str, read: Callable[[str], Any]) -> None:
-        self.name, self.read = name, read
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return self.read(value) if isinstance(value, str) else value
-        except SchedcError as error:
-            raise SchedcError(f"{max(param.opts, key=len)}: {error}" if param else error) from None
+    return wraps(read)(lambda text: tuple(map(read, names(text) or (text,))))
 
 
 def _quantity(text: str, scale: Callable[[str], Decimal | None], example: str) -> Decimal:
@@ -110,13 +125,23 @@ def _unreadable(text: str, example: str) -> SchedcError:
     return SchedcError(f"cannot read {text!r} as {example}")
 
 
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
 class _Option(click.Option):
-    def __init__(self, *names: Any, section: str, **settings: Any) -> None:
+    """Help lists it under the title `section`. The command gets it in the dictionary `into`, if
+    that names one. A `repeatable` option takes a list, and may be given again for more."""
+
+    def __init__(
+        self, *names: Any, section: str, into: str | None, repeatable: bool = False, **settings: Any
+    ) -> None:
+        if repeatable:
+            settings |= {"multiple": True, "callback": lambda _, __, lists: (*chain(*lists),)}
         super().__init__(*names, **settings)
-        self.section = section
+        self.section, self.into = section, into
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        try:
+            return super().type_cast_value(ctx, value)
+        except SchedcError as error:
+            raise SchedcError(f"{max(self.opts, key=len)}: {error}") from None
 
 
 _OTHER_WORDS = {
@@ -139,13 +164,21 @@ class Command(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            own = {name for parameter in self.params for name in parameter.opts}
+            own = {flag for parameter in self.params for flag in parameter.opts}
             word = error.option_name.lstrip("-").lower().replace("_", "-")
-            meant = [name for name, words in _OTHER_WORDS.items() if word in words.split()]
+            meant = [flag for flag, words in _OTHER_WORDS.items() if word in words.split()]
             if not meant:
                 raise
             guess = f" Did you mean {meant[0]!r}?" if meant[0] in own else ""
             raise click.UsageError(f"No such option {error.option_name!r}.{guess}", ctx) from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for parameter in self.params:
+            if (into := getattr(parameter, "into", None)) and (key := parameter.name):
+                group, value = ctx.params.setdefault(into, {}), ctx.params.pop(key)
+                if ctx.get_parameter_source(key) is not click.core.ParameterSource.DEFAULT:
+                    group[key] = value
+        return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = defaultdict(list)
@@ -157,9 +190,12 @@ class Command(click.Command):
                 formatter.write_dl(records)
 
 
-def section(title: str) -> Callable[..., Decorator]:
-    """`click.option`, for the options that help lists under this title."""
-    return lambda *names, **settings: click.option(*names, cls=_Option, section=title, **settings)
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def section(title: str, into: str | None = None) -> Callable[..., Decorator]:
+    """`click.option`, for options whose `type` may be one of the readers above."""
+    return partial(click.option, cls=_Option, section=title, into=into)
 
 
 def together(*options: Decorator) -> Decorator:
@@ -171,89 +207,45 @@ def together(*options: Decorator) -> Decorator:
     return decorate
 
 
-def repeatable(name: str, read: Callable[[str], Iterable[Any]]) -> dict[str, Any]:
-    """The settings of an option that takes a list, and may be given again for more."""
-    return {
-        "type": Value(name, read),
-        "multiple": True,
-        "callback": lambda context, parameter, lists: tuple(chain.from_iterable(lists)),
-    }
+option = section("Options")
+as_json = option("--json", "as_json", is_flag=True, help="Report as JSON.")
+timeout = option("--timeout", type=duration, help="Give up the proof after this long.")
 
-
-AXES = Value("axes", axes)
-KEYWORD = Value("name", keyword)
-DURATION = Value("time", duration)
-
-as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
-timeout = click.option("--timeout", type=DURATION, help="Give up the proof after this long.")
-
-
-SHAPE, SIZE = Value("shape", shape), Value("size", size)
-
-option = section("Collective")
+of_spec = section("Collective", into="spec")
 declare = together(
-    option("--collective", metavar="NAME", default="all_reduce", help=f"{', '.join(SPECS)}."),
-    option("--dtype", metavar="NAME", default="float32", help="float32 (default), bf16, int8, ..."),
-    option("--op", metavar="NAME", help=f"{', '.join(REDUCTIONS)}; by default, sum."),
-    option("--axes", type=AXES, help="Work along these axes, such as x,y; by default, all."),
-    option("--root", type=int, metavar="N", help="The member that broadcasts; by default, 0."),
-    option("--accumulate", metavar="DTYPE", help="A wider type for partial sums: float32."),
+    of_spec("--collective", type=collective, metavar="NAME", help=f"{', '.join(SPECS)}."),
+    of_spec("--dtype", metavar="NAME", help="float32 (default), bf16, int8, ..."),
+    of_spec("--op", type=name, help=f"{', '.join(REDUCTIONS)}; by default, sum."),
+    of_spec("--axes", type=axes, help="Work along these axes, such as x,y; by default, all."),
+    of_spec("--root", type=int, metavar="N", help="The member that broadcasts; by default, 0."),
+    of_spec("--accumulate", metavar="DTYPE", help="A wider type for partial sums: float32."),
 )
 
 
-@dataclass(frozen=True)
-class CollectiveOptions:
-    collective: str
-    dtype: str
-    op: str | None
-    axes: Axes | None
-    root: int | None
-    accumulate: str | None
-    columns: int | None = None
+def of_shape(spec: Given, shape: tuple[int, ...]) -> Spec:
+    keywords = dict(spec)
+    kind = keywords.pop("collective", AllReduce)
+    for keyword in keywords:
+        takers = [known for known, cls in _KINDS.items() if keyword in cls.__dataclass_fields__]
+        if kind.kind not in takers:
+            raise SchedcError(f"--{keyword} is for {' and '.join(takers)}, not {kind.kind}")
+    if kind.kind in FUSED and ("columns" not in spec or len(shape) != 2):
+        raise SchedcError(
+            f"{kind.kind} is for schedc compile, with x as --shape 256x8192 and the columns of the "
+            "weights as --columns 4096"
+        )
+    return kind(shape, **keywords)
 
-    @staticmethod
-    def among(given: dict[str, Any]) -> CollectiveOptions:
-        known = {field.name for field in fields(CollectiveOptions)}
-        return CollectiveOptions(**{name: given[name] for name in given.keys() & known})
 
-    @property
-    def kind(self) -> type[Spec]:
-        """all_reduce, all-reduce and AllReduce are the same."""
-        typed, kinds = "".join(filter(str.isalpha, self.collective.lower())), SPECS | FUSED
-        for name, kind in kinds.items():
-            if name.replace("_", "") == typed:
-                return kind
-        raise unknown("collective", self.collective, kinds)
-
-    def of_shape(self, shape: tuple[int, ...]) -> Spec:
-        given: dict[str, Any] = {
-            "op": self.op and self.op.lower(),
-            "root": self.root,
-            "accumulate": self.accumulate,
-            "columns": self.columns,
-        }
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in given:
-            kinds = (SPECS | FUSED).items()
-            takers = [kind for kind, cls in kinds if name in cls.__dataclass_fields__]
-            if self.kind.kind not in takers:
-                raise SchedcError(f"--{name} is for {' and '.join(takers)}, not {self.kind.kind}")
-        if self.kind.kind in FUSED and (self.columns is None or len(shape) != 2):
-            raise SchedcError(
-                f"{self.kind.kind} is for schedc compile, with x as --shape 256x8192 and the "
-                "columns of the weights as --columns 4096"
-            )
-        return self.kind(shape, self.dtype, axes=self.axes, **given)
-
-    def of_size(self, nbytes: int, topology: Topology, *, matrix: bool = False) -> Spec:
-        """The smallest input of at least `nbytes` that the collective takes. With `matrix`, that of
-        an AllReduce is as square as it can be, since low-rank codecs leave vectors dense."""
-        elements = -(-nbytes // dtypes.itemsize(dtypes.canonical(self.dtype)))
-        limits.enforce("elements", elements, limits.ELEMENTS)
-        if self.kind in (ReduceScatter, AllToAll):
-            members = topology.group_size(topology.names if self.axes is None else self.axes)
-            elements += -elements % members
-        if matrix and elements and self.kind is AllReduce:
-            rows = next(n for n in range(math.isqrt(elements), 0, -1) if elements % n == 0)
-            return self.of_shape((rows, elements // rows))
-        return self.of_shape((elements,))
+def of_size(spec: Given, nbytes: int, topology: Topology, *, matrix: bool) -> Spec:
+    """The smallest input of at least `nbytes` that the collective takes. With `matrix`, that of
+    an AllReduce is as square as it can be, since low-rank codecs leave vectors dense."""
+    kind = spec.get("collective", AllReduce)
+    elements = -(-nbytes // dtypes.itemsize(dtypes.canonical(spec.get("dtype", "float32"))))
+    limits.enforce("elements", elements, limits.ELEMENTS)
+    if kind in (ReduceScatter, AllToAll):
+        elements += -elements % topology.group_size(spec.get("axes", topology.names))
+    if matrix and elements and kind is AllReduce:
+        rows = next(n for n in range(math.isqrt(elements), 0, -1) if elements % n == 0)
+        return of_shape(spec, (rows, elements // rows))
+    return of_shape(spec, (elements,))

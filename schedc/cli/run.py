@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import io
 import json
-import math
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import Any
 
 import click
 import numpy as np
 
 from schedc.backends import interpreter
 from schedc.cli import options, sources, terminal
-from schedc.cli.terminal import complain, report, say, status
+from schedc.cli.options import option
+from schedc.cli.terminal import NOT_PROVED, complain, report, say
 from schedc.ir import dtypes
 from schedc.ir.module import Module
 from schedc.reports import trace
@@ -28,27 +27,68 @@ from schedc.support.errors import SchedcError, listing
 
 MOST_MADE_UP = 2**30
 """Bytes. Nobody reads more, and a schedule for a pod would fill any machine."""
-
+MOST_CHIPS = 8
 _DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error
 
 
-def read(source: str, module: Module) -> Any:
-    """The inputs in a .npy, .npz or .json file, or in JSON given in place of a file's name."""
-    if source.lstrip().startswith("["):
-        return _from_json(source, "--input")
-    if Path(source).suffix.lower() == ".json":
-        return _from_json(files.read_text(source), source)
-    found = _from_numpy(source)
-    if len(found) != len(module.specs):
-        raise SchedcError(
-            f"{source} must hold one array for each of the schedule's tensors, which is "
-            f"{len(module.specs)}, not {len(found)}; write it with numpy.savez(path, *arrays)"
-        )
-    # numpy saves bfloat16 as pairs of raw bytes.
-    arrays = [
-        array.view(dtypes.to_numpy("bfloat16")) if array.dtype == "V2" else array for array in found
-    ]
-    return arrays if module.listed else arrays[0]
+@click.command("run", cls=options.Command)
+@option(
+    "-i",
+    "--input",
+    "given",
+    metavar="FILE",
+    help="One row per chip: .npy, .npz for a list, or JSON. By default, small random numbers.",
+)
+@option("-o", "--output", metavar="FILE", help="Write the outputs as .npy or .npz.")
+@option("--trace", "traced", is_flag=True, help="Show each round.")
+@option(
+    "--chips",
+    type=options.numbers,
+    repeatable=True,
+    help=f"The chips to show, such as 0-3,7; by default, the first {MOST_CHIPS}.",
+)
+@option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the made-up inputs.")
+@options.timeout
+@options.as_json
+@sources.declare
+def command(
+    given: str | None,
+    output: str | None,
+    traced: bool,
+    chips: tuple[int, ...],
+    seed: int,
+    timeout: float | None,
+    as_json: bool,
+    **source: Any,
+) -> int:
+    """Interpret a schedule in numpy, right or wrong."""
+    terminal.check([output], [given, source["file"]], source["wiring"])
+    schedule = sources.read(**source)
+    module = schedule._module
+    if module.fused:
+        raise SchedcError("a fused schedule takes x and w; in Python, call its run((x, w))")
+    suffixes = [".npz"] if len(module.specs) > 1 else [".npy", ".npz"]
+    if output is not None and Path(output).suffix.lower() not in suffixes:
+        raise SchedcError(f"cannot write these outputs to {output!r}; end it in {suffixes[0]}")
+    shown = _shown(module, chips, as_json)
+    inputs = _made_up(module, seed) if given is None else _read(given, module)
+    results = _listed(module, schedule.run(inputs))
+    frames = interpreter.trace(module, inputs) if traced else None
+    if as_json:
+        made_up = {"inputs": _listed(module, inputs)} if given is None else {}
+        report(_record(module, made_up | ({} if output else {"outputs": results}), frames, shown))
+    else:
+        if frames:
+            all(map(say, trace.lines(module, frames, shown)))
+        elif given is None:
+            _show(module, "input (made up)", _listed(module, inputs), shown)
+        _show(module, "output", results, shown)
+    if output is not None:
+        terminal.write(output, _encoded(output, results))
+    if verdict := verify(schedule, timeout=timeout):
+        return 0
+    complain(f"warning: this schedule is not proved ({verdict.status}); see `schedc verify`")
+    return NOT_PROVED
 
 
 def _made_up(module: Module, seed: int) -> Any:
@@ -58,131 +98,53 @@ def _made_up(module: Module, seed: int) -> Any:
     return interpreter.made_up(module, seed)
 
 
-def check_output(path: str, module: Module) -> None:
-    suffixes = [".npz"] if len(module.specs) > 1 else [".npy", ".npz"]
-    if Path(path).suffix.lower() not in suffixes:
-        raise SchedcError(f"cannot write these outputs to {path!r}; end it in {suffixes[0]}")
-
-
-def encoded(path: str, arrays: list[np.ndarray]) -> bytes:
-    """The contents of the file. The format has no bfloat16, so that widens, exactly, to float32."""
-    wide = [a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arrays]
-    buffer = io.BytesIO()
-    if Path(path).suffix.lower() == ".npz":
-        np.savez(buffer, *wide)
-    else:
-        np.save(buffer, wide[0], allow_pickle=False)
-    return buffer.getvalue()
-
-
-def _from_json(text: str, source: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+def _read(given: str, module: Module) -> Any:
+    """The inputs in a .npy, .npz or .json file, or in JSON given in place of a file's name."""
+    is_json = given.lstrip().startswith("[")
+    if is_json or given.lower().endswith(".json"):
+        try:
+            return json.loads(given if is_json else files.read_text(given))
+        except (ValueError, RecursionError) as error:
+            raise SchedcError(
+                f"cannot read {'--input' if is_json else given} as JSON ({error}); write a row for "
+                "each chip, like [[1,2],[3,4]]"
+            ) from error
+    if len(found := _from_numpy(given)) != len(module.specs):
         raise SchedcError(
-            f"cannot read {source} as JSON ({error}); write a row for each chip, like [[1,2],[3,4]]"
-        ) from error
+            f"{given} must hold one array for each of the schedule's tensors, which is "
+            f"{len(module.specs)}, not {len(found)}; write it with numpy.savez(path, *arrays)"
+        )
+    # numpy saves bfloat16 as pairs of raw bytes.
+    arrays = [a.view(dtypes.to_numpy("bfloat16")) if a.dtype == "V2" else a for a in found]
+    return arrays if module.listed else arrays[0]
 
 
 def _from_numpy(path: str) -> list[np.ndarray]:
     try:
-        with files.as_path(path).open("rb") as file:
-            if file.read(2) != b"PK":
-                return [_array(file, file.seek(0, io.SEEK_END), path)]
-            with zipfile.ZipFile(file) as archive:
-                members = archive.infolist()
-                if all(re.fullmatch(r"arr_\d+\.npy", member.filename) for member in members):
-                    members.sort(key=lambda member: int(member.filename[4:-4]))
-                return [_array(archive.open(m), m.file_size, path) for m in members]
+        found = np.load(files.as_path(path), mmap_mode="r", allow_pickle=False)
+        if isinstance(found, np.ndarray):
+            return [np.asarray(found)]
+        with found:
+            unpacked = sum(member.file_size for member in found.zip.infolist())
+            limits.enforce(f"bytes in {path}", unpacked, limits.INTERPRETER_BYTES)
+            if all(name.startswith("arr_") for name in found):
+                found.files.sort(key=lambda name: (len(name), name))
+            return [np.asarray(array) for array in found.values()]
     except OSError as error:
         raise SchedcError(f"cannot read {path}: {error.strerror or error}") from error
-    except _DAMAGE as error:
+    except (*_DAMAGE, MemoryError) as error:  # numpy allocates what a member's header promises.
         raise SchedcError(
-            f"{path} is not a whole .npy or .npz file of numbers: it is truncated, or of another "
-            "kind (pickled objects are never read); write it with numpy.save"
+            f"{path} is truncated or of another kind, and not a whole .npy or .npz file of numbers "
+            "(pickled objects are never read); write it with numpy.save"
         ) from error
 
 
-def _array(file: IO[bytes], size: int, path: str) -> np.ndarray:
-    """numpy allocates what a header promises before it reads, so the promise is checked first."""
-    file.seek(0)
-    npy = np.lib.format
-    old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
-    promised, held = math.prod(shape) * dtype.itemsize, size - file.tell()
-    if promised > held and not dtype.hasobject:
-        raise SchedcError(
-            f"{path} is truncated, and not a whole .npy or .npz file: its header promises "
-            f"{promised:,} bytes, for the shape {shape}, but {held:,} follow; write it again"
-        )
-    limits.enforce(f"bytes in {path}", promised, limits.INTERPRETER_BYTES)
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
-
-
-MOST_CHIPS = 8
-
-
-@click.command("run", cls=options.Command)
-@sources.file
-@click.option(
-    "-i",
-    "--input",
-    "source",
-    metavar="FILE",
-    help="One row per chip: .npy, .npz for a list, or JSON. By default, small random numbers.",
-)
-@click.option("-o", "--output", metavar="FILE", help="Write the outputs as .npy or .npz.")
-@click.option("--trace", "traced", is_flag=True, help="Show each round.")
-@click.option(
-    "--chips",
-    **options.repeatable("chips", options.numbers),
-    help=f"The chips to show, such as 0-3,7; by default, the first {MOST_CHIPS}.",
-)
-@click.option(
-    "--seed", type=click.IntRange(0), default=0, metavar="N", help="For the made-up inputs."
-)
-@options.timeout
-@options.as_json
-@sources.declare
-def command(
-    file: str,
-    source: str | None,
-    output: str | None,
-    traced: bool,
-    chips: tuple[int, ...],
-    seed: int,
-    timeout: float | None,
-    as_json: bool,
-    **given: Any,
-) -> int:
-    """Interpret a schedule in numpy, right or wrong."""
-    terminal.check([output], [source, *sources.paths(file, given)])
-    schedule = sources.read(file, given)
-    module = schedule._module
-    if module.fused:
-        raise SchedcError("a fused schedule takes x and w; in Python, call its run((x, w))")
-    if output is not None:
-        check_output(output, module)
-    shown = _shown(module, chips, as_json)
-    inputs = _made_up(module, seed) if source is None else read(source, module)
-    results = _listed(module, schedule.run(inputs))
-    frames = interpreter.trace(module, inputs) if traced else None
-    if as_json:
-        made_up = {"inputs": _listed(module, inputs)} if source is None else {}
-        report(_record(module, made_up | ({} if output else {"outputs": results}), frames, shown))
-    else:
-        if frames:
-            all(map(say, trace.lines(module, frames, shown)))
-        elif source is None:
-            _show(module, "input (made up)", _listed(module, inputs), shown)
-        _show(module, "output", results, shown)
-    if output is not None:
-        terminal.write(output, encoded(output, results))
-    verdict = verify(schedule, timeout=timeout)
-    if not verdict:
-        complain(f"warning: this schedule is not proved ({verdict.status}); see `schedc verify`")
-    return status(verdict)
+def _encoded(path: str, arrays: list[np.ndarray]) -> bytes:
+    """The contents of the file. The format has no bfloat16, so that widens, exactly, to float32."""
+    wide = [a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arrays]
+    save: Any = np.savez if Path(path).suffix.lower() == ".npz" else np.save
+    save(buffer := io.BytesIO(), *wide)
+    return buffer.getvalue()
 
 
 def _shown(module: Module, asked: Sequence[int], everything: bool) -> list[int]:

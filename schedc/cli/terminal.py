@@ -1,21 +1,23 @@
-"""What commands print and write, and how they end."""
+"""What commands print and write."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from schedc.reports.wording import printable
-from schedc.support import files
+from schedc.support import files, limits
 from schedc.support.errors import SchedcError
-from schedc.verifier import Verdict
+from schedc.support.progress import status_line
 
 NOT_PROVED, BAD_INPUT = 1, 2
+STANDARD = "-"
+"""The name of standard input or output."""
 
 
 def say(text: str) -> bool:
@@ -49,22 +51,24 @@ def complain(text: str) -> None:
         print(f"schedc: {printable(text)}", file=sys.stderr, flush=True)
 
 
-def status(verdict: Verdict) -> int:
-    return 0 if verdict else NOT_PROVED
-
-
-STANDARD = "-"
-"""The name of standard input or output."""
+def standard_input() -> str:
+    data = sys.stdin.buffer.read(limits.FILE_BYTES + 1) if sys.stdin else b""
+    limits.enforce("bytes on standard input", len(data), limits.FILE_BYTES)
+    return files.decode(data)
 
 
 def check(
-    outputs: Sequence[str | None], inputs: Iterable[str | None], as_json: bool = False
+    outputs: Sequence[str | None],
+    inputs: Iterable[str | None],
+    wiring: Mapping[str, Any],
+    as_json: bool = False,
 ) -> None:
     """Refuse, before any work is done, outputs that would destroy an input or cannot be written."""
     if (piped := outputs.count(STANDARD)) + as_json > 1:
         sharers = "two outputs" if piped > 1 else "--json and an output"
         raise SchedcError(f"{sharers} cannot share standard output; name a file")
-    taken = {path: "an input" for path in inputs if path and path != STANDARD}
+    read = *inputs, wiring.get("topology"), wiring.get("profile")
+    taken = {path: "an input" for path in read if path and os.path.isfile(path)}
     for output in outputs:
         if output is None or output == STANDARD:
             continue
@@ -82,6 +86,24 @@ def check(
         except OSError as error:
             raise SchedcError(f"cannot write {output}: {error.strerror}") from error
         taken[output] = "another output"
+
+
+def deliver(
+    summary: Callable[[], str | dict[str, Any]],
+    outputs: Mapping[str | None, Callable[[], str | bytes]],
+) -> None:
+    """Write the outputs that have a path, and report unless one of them takes standard output.
+
+    All are made before any is written, so that a refusal leaves no file changed.
+    """
+    with status_line() as show:
+        show("pricing the alternatives")
+        made = {path: make() for path, make in outputs.items() if path is not None}
+        shown = None if STANDARD in made else summary()
+    if shown:
+        report(shown)
+    for path, content in made.items():
+        write(path, content)
 
 
 def write(path: str, content: str | bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import runpy
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -11,37 +10,35 @@ from typing import Any
 
 import click
 
-from schedc.cli import options, sources, terminal
-from schedc.cli.terminal import complain, report, status
-from schedc.cli.topologies import TopologyOptions
+from schedc.cli import options, sources, terminal, topologies
+from schedc.cli.options import Given, option
 from schedc.functions import verify_equivalent, verify_file, verify_safe
 from schedc.reports import record
 from schedc.reports.wording import printable
 from schedc.schedule import verify
 from schedc.support.errors import SchedcError
 from schedc.support.progress import status_line
-from schedc.topology.topology import Topology
 from schedc.verifier.verdict import Verdict
 
 
 @click.command("verify", cls=options.Command)
-@sources.file
-@click.option("--smtlib", metavar="FILE", help="Write the proof obligations as SMT-LIB 2.")
-@click.option("--in-order", is_flag=True, help="Assume that the DMAs of a link land in order.")
-@click.option("--reference", metavar="NAME", help="The plain function that FUNCTION must equal.")
-@click.option("--args", metavar="NAME", help="The list of FUNCTION's arguments. By default, ARGS.")
+@option("--smtlib", metavar="FILE", help="Write the proof obligations as SMT-LIB 2.")
+@option("--in-order", is_flag=True, help="Assume that the DMAs of a link land in order.")
+@option("--reference", metavar="NAME", help="The plain function that FUNCTION must equal.")
+@option("--args", metavar="NAME", help="The list of FUNCTION's arguments. By default, ARGS.")
 @options.timeout
 @options.as_json
 @sources.declare
 def command(
     file: str,
     smtlib: str | None,
-    timeout: float | None,
-    as_json: bool,
     in_order: bool,
     reference: str | None,
     args: str | None,
-    **given: Any,
+    timeout: float | None,
+    as_json: bool,
+    payload: Given,
+    wiring: Given,
 ) -> int:
     """Prove or refute a .sched, MSCCL .xml or emitted .py file, or FILE.py:FUNCTION.
 
@@ -53,50 +50,43 @@ def command(
     """
     path, _, name = file.rpartition(":")
     file, name = (path, name) if path.lower().endswith(".py") else (file, "")
+    is_python = file.lower().endswith(".py")
     if not name and (reference or args):
         raise SchedcError("--reference and --args are for FILE.py:FUNCTION")
-    terminal.check([smtlib], sources.paths(file, given), as_json)
-    with status_line() as show:
-        show("reading")
-        if file.lower().endswith(".py"):
-            topology = _topology_for_module(given)
-            settings = {"topology": topology, "timeout": timeout, "in_order": in_order}
-            show("proving")
-            # What the module prints is no part of the report.
-            with redirect_stdout(sys.stderr):
-                if name:
-                    verdict = _verify_function(file, name, reference, args or "ARGS", settings)
-                    request = {"function": name, "reference": reference}
-                else:
-                    verdict, claim = verify_file(file, **settings)
-                    head = replace(claim.head, topology=topology or claim.head.topology)
-                    request = record.request(head)
-        elif in_order:
-            raise SchedcError("--in-order is for the kernel of a .py file")
+    if is_python and payload:
+        raise SchedcError("--shape and --dtype are for an XML file; a .py file states its own")
+    if in_order and not is_python:
+        raise SchedcError("--in-order is for the kernel of a .py file")
+    terminal.check([smtlib], [file], wiring, as_json)
+    topology = topologies.build(wiring) if wiring and is_python else None
+    settings: Given = {"topology": topology, "timeout": timeout, "in_order": in_order}
+    # What a module prints is no part of the report.
+    with status_line() as show, redirect_stdout(sys.stderr if is_python else sys.stdout):
+        show("proving")
+        if name:
+            verdict = _verify_function(Path(file), name, reference, args or "ARGS", settings)
+            request: dict[str, Any] = {"function": name, "reference": reference}
+        elif is_python:
+            verdict, claim = verify_file(file, **settings)
+            request = record.request(replace(claim.head, topology=topology or claim.head.topology))
         else:
-            schedule = sources.read(file, given)
-            show("proving")
+            schedule = sources.read(file, payload, wiring)
             verdict, request = verify(schedule, timeout=timeout), record.request(schedule._module)
-    if as_json:
-        report({**record.verdict(verdict), **request})
-    elif smtlib != terminal.STANDARD:
-        report(printable(str(verdict)))
+    if smtlib != terminal.STANDARD:
+        terminal.report(record.verdict(verdict) | request if as_json else printable(str(verdict)))
     if smtlib is not None and verdict:
         terminal.write(smtlib, verdict.smtlib())
     elif smtlib is not None:
-        complain(f"warning: there is no proof to write to {smtlib} ({verdict.status})")
-    return status(verdict)
+        terminal.complain(f"warning: there is no proof to write to {smtlib} ({verdict.status})")
+    return 0 if verdict else terminal.NOT_PROVED
 
 
 def _verify_function(
-    path: str, name: str, reference: str | None, args: str, settings: dict[str, Any]
+    path: Path, name: str, reference: str | None, args: str, settings: Given
 ) -> Verdict:
-    sys.path.append(str(Path(path).resolve().parent))  # It may import the files beside it.
-    try:
-        names = runpy.run_path(path, run_name=Path(path).stem)
+    names = sources.imported(path)
+    with sources.blamed(path):
         listed = names[args]() if callable(names.get(args)) else names.get(args)
-    except (Exception, SystemExit) as error:
-        raise SchedcError(f"{path} cannot be imported: {type(error).__name__}: {error}") from error
     for wanted in filter(None, (name, reference)):
         if wanted not in names:
             raise SchedcError(f"{path} has no {wanted}")
@@ -108,9 +98,3 @@ def _verify_function(
     if reference:
         return verify_equivalent(names[name], names[reference], *listed, **settings)
     return verify_safe(names[name], *listed, **settings)
-
-
-def _topology_for_module(given: dict[str, Any]) -> Topology | None:
-    if given["shape"] is not None or given["dtype"] is not None:
-        raise SchedcError("--shape and --dtype are for an XML file; a .py file states its own")
-    return TopologyOptions.among(given).build_if_given()

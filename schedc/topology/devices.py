@@ -16,19 +16,8 @@ from schedc.support.errors import SchedcError
 from schedc.topology import presets
 from schedc.topology.fabric import Fabric, T, with_cores
 
-_KINDS = {
-    "v4": "v4",
-    "v5lite": "v5e",
-    "v5e": "v5e",
-    "v5": "v5p",
-    "v5p": "v5p",
-    "v6lite": "v6e",
-    "v6e": "v6e",
-    "7": "tpu7x",
-    "7x": "tpu7x",
-    "v7x": "tpu7x",
-}
-"""The generation of each `device_kind`, written without "TPU" and spaces."""
+_KINDS = presets.ALIASES | {"v5lite": "v5e", "v5": "v5p", "v6lite": "v6e", "7": "tpu7x"}
+"""The generation of a `device_kind`, written without "TPU" and spaces, where the two differ."""
 
 
 def machine(devices: Sequence[Any]) -> tuple[str, int, int, np.ndarray]:
@@ -46,8 +35,8 @@ def machine(devices: Sequence[Any]) -> tuple[str, int, int, np.ndarray]:
     if len(np.unique(points[:, -1])) == 1:
         points[:, -1], box[-1] = 0, 1
     shape = box[1:3] if presets.GENERATIONS[family].rank == 2 and box[3] == 1 else box[1:4]
-    name = f"{family}:{'x'.join(map(str, shape))}"
-    return name, len(used), int(box[-1]), np.ravel_multi_index(tuple(points.T), tuple(box))
+    chips = np.ravel_multi_index(tuple(points.T), tuple(box))
+    return presets.spelt(family, shape), len(used), int(box[-1]), chips
 
 
 def has_coordinates(device: Any) -> bool:
@@ -86,8 +75,8 @@ def _generation(devices: Sequence[Any]) -> str:
     kinds = sorted({str(getattr(device, "device_kind", None)) for device in devices})
     if len(kinds) > 1:
         raise SchedcError(f"the devices are of several kinds ({', '.join(kinds)}); pass one kind")
-    family = _KINDS.get(re.sub(r"^tpu|\s", "", kinds[0].lower()))
-    if family is None:
+    kind = re.sub(r"^tpu|\s", "", kinds[0].lower())
+    if (family := _KINDS.get(kind, kind)) not in presets.GENERATIONS:
         raise SchedcError(
             f"the wiring of {kinds[0]!r} is not known (known: {', '.join(presets.GENERATIONS)}); "
             "describe it with Topology.torus"

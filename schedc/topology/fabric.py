@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from schedc.support.errors import SchedcError, listing, nearest
 from schedc.topology import presets
-from schedc.topology.links import Edge, Links, Twist
+from schedc.topology.links import Edge, Links, Shifts, Twist
 from schedc.topology.profile import Curve
-from schedc.topology.wiring import SWITCHED, Hub, Join, Resources, Wiring, axis_wires, wiring_of
+from schedc.topology.wiring import SWITCHED, Hub, Join, Resources, Wiring, wiring_of
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -131,14 +131,14 @@ class Fabric:
         is_network = self.join(first) == "network" or first == "slice" or self.slices > 1
         return (first,) if is_network and self.dims[0] > 1 else ()
 
-    @property
+    @cached_property
     def slices(self) -> int:
         """How many whole slices named `tpu_name` this is; 1 if it has no such name."""
         if not self.tpu_name:
             return 1
         return self.size // (math.prod(presets.shape_of(self.tpu_name)) * self.cores) or 1
 
-    @property
+    @cached_property
     def cores(self) -> int:
         """How many of `chips` are devices of one real chip, along a last axis "core"."""
         rank = len(presets.shape_of(self.tpu_name)) if self.tpu_name else 0
@@ -162,15 +162,14 @@ class Fabric:
         such a link has an even share of their ports."""
         if self.has_switches:
             return self.wiring.links
-        return Links.of(self._wires()[0], self.size, self.failed_links, self.failed_chips)
+        return self._wires()[0]
 
     @cached_property
     def wiring(self) -> Wiring:
         """The ports, trunks and direct wires that the links share."""
         if not self.has_switches:
             return Wiring.direct(self.links)
-        edges, nodes, hub = self._wires()
-        wires = Links.of(edges, nodes, self.failed_links, self.failed_chips)
+        wires, hub = self._wires()
         return wiring_of(wires, self.size, self.failed_links, hub)
 
     def resources(self, src: ArrayLike, dst: ArrayLike) -> Resources:
@@ -259,11 +258,33 @@ class Fabric:
     def _groups(self) -> dict[Axes, np.ndarray]:
         return {}
 
-    def _wires(self) -> tuple[np.ndarray, int, Hub | None]:
+    def _wires(self) -> tuple[Links, Hub | None]:
+        """The wires that work, between the chips and the switches that are numbered after them."""
+        failures = self.failed_links, self.failed_chips
+        nodes, hub = self.size + self.switches, None
         if self.edges is not None:
-            return np.array(self.edges, float).reshape(-1, 4), self.size + self.switches, None
-        joins = [*map(self.join, self.names)]
-        return axis_wires(self.dims, joins, self.wrap, self.twist, self.bandwidth, self.latency)
+            return Links.of(np.array(self.edges, float).reshape(-1, 4), nodes, *failures), None
+        shifts, chips = Shifts(self.dims, self.twist), np.arange(self.size)
+        points, rows = shifts.coordinates(chips), [np.empty((0, 4))]
+        for axis in np.flatnonzero(np.array(self.dims) > 1):
+            length, join, latency = self.dims[axis], self.join(self.names[axis]), self.latency[axis]
+            place, stride = points[:, axis], math.prod(self.dims[axis + 1 :])
+            if join == "neighbours":
+                here = chips[(place < length - 1) | self.wrap[axis]]
+                there = shifts.member(points[here] + np.eye(len(self.dims), dtype=int)[axis])
+            elif join == "all":
+                onward = (place + np.arange(1, length // 2 + 1)[:, None]) % length
+                here, there = chips, chips + (onward - place) * stride
+            else:
+                group = chips // (stride * length) * stride + chips % stride
+                if join == "network":
+                    hub, group = Hub(nodes, group, place), np.zeros_like(group)
+                here, there, latency = chips, nodes + group, latency / 2
+                nodes = int(there.max()) + 1
+            for ends in (here, there), (there, here):
+                columns = np.broadcast_arrays(*ends, self.bandwidth[axis], latency)
+                rows.append(np.stack(columns, axis=-1).reshape(-1, 4))
+        return Links.of(np.concatenate(rows), nodes, *failures), hub
 
     def _intact_name(self) -> str:
         shape = "x".join(map(str, self.dims))

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from schedc.support import limits
 from schedc.support.errors import SchedcError, real_number
-from schedc.topology.rates import DEFAULTS, RateReader
 
 Twist = tuple[tuple[int, ...], ...]
 
@@ -88,7 +86,7 @@ class Shifts:
 Edge = tuple[int, int, float, float]
 """Source, destination, bandwidth and latency."""
 
-DEFAULT_BANDWIDTH, DEFAULT_LATENCY = DEFAULTS["bandwidth"], DEFAULTS["latency"]
+DEFAULT_BANDWIDTH, DEFAULT_LATENCY = 90e9, 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +107,8 @@ class Links:
         failed_chips: Sequence[int],
     ) -> Links:
         src, dst = edges[:, :2].astype(np.int64).T
-        cut = [key for a, b in failed_links for key in (a * size + b, b * size + a)]
         keys, first = np.unique(src * size + dst, return_index=True)
-        kept = first[~np.isin(keys, cut)]
+        kept = first[~is_cut(keys, size, failed_links)]
         kept = kept[~np.isin(src[kept], failed_chips) & ~np.isin(dst[kept], failed_chips)]
         return Links(size, src[kept], dst[kept], edges[kept, 2], edges[kept, 3])
 
@@ -195,53 +192,9 @@ class Links:
         return {}
 
 
-def torus_edges(
-    dims: tuple[int, ...],
-    wrap: Sequence[bool],
-    twist: Twist,
-    bandwidth: Sequence[float],
-    latency: Sequence[float],
-    axes: Iterable[int],
-) -> np.ndarray:
-    """One row per `Edge` along these axes. A wrapped axis of length 2 lists its links twice."""
-    shifts = Shifts(dims, twist)
-    points = shifts.coordinates(np.arange(shifts.size))
-    rows = [np.empty((0, 4))]
-    for axis in axes:
-        here = np.flatnonzero((points[:, axis] < dims[axis] - 1) | wrap[axis])
-        there = shifts.member(points[here] + np.eye(len(dims), dtype=int)[axis])
-        rates = np.tile([bandwidth[axis], latency[axis]], (len(here), 1))
-        rows += [np.column_stack([here, there, rates]), np.column_stack([there, here, rates])]
-    return np.concatenate(rows)
-
-
-def edges_of_graph(graph: Any) -> tuple[tuple[Edge, ...], int]:
-    """The one-way wires of a networkx graph, and how many of its nodes are switches. Chips are
-    numbered in node order, and the switches after them."""
-    import networkx as nx
-
-    if not isinstance(graph, nx.Graph) or len(graph) == 0:
-        raise SchedcError(f"expected a networkx graph with at least one node, not {graph!r}")
-    limits.enforce("chips", len(graph), limits.CHIPS)
-    marks = dict(graph.nodes(data="switch", default=False))
-    for node, mark in marks.items():
-        if not (mark is None or (isinstance(mark, Real | np.bool_) and mark in (True, False))):
-            raise SchedcError(f"node {node!r} has switch={mark!r}; write True or False")
-    if all(marks.values()):
-        raise SchedcError("every node of the graph is a switch; leave at least one chip")
-    number = {node: i for i, node in enumerate(sorted(graph, key=lambda node: bool(marks[node])))}
-    edges, reader = [], RateReader()
-    for a, b, data in graph.edges(data=True):
-        try:
-            stated = reader.read(f"link {a}-{b}", data)
-        except SchedcError as error:
-            raise SchedcError(f"link {a}-{b}: {error}") from None
-        rates = stated["bandwidth"], stated["latency"]
-        edges.append((number[a], number[b], *rates))
-        if not graph.is_directed():
-            edges.append((number[b], number[a], *rates))
-    reader.warn("the graph", of_gaps=False)
-    return merged(edges), sum(map(bool, marks.values()))
+def is_cut(keys: np.ndarray, size: int, failed_links: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Which links, each given as `source * size + destination`, have failed."""
+    return np.isin(keys, [key for a, b in failed_links for key in (a * size + b, b * size + a)])
 
 
 def merged(edges: Iterable[Edge]) -> tuple[Edge, ...]:

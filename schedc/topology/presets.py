@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
@@ -14,15 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedc.support import limits
-from schedc.support.errors import (
-    SchedcError,
-    SchedcWarning,
-    nearest,
-    real_number,
-    sequence,
-    unknown,
-)
-from schedc.topology.links import Twist
+from schedc.support.errors import SchedcError, nearest, real_number, sequence, unknown, warn
+from schedc.topology.links import Edge, Twist, merged
 from schedc.topology.wiring import MOST_WAYS, Join
 
 AXIS_NAMES = "xyzwvutsrqponmlk"
@@ -37,8 +28,7 @@ class FixedCosts(NamedTuple):
     permute: float
 
 
-@dataclass(frozen=True)
-class Generation:
+class Generation(NamedTuple):
     """Rates are in bytes per second: `ici` one way per link, `hbm` and `dcn` per chip.
 
     They are those of "How To Scale Your Model" and the Cloud TPU documentation.
@@ -66,27 +56,30 @@ GENERATIONS = {
     "v6e": Generation(2, 256, 90e9, 1638e9, 100e9 / 8, 4.6e-6, 4.6e-6, 918e12),
     "tpu7x": Generation(3, 9216, 90e9, 7380e9, 100e9 / 8, 10.8e-6, 4e-6, 2307e12),
 }
-_ALIASES = {"v5litepod": "v5e", "tpu7": "tpu7x", "7x": "tpu7x", "v7x": "tpu7x"}
+ALIASES = {"v5litepod": "v5e", "tpu7": "tpu7x", "7x": "tpu7x", "v7x": "tpu7x"}
 
 CUBE = 4
 LONGEST = 256
 """Slices from 64 chips up are made of cubes of 4x4x4, and no axis is longer than this."""
-OVERHEADS = ("collective_overhead", "permute_overhead")
-_PER_AXIS = ("wrap", "names", "bandwidth", "latency")
-SWITCH_KEYWORDS = ("names", "bandwidth", "latency", "overhead", *OVERHEADS, "hbm", "flops")
-DCN_KEYWORDS = ("dcn_bandwidth", "dcn_latency")
+_OVERHEADS = ("overhead", "collective_overhead", "permute_overhead")
+SWITCH_KEYWORDS = ("names", "bandwidth", "latency", *_OVERHEADS, "hbm", "flops")
 DCN_MODELS = ("switch", "ring")
 
 
-@dataclass(frozen=True)
-class Preset:
-    """The arguments of `Topology.torus` for a machine, with the rest that describes it."""
+class Preset(NamedTuple):
+    """A machine: the arguments of `Topology.torus`, and the fields that those do not set."""
 
-    name: str
     dims: tuple[int, ...]
     keywords: dict[str, Any]
-    twist: Twist = ()
     joins: tuple[Join, ...] = ()
+    twist: Twist = ()
+    tpu_name: str | None = None
+    edges: tuple[Edge, ...] | None = None
+    switches: int = 0
+
+
+def graph(chips: int, edges: Iterable[Edge], switches: int) -> Preset:
+    return Preset((chips,), {"wrap": False}, edges=merged(edges), switches=switches)
 
 
 def lengths(text: str) -> tuple[int, ...]:
@@ -118,7 +111,14 @@ def require_keywords(given: Iterable[str], known: Sequence[str]) -> None:
             raise unknown("keyword", keyword, known)
 
 
-def with_first_axis(keywords: dict[str, Any], rank: int, first: dict[str, Any]) -> dict[str, Any]:
+def _overridden(usual: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    """The keywords for one slice or box, and those for the network between several."""
+    require_keywords(overrides, [*dict.fromkeys([*SWITCH_KEYWORDS, *usual])])
+    keywords = usual | {k: v for k, v in overrides.items() if v is not None or k == "hbm"}
+    return keywords, {name: keywords.pop(f"dcn_{name}") for name in ("bandwidth", "latency")}
+
+
+def _with_first_axis(keywords: dict[str, Any], rank: int, **first: Any) -> dict[str, Any]:
     """The keywords for one more axis than `rank`. Those that cover it already stay as they are."""
     longer = dict(keywords)
     for keyword, head in first.items():
@@ -129,44 +129,46 @@ def with_first_axis(keywords: dict[str, Any], rank: int, first: dict[str, Any]) 
     return longer
 
 
-def lookup(name: str, slices: int, model: str | None, overrides: dict[str, Any]) -> Preset:
-    require_keywords(overrides, ("wrap", *SWITCH_KEYWORDS, *DCN_KEYWORDS))
+def tpu(name: str, slices: int, model: str | None, overrides: Mapping[str, Any]) -> Preset:
     if model is not None and model not in DCN_MODELS:
         raise unknown("dcn", model, DCN_MODELS)
     family, dims, is_twisted = _read_name(name)
-    generation = GENERATIONS[family]
+    generation, rank = GENERATIONS[family], len(dims)
     # No wraparound rule is published for tpu7x; it is assumed to be that of v5p.
-    cubes = all(n % 4 == 0 for n in dims)
-    keywords: dict[str, Any] = {
-        "wrap": [cubes if generation.rank == 3 else n == 16 for n in dims],
-        "names": list(AXIS_NAMES[: len(dims)]),
+    usual = {
+        "wrap": [n == 16 for n in dims] if rank == 2 else _is_cubes(dims),
+        "names": list(AXIS_NAMES[:rank]),
         "bandwidth": generation.ici,
         "latency": HOP_SECONDS,
         "hbm": generation.hbm,
         "flops": generation.flops,
+        "dcn_bandwidth": generation.dcn,
+        "dcn_latency": DCN_SECONDS,
     }
-    keywords |= {k: v for k, v in overrides.items() if v is not None or k == "hbm"}
-    dcn = keywords.pop("dcn_bandwidth", generation.dcn)
-    dcn_latency = keywords.pop("dcn_latency", DCN_SECONDS)
+    keywords, network = _overridden(usual, overrides)
     twist = _twist(family, dims) if is_twisted else ()
-    canonical = f"{family}:{'x'.join(map(str, dims))}{'_twisted' if is_twisted else ''}"
+    canonical = spelt(family, dims) + ("_twisted" if is_twisted else "")
     if slices == 1:
-        return Preset(canonical, dims, keywords, twist)
-    if dcn is None:
+        return Preset(dims, keywords, (), twist, canonical)
+    if network["bandwidth"] is None:
         raise SchedcError(
             f"no DCN rate is published for {family}; give dcn_bandwidth in bytes per second"
         )
-    port = real_number("dcn_bandwidth", dcn)
-    first = dict(zip(_PER_AXIS, (True, "slice", port, dcn_latency), strict=True))
-    joins: tuple[Any, ...]
+    real_number("dcn_bandwidth", network["bandwidth"])
+    joins: tuple[Any, ...] = ("network", *["neighbours"] * rank)
     if (model or _dcn_model(slices, dims, keywords)) == "ring":
-        first["bandwidth"], joins = port / min(slices - 1, 2), ()
-    else:
-        joins = ("network", *["neighbours"] * len(dims))
-    if twist:
-        twist = ((0,) * (len(dims) + 1), *((0, *row) for row in twist))
-    keywords = with_first_axis(keywords, len(dims), first)
-    return Preset(canonical, (slices, *dims), keywords, twist, joins)
+        network["bandwidth"], joins = network["bandwidth"] / min(slices - 1, 2), ()
+    twist = twist and ((0,) * (rank + 1), *((0, *row) for row in twist))
+    keywords = _with_first_axis(keywords, rank, wrap=True, names="slice", **network)
+    return Preset((slices, *dims), keywords, joins, twist, canonical)
+
+
+def spelt(family: str, dims: Iterable[int]) -> str:
+    return f"{family}:{'x'.join(map(str, dims))}"
+
+
+def _is_cubes(dims: tuple[int, ...]) -> bool:
+    return len(dims) == 3 and all(length % CUBE == 0 for length in dims)
 
 
 def _dcn_model(slices: int, dims: tuple[int, ...], keywords: dict[str, Any]) -> str:
@@ -176,11 +178,9 @@ def _dcn_model(slices: int, dims: tuple[int, ...], keywords: dict[str, Any]) -> 
         return "ring"
     chips = slices * math.prod(dims)
     if chips * slices > MOST_WAYS and chips <= limits.CHIPS:
-        warnings.warn(
+        warn(
             f"a switch between {slices} slices of {math.prod(dims)} chips is past the limit of "
-            f"{MOST_WAYS:,} pairs, so they are modelled as a ring; pass dcn='ring' to accept that",
-            SchedcWarning,
-            stacklevel=4,
+            f"{MOST_WAYS:,} pairs, so they are modelled as a ring; pass dcn='ring' to accept that"
         )
         return "ring"
     return "switch"
@@ -193,7 +193,7 @@ def _read_name(name: str) -> tuple[str, tuple[int, ...], bool]:
         raise SchedcError(
             f"cannot read {name!r} as a TPU name; write it like v5p:4x4x8, v5p-256 or v5litepod-16"
         )
-    family = _ALIASES.get(match[1], match[1])
+    family = ALIASES.get(match[1], match[1])
     if family not in GENERATIONS:
         known = [*GENERATIONS, "v5litepod"]
         raise SchedcError(
@@ -244,14 +244,11 @@ def _sizes(family: str) -> dict[int, tuple[int, ...]]:
 def warn_unless_offered(name: str) -> None:
     family, dims, _ = _read_name(name)
     shapes = [sorted(shape) for shape in _sizes(family).values()]
-    is_cubes = len(dims) == 3 and all(length % CUBE == 0 for length in dims)
-    if not is_cubes and sorted(dims) not in shapes:
-        nearest_shape = min(shapes, key=lambda shape: abs(math.prod(shape) - math.prod(dims)))
-        warnings.warn(
+    if not _is_cubes(dims) and sorted(dims) not in shapes:
+        near = min(shapes, key=lambda shape: abs(math.prod(shape) - math.prod(dims)))
+        warn(
             f"no such slice as {name} is offered, so its wiring is a guess; the nearest in size is "
-            f"{family}:{'x'.join(map(str, nearest_shape))}",
-            SchedcWarning,
-            stacklevel=3,
+            + spelt(family, near)
         )
 
 
@@ -260,7 +257,7 @@ def _twist(family: str, dims: tuple[int, ...]) -> Twist:
     k = min(dims)
     if family not in ("v4", "v5p") or k % 4 or set(dims) != {k, 2 * k}:
         raise SchedcError(
-            f"{family}:{'x'.join(map(str, dims))} cannot be twisted: only v4 and v5p slices of "
+            f"{spelt(family, dims)} cannot be twisted: only v4 and v5p slices of "
             "k x k x 2k or k x 2k x 2k can, with k a multiple of 4"
         )
     return tuple(tuple(k if n == k and m > k else 0 for m in dims) for n in dims)
@@ -270,39 +267,20 @@ GPUS = 8
 NVLINK = 25e9
 """One way, in every generation from V100 to H100."""
 BOX_SECONDS, NETWORK_SECONDS = 1e-6, 5e-6  # Assumptions.
-
-
-class Box(NamedTuple):
-    """A GPU's bytes per second: to the box's switch and to the network, each way, and its HBM's."""
-
-    port: float
-    network: float
-    hbm: float
-    flops: float
-    """Its peak in a dense bfloat16 matmul."""
-
-
 BOXES = {
-    "dgx-a100": Box(12 * NVLINK, 200e9 / 8, 2039e9, 312e12),
-    "dgx-h100": Box(18 * NVLINK, 400e9 / 8, 3350e9, 989e12),
+    "dgx-a100": {"bandwidth": 12 * NVLINK, "dcn_bandwidth": 25e9, "hbm": 2039e9, "flops": 312e12},
+    "dgx-h100": {"bandwidth": 18 * NVLINK, "dcn_bandwidth": 50e9, "hbm": 3350e9, "flops": 989e12},
 }
+"""A GPU's ports to the box's switch and to the network, and its peak in a dense bfloat16 matmul."""
 
 
-def lookup_boxes(name: str, boxes: int, overrides: dict[str, Any]) -> Preset:
-    require_keywords(overrides, (*SWITCH_KEYWORDS, *DCN_KEYWORDS))
-    canonical = re.sub(r"^dgx[\s_-]*", "dgx-", str(name).strip().lower())
-    if canonical not in BOXES:
+def gpu(name: str, boxes: int, overrides: Mapping[str, Any]) -> Preset:
+    if not (box := BOXES.get(re.sub(r"^dgx[\s_-]*", "dgx-", str(name).strip().lower()))):
         raise unknown("GPU box", name, BOXES)
-    box = BOXES[canonical]
-    keywords = {"names": "gpu", "bandwidth": box.port, "latency": BOX_SECONDS, "hbm": box.hbm}
-    keywords["flops"] = box.flops
-    keywords |= {k: v for k, v in overrides.items() if v is not None or k == "hbm"}
-    first = {
-        "names": "box",
-        "bandwidth": real_number("dcn_bandwidth", keywords.pop("dcn_bandwidth", box.network)),
-        "latency": keywords.pop("dcn_latency", NETWORK_SECONDS),
-    }
+    usual = {"names": "gpu", "latency": BOX_SECONDS, "dcn_latency": NETWORK_SECONDS, **box}
+    keywords, network = _overridden(usual, overrides)
+    real_number("dcn_bandwidth", network["bandwidth"])
     if boxes == 1:
-        return Preset(canonical, (GPUS,), keywords, joins=("switch",))
-    keywords = with_first_axis(keywords, 1, first)
-    return Preset(canonical, (boxes, GPUS), keywords, joins=("network", "switch"))
+        return Preset((GPUS,), keywords, ("switch",))
+    keywords = _with_first_axis(keywords, 1, names="box", **network)
+    return Preset((boxes, GPUS), keywords, ("network", "switch"))

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from schedc.support import units
-from schedc.support.errors import SchedcError, SchedcWarning, real_number
+from schedc.support.errors import SchedcError, real_number, warn
+from schedc.topology.links import DEFAULT_BANDWIDTH, DEFAULT_LATENCY
 
-DEFAULTS = {"bandwidth": 90e9, "latency": 1e-6}
+DEFAULTS = {"bandwidth": DEFAULT_BANDWIDTH, "latency": DEFAULT_LATENCY}
 _SHOWN = {"bandwidth": "90 GB/s", "latency": "1 µs"}
 _BARE = {"bandwidth": "bytes per second", "latency": "seconds"}
 _OWN = re.compile(r"(?i)(?:link[ _]?)?(bandwidth|bw\b|bw_|latency)(.*)")
@@ -45,25 +43,23 @@ def measure(name: str) -> Measure | None:
     if match := _OWN.fullmatch(name) or _SYNONYM.fullmatch(name):
         kind = "latency" if match[1].lower().startswith(("lat", "delay")) else "bandwidth"
         found = Measure(kind, match[2].strip(" _-()[]"), match.re is _OWN)
-        return found if found.own or scale(kind, found.unit) else None
+        return found if found.own or _scale(kind, found.unit) else None
     unit = re.split(r"[\s_(\[]", name.rstrip(")]"))[-1]
-    is_rate = unit and scale("bandwidth", unit) and not re.search(r"^[\d.]", name)
+    is_rate = unit and _scale("bandwidth", unit) and not re.search(r"^[\d.]", name)
     return Measure("bandwidth", unit) if is_rate else None
 
 
-def scale(kind: str, unit: str) -> Decimal | None:
-    return (
-        units.in_seconds(unit)
-        if kind == "latency"
-        else units.in_bytes_per_second(unit, strict=True)
-    )
+def _scale(kind: str, unit: str) -> Decimal | None:
+    if kind == "latency":
+        return units.in_seconds(unit)
+    return units.in_bytes_per_second(unit, strict=True)
 
 
 def quantity(kind: str, value: Any, unit: str = "") -> tuple[float, str]:
     """A value in bytes per second or in seconds, and the unit that it had. Its own comes first."""
     if isinstance(value, str) and (parts := units.split(_plain_digits(kind, value.strip()))):
         value, unit = float(parts[0]), parts[1] or unit
-    if (factor := scale(kind, unit)) is None:
+    if (factor := _scale(kind, unit)) is None:
         example = "GB/s or Gbit/s" if kind == "bandwidth" else "us or ms"
         is_unclear = kind == "bandwidth" and unit.lower().endswith(("b/s", "bps"))
         why = ", as it could mean bits or bytes" if is_unclear else ""
@@ -81,47 +77,59 @@ def _plain_digits(kind: str, text: str) -> str:
     return text.replace(",", ".")
 
 
-@dataclass
 class RateReader:
     """Reads the links of one graph, and then warns of whatever it had to assume.
 
     `given` are the user's rates for links that state none.
     """
 
-    given: Mapping[str, float] = field(default_factory=dict)
-    _stated: set[str] = field(default_factory=set)
-    _lacking: dict[str, list[str]] = field(default_factory=dict)
-    _unread: dict[str, dict[str, Any]] = field(default_factory=dict)
-    _doubts: dict[str, str] = field(default_factory=dict)
+    def __init__(self, given: Mapping[str, float]) -> None:
+        self._given, self._links = given, 0
+        self._lacking: dict[str, list[str]] = {kind: [] for kind in DEFAULTS}
+        self._unread: dict[str, dict[str, Any]] = {kind: {} for kind in DEFAULTS}
+        self._doubts: dict[str, str] = {}
 
-    def read(self, where: str, attributes: Mapping[Any, Any]) -> dict[str, float]:
+    def read(self, where: str, attributes: Mapping[Any, Any]) -> tuple[float, float]:
+        """The bandwidth and the latency of a link."""
         filled = {str(k): v for k, v in attributes.items() if not (v is None or str(v) == "")}
         if "LinkSpeedRaw" in filled:
             filled = {k: v for k, v in filled.items() if k not in _RESTATED}
         rates: dict[str, float] = {}
         for name in sorted(filled, key=_certainty):
-            if found := self._read_one(name, filled[name], rates):
-                rates.setdefault(*found)
-                if rates[found[0]] != found[1]:
-                    self._doubts[name] = f"{name!r} is left out, as its link has another {found[0]}"
+            kind, unit, own = measure(name) or Measure("bandwidth", "")
+            try:
+                number, unit = quantity(kind, filled[name], unit)
+            except SchedcError as error:
+                if own:
+                    raise SchedcError(f"{where}: {error}") from None
+                continue
+            if unit or measure(name):
+                if not (own or unit or kind in rates):
+                    self._doubts[name] = (
+                        f"{name!r} has no unit, and is read as the {kind} in {_BARE[kind]}; "
+                        f"write its unit, or call it {kind!r}"
+                    )
+                if rates.setdefault(kind, number) != number:
+                    self._doubts[name] = f"{name!r} is left out, as its link has another {kind}"
                 del filled[name]
-        self._stated.update(rates)
+        self._links += 1
         for kind in DEFAULTS.keys() - rates.keys():
-            self._lacking.setdefault(kind, []).append(where)
+            self._lacking[kind].append(where)
             for name, value in filled.items():
                 if _may_be(kind, name, value):
-                    self._unread.setdefault(kind, {}).setdefault(name, value)
-        return {**DEFAULTS, **self.given, **rates}
+                    self._unread[kind].setdefault(name, value)
+            rates[kind] = self._given.get(kind, DEFAULTS[kind])
+        return rates["bandwidth"], rates["latency"]
 
     def warn(self, source: str, *, of_gaps: bool) -> None:
         """With `of_gaps`, also of links that lack a rate that others have."""
         doubts = list(self._doubts.values())
         for kind in DEFAULTS:
-            lacking, unread = self._lacking.get(kind, []), self._unread.get(kind, {})
-            if kind in self.given:
+            lacking, unread = self._lacking[kind], self._unread[kind]
+            if kind in self._given:
                 if not lacking:
                     doubts.append(f"every link states its {kind}, so the one given is not used")
-            elif unread or (of_gaps and lacking and kind in self._stated):
+            elif unread or (of_gaps and 0 < len(lacking) < self._links):
                 shown = ", ".join(f"{k}={str(v)[:30]!r}" for k, v in [*unread.items()][:4])
                 others = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
                 doubts.append(
@@ -130,24 +138,7 @@ class RateReader:
                     + f"; state a {kind} for each link, or give one for those without"
                 )
         for doubt in doubts:
-            warnings.warn(f"{source}: {doubt}", SchedcWarning, stacklevel=4)
-
-    def _read_one(
-        self, name: str, value: Any, known: Mapping[str, float]
-    ) -> tuple[str, float] | None:
-        kind, unit, own = measure(name) or Measure("bandwidth", "")
-        if own:
-            return kind, quantity(kind, value, unit)[0]
-        with suppress(SchedcError):
-            number, unit = quantity(kind, value, unit)
-            if not unit and measure(name) and kind not in known:
-                self._doubts[name] = (
-                    f"{name!r} has no unit, and is read as the {kind} in {_BARE[kind]}; "
-                    f"write its unit, or call it {kind!r}"
-                )
-            if unit or measure(name):
-                return kind, number
-        return None
+            warn(f"{source}: {doubt}")
 
 
 def _certainty(name: str) -> int:

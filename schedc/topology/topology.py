@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from schedc.support import files, limits
 from schedc.support.errors import SchedcError, listing, real_number, sequence, unknown, whole_number
-from schedc.topology import fabric, graph_files, presets
-from schedc.topology.devices import as_list, machine
+from schedc.topology import graph_files, presets
+from schedc.topology.devices import as_list, by_cores, machine
 from schedc.topology.fabric import Axes, Fabric, part_of, with_cores
-from schedc.topology.links import (
-    DEFAULT_BANDWIDTH,
-    DEFAULT_LATENCY,
-    Edge,
-    Shifts,
-    Twist,
-    edges_of_graph,
-    merged,
-)
+from schedc.topology.links import DEFAULT_BANDWIDTH, DEFAULT_LATENCY, Edge, Shifts, Twist
+from schedc.topology.listing import Listing
 from schedc.topology.profile import Profile, read_curves, read_profile
-from schedc.topology.wiring import JOINS, MOST_WAYS, SWITCHED, Join, pairs_listed
+from schedc.topology.wiring import JOINS, MOST_WAYS, SWITCHED, Join
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -124,7 +120,7 @@ class Topology(Fabric):
         each tpu7x chip. Keywords override the presets: those of `torus`, `dcn_bandwidth` (bytes
         per second and chip) and `dcn_latency`.
         """
-        whole = tpu_slices(name, slices, dcn=dcn, cores=cores, **overrides)
+        whole = _tpu_slices(name, slices, dcn=dcn, cores=cores, **overrides)
         presets.warn_unless_offered(name)
         return whole
 
@@ -140,8 +136,8 @@ class Topology(Fabric):
         chip. Other keywords are those of `torus`."""
         presets.require_keywords(overrides, presets.SWITCH_KEYWORDS)
         dims = (whole_number("chips", chips, 1),)
-        ring = Topology.torus(dims, bandwidth=bandwidth, latency=latency, **overrides)
-        return ring.joined(("switch",))
+        preset = presets.Preset(dims, overrides, ("switch",))
+        return _built(preset, bandwidth=bandwidth, latency=latency)
 
     @staticmethod
     def gpu(name: str, boxes: int = 1, **overrides: Unpack[Overrides]) -> Topology:
@@ -150,7 +146,7 @@ class Topology(Fabric):
         The axis "gpu" is a box's switch. With `boxes` above 1 the first axis is "box", a network
         to which each GPU has a port. Keywords are those of `tpu`, but for `wrap` and `dcn`.
         """
-        return _built(presets.lookup_boxes(name, whole_number("boxes", boxes, 1), {**overrides}))
+        return _built(presets.gpu(name, whole_number("boxes", boxes, 1), overrides))
 
     @staticmethod
     def from_graph(graph: nx.Graph) -> Topology:
@@ -159,8 +155,7 @@ class Topology(Fabric):
         Edges may carry `bandwidth` and `latency`. Parallel edges add their bandwidths. A node with
         `switch=True` forwards, holds nothing, and is no chip.
         """
-        edges, switches = edges_of_graph(graph)
-        return Topology.from_links(len(graph) - switches, edges, switches=switches)
+        return _built(Listing.of(graph).preset({}))
 
     @staticmethod
     def from_links(
@@ -171,8 +166,7 @@ class Topology(Fabric):
         Switches are numbered after the chips. Other keywords are those of `torus`.
         """
         presets.require_keywords(overrides, presets.SWITCH_KEYWORDS)
-        line = Topology.torus((chips,), wrap=False, **overrides)
-        nodes = range(line.size + whole_number("switches", switches))
+        nodes = range(whole_number("chips", chips, 1) + whole_number("switches", switches))
         edges = [sequence("a link", link) for link in sequence("links", links)]
         for edge in edges:
             if len(edge) != 4 or edge[0] not in nodes or edge[1] not in nodes:
@@ -180,7 +174,7 @@ class Topology(Fabric):
                     "a link is (source, target, bandwidth, latency), between nodes 0 to "
                     f"{nodes[-1]}, not {edge!r:.80}"
                 )
-        return replace(line, edges=merged(edges), switches=switches)
+        return _built(presets.graph(chips, edges, switches), **overrides)
 
     @staticmethod
     def from_file(
@@ -189,22 +183,22 @@ class Topology(Fabric):
         switches: Iterable[str | int] | str = (),
         bandwidth: float | None = None,
         latency: float | None = None,
+        **overrides: Any,
     ) -> Topology:
         """An edge list, node-link JSON, GraphML, GML, `nvidia-smi topo -m` or astra-sim's YAML.
 
-        `switches` names nodes that are switches. The rates are for links that state none.
+        `switches` names nodes that are switches. The rates are for links that state none. Other
+        keywords are those of `torus`.
         """
+        presets.require_keywords(overrides, presets.SWITCH_KEYWORDS)
         given = {"bandwidth": bandwidth, "latency": latency}
         rates = {
             k: real_number(k, v, zero=k == "latency") for k, v in given.items() if v is not None
         }
-        names = [switches] if isinstance(switches, str | int) else switches
-        listed = sequence("switches", list(names) if isinstance(names, Set) else names)
-        found = graph_files.read(path, rates, [*map(str, listed)])
+        names = _members("switches", [switches] if isinstance(switches, str | int) else switches)
+        text = files.read_text(path)
         try:
-            return (
-                _built(found) if isinstance(found, presets.Preset) else Topology.from_graph(found)
-            )
+            return _built(graph_files.read(text, str(path), rates, names), **overrides)
         except SchedcError as error:
             raise SchedcError(f"{path}: {error}") from error
 
@@ -234,15 +228,12 @@ class Topology(Fabric):
         each = _per_axis("joins", joins, len(self.dims))
         if "network" in each[1:]:
             raise SchedcError("only the first axis can be a network; make the others a switch")
-        moved = np.any(self.twist, axis=0) | np.any(self.twist, axis=1) if self.twist else ()
-        if any(
-            twisted and join != "neighbours" for twisted, join in zip(moved, each, strict=False)
-        ):
+        complete = np.array(each) != "neighbours"
+        if complete[np.argwhere(self.twist)].any():
             raise SchedcError("a twist is for axes that join neighbours")
-        pairs = pairs_listed(self.dims, each)
+        pairs = self.size * int(np.dot(self.dims, complete))
         limits.enforce("pairs of chips that reach each other", pairs, MOST_WAYS, "use fewer chips")
-        wrap = (wraps or join != "neighbours" for wraps, join in zip(self.wrap, each, strict=True))
-        return replace(self, joins=each, wrap=tuple(wrap))
+        return replace(self, joins=each, wrap=tuple((complete | self.wrap).tolist()))
 
     def twisted(self, twist: Twist) -> Topology:
         """This torus, where wrapping round axis `a` also moves by `twist[a]`."""
@@ -251,24 +242,22 @@ class Topology(Fabric):
 
     def without_links(self, links: Iterable[tuple[int, int]]) -> Topology:
         """A copy in which these links have failed, in both directions."""
-        intact = replace(self, failed_links=(), failed_chips=()).links
+        intact = replace(self, failed_links=(), failed_chips=())
         failed = set(self.failed_links)
-        for link in sequence("links", list(links) if isinstance(links, Set) else links):
+        for link in _members("links", links):
             ends = sequence("a link, such as (0, 1),", link)
             if len(ends) != 2:
                 raise SchedcError(f"a link is a pair of chips, such as (0, 1), not {link!r}")
             a, b = sorted(map(self._chip, ends))
-            if intact.find(a, b) < 0 and intact.find(b, a) < 0:
-                linked = intact.dst[intact.src == a].tolist()
-                near = listing(linked) if len(linked) > 8 else ", ".join(map(str, linked))
+            if intact.links.find([a, b], [b, a]).max() < 0:
+                near = listing(intact.links.dst[intact.links.src == a].tolist())
                 raise SchedcError(f"chips {a} and {b} have no link; chip {a} is linked to {near}")
             failed.add((a, b))
         return replace(self, failed_links=tuple(sorted(failed)))
 
     def without_chips(self, chips: Iterable[int]) -> Topology:
         """A copy in which these chips have failed. The others keep their numbers."""
-        given = sequence("chips", list(chips) if isinstance(chips, Set) else chips)
-        failed = {*self.failed_chips, *map(self._chip, given)}
+        failed = {*self.failed_chips, *map(self._chip, _members("chips", chips))}
         if len(failed) == self.size:
             raise SchedcError("every chip would have failed; leave at least one")
         return replace(self, failed_chips=tuple(sorted(failed)))
@@ -326,13 +315,44 @@ class Topology(Fabric):
         return number
 
 
-def tpu_slices(
+def as_topology(given: Topology | files.PathLike) -> Topology:
+    """A topology, given as one or as text that the command's `-t` takes."""
+    if isinstance(given, Topology):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise SchedcError(
+            "topology must be a Topology, like Topology.torus((4, 4)) or 'v5p:4x4x4', "
+            f"not {given!r:.80}"
+        )
+    return builder(given)() if isinstance(given, str) else Topology.from_file(given)
+
+
+def builder(text: str) -> partial[Topology]:
+    """The call that a text stands for, to which keywords can be added."""
+    if re.fullmatch(r"[-\d\s,*()\[\]xX\N{MULTIPLICATION SIGN}]+", text):
+        return partial(Topology.torus, presets.lengths(text))
+    if re.search(r"[/\\]|^[^:]*\.[A-Za-z]+$", text) or (":" not in text and os.path.isfile(text)):
+        return partial(Topology.from_file, text)
+    if match := re.fullmatch(r"(?i)(switch|dgx[^:]*?)(?:\s*:\s*(-?[0-9]{1,9}))?", text.strip()):
+        if match[1].lower() != "switch":
+            return partial(Topology.gpu, match[1], int(match[2] or 1))
+        if match[2] is None:
+            raise SchedcError("a switch needs its number of chips, as in switch:8")
+        return partial(Topology.switch, int(match[2]))
+    if re.search(r"[:-]", text):
+        return partial(Topology.tpu, text)
+    raise SchedcError(
+        f"cannot read {text!r} as a topology; give lengths (4x4x4), a TPU name "
+        "(v5p:4x4x4, v5p-128), GPU boxes (dgx-h100:4), switch:8 or the path of a file"
+    )
+
+
+def _tpu_slices(
     name: str, slices: int = 1, *, dcn: str | None = None, cores: bool = False, **overrides: Any
 ) -> Topology:
     """As `Topology.tpu`, for a shape that need not be on offer, such as that of some devices."""
-    preset = presets.lookup(name, whole_number("slices", slices, 1), dcn, overrides)
-    whole = replace(_built(preset), tpu_name=preset.name)
-    return fabric.with_cores(whole, presets.devices_per_chip(name)) if cores else whole
+    whole = _built(presets.tpu(name, whole_number("slices", slices, 1), dcn, overrides))
+    return by_cores(whole) if cores else whole
 
 
 def _intact_call(wanted: Topology) -> str:
@@ -353,8 +373,8 @@ def _tpu_keywords(name: str, wanted: Topology) -> dict[str, Any] | None:
     if wanted.slices > 1:
         keywords |= {"slices": wanted.slices, "dcn": "switch" if wanted.joins else "ring"}
     try:
-        keywords |= _overrides(wanted, tpu_slices(name, **keywords))
-        return keywords if tpu_slices(name, **keywords) == wanted else None
+        keywords |= _overrides(wanted, _tpu_slices(name, **keywords))
+        return keywords if _tpu_slices(name, **keywords) == wanted else None
     except SchedcError:
         return None
 
@@ -375,8 +395,15 @@ def _overrides(wanted: Topology, usual: Topology) -> dict[str, Any]:
     return overrides
 
 
-def _built(preset: presets.Preset) -> Topology:
-    return Topology.torus(preset.dims, **preset.keywords).twisted(preset.twist).joined(preset.joins)
+def _built(preset: presets.Preset, **overrides: Any) -> Topology:
+    torus = Topology.torus(preset.dims, **preset.keywords | overrides)
+    wired = torus.twisted(preset.twist).joined(preset.joins)
+    return replace(wired, tpu_name=preset.tpu_name, edges=preset.edges, switches=preset.switches)
+
+
+def _members(what: str, given: Any) -> tuple[Any, ...]:
+    """Their order does not matter, so a set will do."""
+    return sequence(what, list(given) if isinstance(given, Set) else given)
 
 
 def _per_axis(what: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -406,4 +433,4 @@ def _axis_names(names: Any, rank: int) -> Axes:
 def locate(devices: Sequence[Any], **overrides: Any) -> tuple[Topology, np.ndarray]:
     """The whole machine that the devices belong to, and the chip number of each in it."""
     name, slices, cores, chips = machine(devices)
-    return with_cores(tpu_slices(name, slices, **overrides), cores), chips
+    return with_cores(_tpu_slices(name, slices, **overrides), cores), chips

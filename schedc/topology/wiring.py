@@ -7,7 +7,6 @@ switches. Prices and bounds count the wires. Without switches, each link is a wi
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from schedc.support import limits
-from schedc.topology.links import Links, Twist, torus_edges
+from schedc.topology.links import Links, is_cut
 
 DIRECT, PORT, TRUNK = range(3)
 
@@ -132,50 +131,6 @@ JOINS: tuple[Join, ...] = get_args(Join)
 SWITCHED: tuple[Join, ...] = ("switch", "network")
 
 
-def pairs_listed(dims: Sequence[int], joins: Sequence[Join]) -> int:
-    """The size of the complete graphs along the axes."""
-    lengths = (length for length, join in zip(dims, joins, strict=True) if join != "neighbours")
-    return math.prod(dims) * sum(lengths)
-
-
-def axis_wires(
-    dims: tuple[int, ...],
-    joins: Sequence[Join],
-    wrap: Sequence[bool],
-    twist: Twist,
-    bandwidth: Sequence[float],
-    latency: Sequence[float],
-) -> tuple[np.ndarray, int, Hub | None]:
-    """One row per `Edge`, the number of chips and switches, and the hub if there is one."""
-    long = [axis for axis, length in enumerate(dims) if length > 1]
-    plain = [axis for axis in long if joins[axis] == "neighbours"]
-    rows = [torus_edges(dims, wrap, twist, bandwidth, latency, plain)]
-    nodes, hub = math.prod(dims), None
-    chips = np.arange(nodes)
-    for axis in (axis for axis in long if axis not in plain):
-        length, stride = dims[axis], math.prod(dims[axis + 1 :])
-        place, group = (
-            chips // stride % length,
-            chips // (stride * length) * stride + chips % stride,
-        )
-        if joins[axis] == "all":
-            others = chips + ((place + np.arange(1, length)[:, None]) % length - place) * stride
-            rows.append(_rows(chips, others, bandwidth[axis], latency[axis]))
-            continue
-        switch = nodes + group
-        if joins[axis] == "network":
-            hub = Hub(nodes, group, place)
-            switch = np.full_like(chips, nodes)
-        nodes = int(switch.max()) + 1
-        for src, dst in (chips, switch), (switch, chips):
-            rows.append(_rows(src, dst, bandwidth[axis], latency[axis] / 2))
-    return np.concatenate(rows), nodes, hub
-
-
-def _rows(src: np.ndarray, dst: np.ndarray, bandwidth: float, latency: float) -> np.ndarray:
-    return np.stack(np.broadcast_arrays(src, dst, bandwidth, latency), axis=-1).reshape(-1, 4)
-
-
 # From wires between chips and switches to the links between the chips.
 #
 # Two chips talk over the fastest way that leads through switches alone. Where several are equally
@@ -234,13 +189,13 @@ def wiring_of(
     pairs = np.append(wires.src[own] * chips + wires.dst[own], pairs)
     order = np.lexsort((-np.append(wires.bandwidth[own], offered), pairs))
     order = order[np.diff(pairs[order], prepend=-1) > 0]
-    cut = [key for a, b in failed_links for key in (a * chips + b, b * chips + a)]
-    order = order[~np.isin(pairs[order], cut)]
+    order = order[~is_cut(pairs[order], chips, failed_links)]
     alone = csr_matrix((np.ones(len(own)), (np.arange(len(own)), own)), (len(own), len(wires)))
     shares = vstack([alone, shares], format="csr")[order]
     turn = np.append(np.zeros(len(own)), ways.turn[first])[order]
     latency = _rounded(shares @ wires.latency)
-    links = Links(chips, *divmod(pairs[order], chips), even_split(shares, wires), latency)
+    src, dst = np.divmod(pairs[order], chips)
+    links = Links(chips, src, dst, even_split(shares, wires), latency)
     peak = _rounded(rates_alone(shares, wires.bandwidth))
     return Wiring(links, wires, Resources(shares, peak, latency, turn), hub)
 

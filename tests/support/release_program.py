@@ -151,9 +151,12 @@ def flags():
     group = next(v for v in vars(schedc.cli).values() if isinstance(v, click.Group))
     return {
         name: sorted(
-            flag for p in command.params for flag in (*p.opts, *p.secondary_opts) if flag[0] == "-"
+            flag
+            for p in group.get_command(None, name).params
+            for flag in (*p.opts, *p.secondary_opts)
+            if flag[0] == "-"
         )
-        for name, command in group.commands.items()
+        for name in group.list_commands(None)
     }
 
 

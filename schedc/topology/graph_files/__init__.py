@@ -4,63 +4,92 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from schedc.support.errors import ParseError, SchedcError, line_of
-from schedc.support.files import PathLike, as_path, read_text
+from schedc.support.errors import ParseError, SchedcError, line_of, nearest, warn
 from schedc.topology.graph_files import edge_list, machines
-from schedc.topology.graph_files.listing import Link, Listing, Node, graph_of, label
+from schedc.topology.listing import Link, Listing, label
 from schedc.topology.presets import Preset
-from schedc.topology.rates import RateReader
-
-if TYPE_CHECKING:
-    import networkx as nx
-
+from schedc.topology.rates import DEFAULTS, measure
 
 _PASTED = re.compile(r"(?m)^(?:```|\$ |(?:\(\S+\) )?(?:\S+@\S+:\S*|\[\S+@\S+ \S+\])[$#]|PS \S+>).*")
 """What comes along with pasted text: Markdown's fences, and a shell's prompts."""
 _COMMENTS = re.compile(r"\A(?:\s|(?:#|//).*|/\*(?s:.*?)\*/)*+")
 
 
-def read(
-    path: PathLike, rates: Mapping[str, float], switches: Collection[str]
-) -> nx.Graph | Preset:
-    """The graph or the axes in a file. `rates` are for links that state none, and `switches` are
+def read(text: str, path: str, rates: Mapping[str, float], switches: tuple[Any, ...]) -> Preset:
+    """The machine in a file's text. `rates` are for links that state none, and `switches` are
     the names of nodes that are switches."""
     import click
 
-    text = _PASTED.sub("", click.unstyle(re.sub(r"\r\n?", "\n", read_text(path))))
-    try:
-        found = _parsed(text, as_path(path).suffix.lower(), rates)
-        if isinstance(found, Listing):
-            reader = RateReader({} if found.has_used_rates else rates)
-            graph = graph_of(found, reader, switches)
-            reader.warn(str(path), of_gaps=True)
-            return graph
+    text = _PASTED.sub("", click.unstyle(re.sub(r"\r\n?", "\n", text)))
+    found = _parsed(text, path.lower(), rates)
+    if isinstance(found, Preset):
         if switches:
             raise SchedcError("this format says itself where its switches are; name none")
         return found
-    except SchedcError as error:
-        raise SchedcError(f"{path}: {error}") from error
+    if not found.nodes:
+        raise SchedcError("the graph has no nodes; list one link a line, such as `0 1`")
+    for name in dict.fromkeys(name for link in found.links for name in link.attributes):
+        word = str(name).strip().lower()
+        is_near = word.startswith(("ban", "lat")) and len(word) > 5 and not measure(word)
+        if is_near and (hint := nearest(word, DEFAULTS)):
+            raise SchedcError(f"unknown attribute {name!r}{hint}")
+    marked = _switches(found.nodes, switches)
+    nodes = {name: {"switch": name in marked} for name in found.nodes}
+    return found._replace(nodes=nodes).preset(rates, path)
 
 
-def _parsed(text: str, suffix: str, rates: Mapping[str, float]) -> Listing | Preset:
+def _parsed(text: str, path: str, rates: Mapping[str, float]) -> Listing | Preset:
     body = _COMMENTS.sub("", text)
-    _refuse_known(body)
+    for pattern, name in _KNOWN.items():
+        if re.search(pattern, body):
+            raise _refusal(name)
     if body.startswith("<"):
         return _read_graphml(text)
     if machines.NVIDIA_SMI_SIGN.search(body):
         return machines.read_nvidia_smi(text, rates)
     if machines.ASTRA_SIGN.search(body):
         return machines.read_astra(text, rates)
-    if body.startswith(("{", "[")) or suffix == ".json":
+    if body.startswith(("{", "[")) or path.endswith(".json"):
         return _read_node_link(text)
     if _GML_SIGN.search(body):
         return _read_gml(text)
-    if suffix in (".yml", ".yaml") and re.search(r"(?m)^\s*[\w-]+:(\s|$)", body):
+    if path.endswith((".yml", ".yaml")) and re.search(r"(?m)^\s*[\w-]+:(\s|$)", body):
         raise _refusal("YAML without astra-sim's npus_count")
     return edge_list.read(text)
+
+
+_TRUE, _FALSE = ("true", "yes", "1"), ("false", "no", "0", "", "none")
+_SWITCH_LIKE = re.compile(r"(?i)[\w -]{0,20}switch[\W\d_]*|(?:sw|spine|leaf|tor)[\W\d_]*")
+
+
+def _switches(nodes: Mapping[str, Mapping[str, Any]], named: tuple[Any, ...]) -> set[str]:
+    """Those that the file marks, and those that the user names by their id or else their label."""
+    marked, likely = set(), []
+    for name, attributes in nodes.items():
+        mark = next((v for k, v in attributes.items() if str(k).lower() == "switch"), False)
+        if label(mark).lower() in _TRUE:
+            marked.add(name)
+        elif label(mark).lower() not in _FALSE:
+            raise SchedcError(f"node {name!r} has switch={mark!r:.40}; write true or false")
+        words = name, *(value for value in attributes.values() if isinstance(value, str))
+        if any(map(_SWITCH_LIKE.fullmatch, words)) and "switch" not in attributes:
+            likely.append(name)
+    for wanted in map(label, named):
+        labelled = {name for name in nodes if nodes[name].get("label") == wanted}
+        if wanted not in nodes and not labelled:
+            shown = ", ".join([*nodes][:12]) + (", ..." if len(nodes) > 12 else "")
+            hint = nearest(wanted, nodes)
+            raise SchedcError(f"the switch {wanted!r} is no node (nodes: {shown}){hint}")
+        marked |= {wanted} if wanted in nodes else labelled
+    if likely and not marked:
+        warn(
+            f"node {likely[0]!r} is taken for a chip, which holds data; if it only forwards, give "
+            f"it the attribute switch=true or pass --switch {likely[0]}"
+        )
+    return marked
 
 
 _FORMATS = (
@@ -91,12 +120,6 @@ _KNOWN = {
 }
 
 
-def _refuse_known(text: str) -> None:
-    for pattern, name in _KNOWN.items():
-        if re.search(pattern, text):
-            raise _refusal(name)
-
-
 def _refusal(name: str) -> SchedcError:
     return SchedcError(f"this is {name}. The topology formats that are read: {_FORMATS}")
 
@@ -113,14 +136,7 @@ def _read_gml(text: str) -> Listing:
     text = _EXPONENT.sub(lambda match: f"{match[1]}.0" if match[1] else match[0], text)
     try:
         graph = nx.parse_gml(text, label="id")
-    except (
-        nx.NetworkXError,
-        AttributeError,
-        IndexError,
-        TypeError,
-        ValueError,
-        RecursionError,
-    ) as error:
+    except Exception as error:  # Text that is no GML meets all kinds of error in networkx.
         raise SchedcError(f"malformed GML ({str(error)[:200]})") from None
     return _listing(graph)
 
@@ -152,7 +168,16 @@ def _listing(graph: Any) -> Listing:
         Link(f"edge {a}-{b}", label(a), label(b), graph.is_directed(), of_edges | attributes)
         for a, b, attributes in graph.edges(data=True)
     ]
-    return Listing([Node(label(node), of_nodes | graph.nodes[node]) for node in graph], links)
+    return Listing(_by_label((node, of_nodes | graph.nodes[node]) for node in graph), links)
+
+
+def _by_label(nodes: Iterable[tuple[Any, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for node, attributes in nodes:
+        if (name := label(node)) in found:
+            raise SchedcError(f"node {name!r} is listed twice; give each node its own id")
+        found[name] = attributes
+    return found
 
 
 def _read_node_link(text: str) -> Listing:
@@ -178,4 +203,4 @@ def _read_node_link(text: str) -> Listing:
         ends = label(link.pop("source")), label(link.pop("target"))
         links.append(Link(f"{key}[{number}]", *ends, bool(directed), link))
     nodes = (node if isinstance(node, dict) else {"id": node} for node in data["nodes"])
-    return Listing([Node(label(node.get("id", i)), node) for i, node in enumerate(nodes)], links)
+    return Listing(_by_label((node.get("id", i), node) for i, node in enumerate(nodes)), links)

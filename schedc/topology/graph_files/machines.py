@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping
-from itertools import combinations
+from itertools import permutations
 
-from schedc.support.errors import ParseError, SchedcError, SchedcWarning, line_of, unknown
+import numpy as np
+
+from schedc.support.errors import ParseError, SchedcError, line_of, unknown, warn
 from schedc.topology import presets
-from schedc.topology.graph_files.listing import Link, Listing, Node
+from schedc.topology.links import Edge
 from schedc.topology.presets import Preset
 from schedc.topology.rates import quantity
 from schedc.topology.wiring import Join
@@ -27,17 +28,16 @@ def read_astra(text: str, rates: Mapping[str, float]) -> Preset:
     if not all(re.fullmatch(r"[0-9]{1,9}", count) for count in counts):
         raise SchedcError(f"npus_count must be whole numbers, not {', '.join(counts):.80}")
     for name in rates:
-        message = f"an astra-sim file states each axis's {name}, so the one given is not used"
-        warnings.warn(message, SchedcWarning, stacklevel=5)
+        warn(f"an astra-sim file states each axis's {name}, so the one given is not used")
     joins = tuple(_JOINS[kind.lower()] for kind in kinds)
-    links = (2 if join == "switch" else 1 for join in joins)  # To the switch, and from it.
     keywords = {
         "bandwidth": [quantity("bandwidth", value, "GB/s")[0] for value in bandwidths],
         "latency": [
-            quantity("latency", t, "ns")[0] * n for t, n in zip(latencies, links, strict=True)
+            quantity("latency", value, "ns")[0] * (2 if join == "switch" else 1)  # In and out.
+            for value, join in zip(latencies, joins, strict=True)
         ],
     }
-    return Preset("astra-sim", tuple(map(int, counts)), keywords, joins=joins)
+    return Preset(tuple(map(int, counts)), keywords, joins)
 
 
 def _columns(text: str) -> list[list[str]]:
@@ -79,60 +79,43 @@ PCIE = 25e9  # An assumption: about what PCIe 4.0 x16 carries.
 _CELL = re.compile(r"X|NV[1-9]\d?|SYS|SOC|NODE|PHB|PXB|PIX")
 
 
-def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Listing | Preset:
+def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Preset:
     """The user's `bandwidth` is that of one NVLink, or of a PCIe port if there are no NVLinks."""
-    import networkx as nx
+    from scipy.sparse.csgraph import connected_components
 
-    matrix = _matrix(text)
-    count, latency = len(matrix), rates.get("latency", presets.BOX_SECONDS)
-    lanes = {
-        (a, b): int(matrix[a][b][2:])
-        for a, b in combinations(range(count), 2)
-        if matrix[a][b].startswith("NV")
-    }
+    lanes = np.array([[int(c[2:]) if c.startswith("NV") else 0 for c in r] for r in _matrix(text)])
+    count, latency = len(lanes), rates.get("latency", presets.BOX_SECONDS)
     nvlink = rates.get("bandwidth", presets.NVLINK)
-    per_gpu = sum(width for pair, width in lanes.items() if 0 in pair)
-    if "bandwidth" not in rates and MOST_NVLINKS in (per_gpu, *lanes.values()):
-        warnings.warn(
+    if "bandwidth" not in rates and MOST_NVLINKS in (lanes[0].sum(), *lanes.flat):
+        warn(
             f"nvidia-smi does not show an NVLink's rate, so the {nvlink / 1e9:g} GB/s of an H100 "
-            "is assumed; for a B200 pass --bandwidth 50GB/s, or bandwidth=50e9",
-            SchedcWarning,
-            stacklevel=5,
+            "is assumed; for a B200 pass --bandwidth 50GB/s, or bandwidth=50e9"
         )
-    bonded = nx.empty_graph(count)
-    bonded.add_edges_from(lanes)
-    islands = [sorted(island) for island in nx.connected_components(bonded)]
-    nodes, links = [Node(f"GPU{gpu}", {}) for gpu in range(count)], []
-
-    def add(gpu: int, other: str, bandwidth: float, seconds: float) -> None:
-        stated = {"bandwidth": bandwidth, "latency": seconds}
-        links.append(Link(f"GPU{gpu}", f"GPU{gpu}", other, False, stated))
-
-    def add_switch(members: list[int], port: float) -> None:
-        nodes.append(Node(f"switch{len(nodes)}", {"switch": True}))
-        for gpu in members:
-            add(gpu, nodes[-1].name, port, latency / 2)
-
-    for island in islands:
-        widths = {lanes.get(pair, 0) for pair in combinations(island, 2)}
-        if len(widths) == 1 and max(widths) * (len(island) - 1) > MOST_NVLINKS:
-            if len(islands) == 1:
-                keywords = {"names": "gpu", "bandwidth": max(widths) * nvlink, "latency": latency}
-                return Preset("nvidia-smi", (count,), keywords, joins=("switch",))
-            add_switch(island, max(widths) * nvlink)
-            continue
-        for a, b in lanes.keys() & set(combinations(island, 2)):
-            add(a, f"GPU{b}", lanes[a, b] * nvlink, latency)
-    if len(islands) > 1:
-        if lanes or "bandwidth" not in rates:
-            warnings.warn(
+    islands, island_of = connected_components(lanes)
+    edges: list[Edge] = []
+    switches: list[tuple[list[int], float]] = []
+    for island in range(islands):
+        members = np.flatnonzero(island_of == island).tolist()
+        widths = {(a, b): lanes.item(a, b) for a, b in permutations(members, 2)}
+        widest = max(widths.values(), default=0)
+        if set(widths.values()) != {widest} or widest * (len(members) - 1) <= MOST_NVLINKS:
+            edges += [(a, b, width * nvlink, latency) for (a, b), width in widths.items() if width]
+        elif islands > 1:
+            switches.append((members, widest * nvlink))
+        else:
+            keywords = {"names": "gpu", "bandwidth": widest * nvlink, "latency": latency}
+            return Preset((count,), keywords, ("switch",))
+    if islands > 1:
+        if lanes.any() or "bandwidth" not in rates:
+            warn(
                 "some GPUs reach each other only over PCIe, whose rate nvidia-smi does not show; "
-                f"it is modelled as one switch with ports of {PCIE / 1e9:g} GB/s",
-                SchedcWarning,
-                stacklevel=5,
+                f"it is modelled as one switch with ports of {PCIE / 1e9:g} GB/s"
             )
-        add_switch([*range(count)], PCIE if lanes else rates.get("bandwidth", PCIE))
-    return Listing(nodes, links, has_used_rates=True)
+        switches.append(([*range(count)], PCIE if lanes.any() else rates.get("bandwidth", PCIE)))
+    for switch, (members, port) in enumerate(switches, count):
+        for gpu in members:
+            edges += [(gpu, switch, port, latency / 2), (switch, gpu, port, latency / 2)]
+    return presets.graph(count, edges, len(switches))
 
 
 def _matrix(text: str) -> list[list[str]]:

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import networkx as nx
 import pytest
 from hypothesis.vendor.pretty import pretty
 
 import schedc
 from schedc import SchedcError, SchedcWarning, Topology
+from schedc.topology.topology import as_topology
 
 
 def edges(graph):
@@ -149,3 +152,24 @@ def test_a_slice_that_is_not_offered_gets_a_warning():
     for name, near in ("v5p:3x5x7", "v5p:4x4x8"), ("v5e:32x8", "v5e:16x16"):
         with pytest.warns(SchedcWarning, match=f"no such slice as {name} is offered.*{near}"):
             Topology.tpu(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "topology"),
+    [
+        ("4x4x4", Topology.torus((4, 4, 4))),
+        ("8", Topology.torus((8,))),
+        ("DGX-H100:4", Topology.gpu("dgx-h100", 4)),
+        ("dgx a100", Topology.gpu("dgx-a100")),
+        ("switch:8", Topology.switch(8)),
+        ("v5p-128", Topology.tpu("v5p:4x4x4")),
+        ("dgx1.txt", Topology.from_graph(nx.path_graph(3))),
+        (Path("dgx1.txt"), Topology.from_graph(nx.path_graph(3))),
+    ],
+    ids=str,
+)
+def test_text_stands_for_a_topology(text, topology, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("dgx1.txt").write_text("0 1\n1 2")
+    Path("v5p-128").mkdir()
+    assert as_topology(text) == topology
