@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +78,7 @@ def _from_folder(folder: Path) -> Program:
     if others := [p.name for p in rest if programs[p].collectives or programs[p].unpriced]:
         more = ", ..." if len(others) > 4 else ""
         note += f". These communicate too, and can be given by name: {', '.join(others[:4])}{more}"
-    return replace(programs[chosen], notes=(f"{note}.",))
+    return programs[chosen]._replace(notes=(f"{note}.",))
 
 
 def _is_unpartitioned(module: HloModule, program: Program) -> bool:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import product
-from typing import Any
 
-from schedc.importers.hlo import counts, groups, text, work
+from schedc.importers.hlo import groups, text, work
 from schedc.importers.hlo.groups import Devices, Groups, Mode
-from schedc.importers.hlo.text import Array, Computation, Instruction, NotUnderstoodError
+from schedc.importers.hlo.text import Array, Computation, HloModule, Instruction, NotUnderstoodError
 from schedc.support import limits
 
 KINDS = {
@@ -34,27 +33,26 @@ _TILING = re.compile(r"\{devices=\[(\d{1,9}(?:,\d{1,9}){0,64})\]")
 START, DONE = _PHASES = "AsyncCollectiveStart", "AsyncCollectiveDone"
 _BACKWARD = "transpose(jvp"
 _MOST_STEPS = 24
-_MEGASCALE_TARGET = "_xla_megascale_target"
+_TARGET, _PAIRS = "_xla_megascale_target", "_xla_send_recv_source_target_pairs"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """An instruction, where it came from, and how often one step runs it.
 
-    `runs` takes each loop of unknown length as one trip, and each branch as taken. `doubt` says
-    which of those lies round the instruction, and is empty if `runs` is exact.
+    `runs` is `guessed` in a loop of unknown length, which counts as one trip, and in a branch.
     """
 
     name: str
     source: str | None
     op_name: str | None
     runs: float
-    doubt: str
+    guessed: bool
 
     @property
     def count(self) -> float | None:
         """Executions in one step, or None if the file does not tell."""
-        return None if self.doubt else self.runs
+        return None if self.guessed else self.runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,89 +87,79 @@ class Unpriced(Site):
     reason: str
 
 
-@dataclass(frozen=True)
 class Place:
-    """`wrappers` are the fusions and asynchronous calls round the instruction, innermost first.
-    XLA often leaves the source line and the strategy on one of those."""
+    """An instruction that communicates. Its `layers` are itself and the fusions and asynchronous
+    calls round it, on one of which XLA often leaves the source line and the strategy.
 
-    host: Computation
-    instruction: Instruction
-    wrappers: tuple[counts.Call, ...]
+    An op that runs through several fusions has a copy in each. Those share a `chain`, and the first
+    and the last may have the `phase` START or DONE.
+    """
+
+    def __init__(self, instruction: Instruction) -> None:
+        self.instruction, self.layers, host = instruction, [instruction], instruction.host
+        while (calls := self.layers[-1].host.callers) and calls[0].role in ("calls", "to_apply"):
+            self.layers.append(calls[0].caller)
+        self.outermost = self.layers[-1]
+        self.fused = len(self.layers) > 1 and self.layers[1].opcode == "fusion"
+        targets = (each.text("custom_call_target") for each in host)
+        self.phase = next((t for t in targets if t in _PHASES), None) if self.fused else None
+        self.chain = None
+        if self.fused and (chain := instruction.text("chain_id")):
+            self.chain = f"{instruction.opcode} {chain}"
+        elif self.phase or (self.fused and host.name.startswith("async_collective")):
+            self.chain = f"{instruction.opcode} on {instruction.number('channel_id')}"
+
+    def nearby(self) -> Iterator[Instruction]:
+        """An op that XLA rewrote has no labels of its own, but what it sends or the loop round it
+        may have some."""
+        yield from self.layers
+        waiting = self.outermost.inputs[::-1]
+        for _ in range(_MOST_STEPS):
+            if waiting:
+                yield (earlier := waiting.pop())
+                waiting += earlier.inputs[::-1] if earlier.opcode != "parameter" else ()
+        yield from (call.caller for call in self.outermost.host.callers[:1])
 
     @property
-    def layers(self) -> list[Instruction]:
-        return [self.instruction, *(call.instruction for call in self.wrappers)]
-
-    @property
-    def fused(self) -> bool:
-        return bool(self.wrappers) and self.wrappers[0].instruction.opcode == "fusion"
-
-    @property
-    def outermost(self) -> tuple[Computation, Instruction]:
-        return self.wrappers[-1][:2] if self.wrappers else (self.host, self.instruction)
-
-    @cached_property
-    def phase(self) -> str | None:
-        """`START` or `DONE`, in the first or the last fusion of an op that runs through several."""
-        targets = (each.text("custom_call_target") for each in self.host.instructions.values())
-        return next((t for t in targets if t in _PHASES), None) if self.fused else None
-
-    @cached_property
-    def chain(self) -> str | None:
-        """What the copies of such an op have in common."""
-        if self.fused and (chain := self.instruction.text("chain_id")):
-            return f"{self.instruction.opcode} {chain}"
-        if self.phase or (self.fused and self.host.name.startswith("async_collective")):
-            return f"{self.instruction.opcode} on {self.instruction.number('channel_id')}"
-        return None
+    def is_scattered(self) -> bool:
+        """Whether it is fused with the slice that leaves each member one shard of its result."""
+        named = any(at.host.name.startswith("all-reduce-scatter") for at in self.layers[:-1])
+        return self.fused and (
+            named or {user.opcode for user in self.instruction.users} == {"dynamic-slice"}
+        )
 
 
 class Reader:
     """`mentions` has every instruction that communicates, and `places` one for each op."""
 
-    def __init__(self, loops: counts.Loops) -> None:
-        self.module, self.callers, self.runs = loops.module, loops.callers, counts.runs(loops)
-        self.mentions = {place.instruction: place for place in self._communicating()}
+    def __init__(self, module: HloModule, runs: dict[Computation, tuple[int, bool]]) -> None:
+        self.module, self.runs = module, runs
+        reached = (each for each in module.instructions() if each.host in runs)
+        self.mentions = {each: Place(each) for each in filter(_communicates, reached)}
         self.places = list(_once_each(list(self.mentions.values())))
-        self.has_backward = cache(_has_backward)
-        self.numbers = cache(groups.numbers)
-        self.groups = cache(self._groups)
-        self.between_slices = cache(groups.between_slices)
-
-    def _communicating(self) -> Iterator[Place]:
-        for host in self.module.computations.values():
-            if host.name in self.callers:
-                for instruction in filter(_communicates, host.instructions.values()):
-                    yield Place(host, instruction, tuple(self._wrappers(host)))
-
-    def _wrappers(self, host: Computation) -> Iterator[counts.Call]:
-        while (found := self.callers[host.name]) and found[0].role in ("calls", "to_apply"):
-            yield found[0]
-            host = found[0].host
-
-    @cached_property
-    def spellings(self) -> list[str]:
-        found: dict[str, None] = {}
+        self.spellings: dict[str, None] = {}
         for place in self.places:
             with suppress(NotUnderstoodError):
-                found[spelling_of(place.instruction)] = None
-        return list(found)
+                self.spellings[spelling_of(place.instruction)] = None
+        self.devices = self._devices()
+        self.has_backward = cache(lambda host: any(_BACKWARD in each.rest for each in host))
+        # Ops with the same groups share one object, by which their prices are looked up.
+        self.within_slices = cache(groups.within_slices)
+        self.between_slices = cache(groups.between_slices)
 
-    @cached_property
-    def devices(self) -> Devices:
+    def _devices(self) -> Devices:
         """From the header. Older ones do not say, and then the largest number in a group does.
 
         The header counts one slice, and the shardings of the arguments count all of them.
         """
-        stated = dict(
-            re.findall(r"\b(replica_count|num_partitions)=(\d{1,18})", self.module.header)
-        )
-        replicas, partitions = (int(stated.get(k, 1)) for k in ("replica_count", "num_partitions"))
+        module, keys = self.module, ("replica_count", "num_partitions")
+        stated = dict(re.findall(rf"\b({'|'.join(keys)})=(\d{{1,18}})", module.header))
+        replicas, partitions = (int(stated.get(key, 1)) for key in keys)
         for spelt in () if stated else self.spellings:
             with suppress(NotUnderstoodError):
-                partitions = max(partitions, int(self.numbers(spelt).max(initial=0)) + 1)
-        slices, sharded_over = 1, _sharded_over(self.module.computations[self.module.entry])
-        for target in {place.instruction.text(_MEGASCALE_TARGET) for place in self.places}:
+                partitions = max(partitions, int(groups.numbers(spelt).max(initial=0)) + 1)
+        slices, sharded_over = 1, _sharded_over(module.computations[module.entry])
+        for target in {place.instruction.text(_TARGET) for place in self.places}:
             with suppress(NotUnderstoodError):
                 slices = max(slices, int(groups.across_slices(target or "")[0].max()) + 1)
         if not stated:
@@ -183,74 +171,62 @@ class Reader:
         return Devices(replicas or 1, partitions or 1, slices)
 
     def read(self, place: Place) -> Collective | Unpriced:
-        labelled = next((i for i in self._nearby(place) if self.module.source(i)), None)
-        source = self.module.source(labelled) if labelled else None
-        site = Site(
-            place.instruction.name,
-            source if not source or labelled in place.layers else f"near {source}",
-            next(filter(None, (layer.text("op_name") for layer in place.layers)), None),
-            *self.runs[place.host.name],
-        )
+        at, source = place.instruction, _first(map(self.module.source, place.layers))
+        if not source and (near := _first(map(self.module.source, place.nearby()))):
+            source = f"near {near}"
+        op_name = _first(layer.text("op_name") for layer in place.layers)
+        site = at.name, source, op_name, *self.runs[at.host]
         try:
-            return self._collective(place, site)
+            kind, members = self._kind_and_groups(at)
+            if scattered := kind == "all_reduce" and place.is_scattered:
+                kind = "reduce_scatter"
+            label = _first(each.text("op_name") for each in place.nearby())
+            return Collective(
+                *site,
+                kind,
+                members,
+                *_sizes(at, kind, members.rows.shape[1], scattered or at.opcode == "send"),
+                arrays=text.result_arrays(at),
+                dimensions=self._dimensions(place, kind, members.rows.shape[1]),
+                reduction=_reduction(at),
+                strategy=_first(map(_strategy, place.layers)),
+                ragged=at.opcode.startswith("ragged"),
+                backward=_BACKWARD in label if label else self.has_backward(place.outermost.host),
+                matmul=work.fed_by(place.outermost) if kind == "all_gather" else None,
+            )
         except NotUnderstoodError as error:
-            return Unpriced(**vars(site), opcode=place.instruction.opcode, reason=str(error))
+            return Unpriced(*site, at.opcode, str(error))
 
-    def _nearby(self, place: Place) -> Iterator[Instruction]:
-        """An op that XLA rewrote has no labels of its own, but what it sends or the loop round it
-        may have some."""
-        yield from place.layers
-        host, at = place.outermost
-        waiting = at.operands[::-1]
-        for _ in range(_MOST_STEPS):
-            if waiting and (earlier := host.instructions.get(waiting.pop())):
-                yield earlier
-                waiting += earlier.operands[::-1] if earlier.opcode != "parameter" else ()
-        yield from (call.instruction for call in self.callers[host.name][:1])
-
-    def _collective(self, place: Place, site: Site) -> Collective:
-        instruction = place.instruction
-        kind, members = self._kind_and_groups(instruction)
-        arrays = text.result_arrays(instruction)
-        if scattered := kind == "all_reduce" and _is_scattered(place):
-            kind = "reduce_scatter"
-        given_input = scattered or instruction.opcode == "send"
-        label = next(filter(None, (each.text("op_name") for each in self._nearby(place))), None)
-        return Collective(
-            **vars(site),
-            **_sizes(place, kind, members.rows.shape[1], given_input),
-            kind=kind,
-            groups=members,
-            arrays=arrays,
-            dimensions=self._dimensions(place, kind, members.rows.shape[1]),
-            reduction=self._reduction(instruction),
-            strategy=next(filter(None, map(_strategy, place.layers)), None),
-            ragged=instruction.opcode.startswith("ragged"),
-            backward=_BACKWARD in label if label else self.has_backward(place.outermost[0]),
-            matmul=work.fed_by(self.module, *place.outermost) if kind == "all_gather" else None,
-        )
+    def _kind_and_groups(self, instruction: Instruction) -> tuple[str, Groups]:
+        opcode = instruction.opcode.removesuffix("-start").removeprefix("ragged-")
+        if opcode == "send" and (transfer := instruction.text("_xla_megascale_transfer_type")):
+            if (kind := _BETWEEN_SLICES.get(transfer)) in (None, "broadcast"):
+                raise NotUnderstoodError(f"{transfer} is an unknown transfer between slices")
+            target = instruction.text(_TARGET) or ""
+            return str(kind), self.between_slices(target, self.devices, pairs=kind == "permute")
+        kind = "permute" if opcode == "send" and instruction.text(_PAIRS) else KINDS.get(opcode)
+        if not kind:
+            raise NotUnderstoodError(_why_unknown(instruction))
+        spelt, mode = spelling_of(instruction), _mode(instruction, kind)
+        return kind, self.within_slices(spelt, mode, self.devices, pairs=kind == "permute")
 
     def _dimensions(self, place: Place, kind: str, members: int) -> tuple[int, ...]:
         """Where the op has no `dimensions`, the slice after or before it shows them."""
-        host, instruction = place.host, place.instruction
+        instruction = place.instruction
         found = instruction.numbers("dimensions")[:1]
         piece = [n for array in text.result_arrays(instruction)[:1] for n in array.shape]
         if not found and kind == "reduce_scatter":
-            found = _cut(host, host.users[instruction.name], len(piece))
+            found = _cut(instruction.users, len(piece))
         if kind != "all_to_all":
             return tuple(found)
         if found and found[0] < len(piece):
             piece[found[0]] //= members
-        elif part := host.instructions.get(next(iter(instruction.operands), "")):
-            inner = self.module.callee(part) if part.opcode == "fusion" and part.callees else None
-            found = _cut(
-                inner or host, [*inner.instructions.values()] if inner else [part], len(piece)
-            )
+        elif inputs := instruction.inputs:
+            found = _cut(_opened(inputs[0]), len(piece))
         # Newer versions of JAX give the members a dimension of their own, a 1 in each piece.
         if not (found := found or ([0] if piece[:1] == [1] else [])):
             return ()
-        after = (text.arrays(at.shape) for at in self._after(*place.outermost))
-        later = {array.shape for arrays in after for array in arrays}
+        later = {array.shape for at in self._after(place.outermost) for array in at.arrays}
         # XLA may have merged that dimension with a leading 1 of the operand, which then moves too.
         if (split := found[0] - 1) >= 0 and piece[0] == 1 and (members, *piece[1:]) in later:
             joined = _joined_along(piece[1:], split, members, later - {(members, *piece[1:])})
@@ -258,66 +234,54 @@ class Reader:
                 return split, joined
         return found[0], _joined_along(piece, found[0], members, later)
 
-    def _after(self, host: Computation, at: Instruction) -> Iterator[Instruction]:
+    def _after(self, at: Instruction) -> Iterator[Instruction]:
         """Its first user, that one's, and so on up to the next collective, with what they fuse."""
         for _ in range(_MOST_STEPS):
-            if not host.users[at.name] or (at := host.users[at.name][0]) in self.mentions:
+            if not at.users or (at := at.users[0]) in self.mentions:
                 return
-            yield from (self.module.callee(at).instructions.values() if at.callees else [at])
+            yield from _opened(at)
 
-    def _kind_and_groups(self, instruction: Instruction) -> tuple[str, Groups]:
-        opcode = instruction.opcode.removesuffix("-start").removeprefix("ragged-")
-        if opcode == "send" and (transfer := instruction.text("_xla_megascale_transfer_type")):
-            if (kind := _BETWEEN_SLICES.get(transfer)) in (None, "broadcast"):
-                raise NotUnderstoodError(f"{transfer} is an unknown transfer between slices")
-            target = instruction.text(_MEGASCALE_TARGET) or ""
-            return str(kind), self.between_slices(target, self.devices, pairs=kind == "permute")
-        if opcode == "send" and instruction.text("_xla_send_recv_source_target_pairs"):
-            kind = "permute"
-        elif not (kind := KINDS.get(opcode)):
-            raise NotUnderstoodError(_why_unknown(instruction))
-        return kind, self.groups(
-            spelling_of(instruction), _mode(instruction, kind), kind == "permute"
-        )
 
-    def _groups(self, spelt: str, mode: Mode, pairs: bool) -> Groups:
-        return groups.within_slices(self.numbers(spelt), mode, self.devices, pairs=pairs)
+def _first(labels: Iterable[str | None]) -> str | None:
+    return next(filter(None, labels), None)
 
-    def _reduction(self, instruction: Instruction) -> str | None:
-        if named := instruction.text("_xla_megascale_reduce_operation"):
-            return {"SUM": "add", "MAX": "maximum", "MIN": "minimum"}.get(named, named.lower())
-        for _, name in instruction.callees:
-            opcodes = {each.opcode for each in self.module.computations[name].instructions.values()}
-            return ", ".join(sorted(opcodes - {"parameter", "convert", "copy"}))
+
+def _opened(instruction: Instruction) -> Iterable[Instruction]:
+    return instruction.callee() if instruction.calls else [instruction]
+
+
+def _reduction(instruction: Instruction) -> str | None:
+    if named := instruction.text("_xla_megascale_reduce_operation"):
+        return {"SUM": "add", "MAX": "maximum", "MIN": "minimum"}.get(named, named.lower())
+    if not instruction.calls:
         return None
+    opcodes = {each.opcode for each in instruction.callee()}
+    return ", ".join(sorted(opcodes - {"parameter", "convert", "copy"}))
 
 
-def _sizes(place: Place, kind: str, members: int, given_input: bool) -> dict[str, Any]:
-    """`given_input` says that the instruction's shape is that of the input, not of the result."""
-    host, instruction = place.host, place.instruction
-    results = text.result_arrays(instruction)
-    inputs = [array for name in instruction.operands for array in host.arrays_of(name)]
-    sent = received = sum(array.nbytes for array in results)
+def _sizes(at: Instruction, kind: str, members: int, given_input: bool) -> tuple[int, int, int]:
+    """The bytes of the input, of the result, and in HBM. `given_input` says that the instruction's
+    shape is that of the input."""
+    results, inputs = text.result_arrays(at), [a for each in at.inputs for a in each.arrays]
+    sent = received = text.nbytes(results)
     if kind == "all_gather":
         sent = sent if given_input else sent // members
         received = sent * members
     elif kind == "reduce_scatter":
         sent = sent if given_input else sent * members
         received = sent // members
-    elif instruction.opcode.startswith("ragged") and inputs:
+    elif at.opcode.startswith("ragged") and inputs:
         sent = inputs[0].nbytes
-    elif windows := re.search(r"slice_sizes=\{([\d,{} ]*)\}", instruction.bare):
+    elif windows := re.search(r"slice_sizes=\{([\d,{} ]*)\}", at.bare):
         # A permute in place sends only these parts.
         lengths = (re.findall(r"\d{1,18}", window) for window in windows[1].split("},"))
         elements = sum(math.prod(map(int, window)) for window in lengths)
         sent = received = sent * elements // max(sum(math.prod(a.shape) for a in results), 1)
 
     def share(arrays: Sequence[Array]) -> float:
-        total = sum(array.nbytes for array in arrays)
-        return text.in_hbm(arrays) / total if total else 1.0
+        return text.in_hbm(arrays) / total if (total := text.nbytes(arrays)) else 1.0
 
-    hbm_bytes = round(sent * share(inputs) + received * share(results))
-    return {"input_bytes": sent, "result_bytes": received, "hbm_bytes": hbm_bytes}
+    return sent, received, round(sent * share(inputs) + received * share(results))
 
 
 def _joined_along(piece: list[int], split: int, members: int, later: set[tuple[int, ...]]) -> int:
@@ -334,26 +298,19 @@ def _joined_along(piece: list[int], split: int, members: int, later: set[tuple[i
     return split
 
 
-def _cut(host: Computation, parts: Sequence[Instruction], rank: int) -> list[int]:
+def _cut(parts: Iterable[Instruction], rank: int) -> list[int]:
     """The one dimension, of the last `rank`, along which the last slice of these is shorter."""
     cut = []
     for part in (part for part in parts if part.opcode in ("slice", "dynamic-slice")):
-        shapes = [
-            a.shape[-rank:] for at in (part.name, *part.operands[:1]) for a in host.arrays_of(at)
-        ]
+        shapes = [array.shape[-rank:] for at in (part, *part.inputs[:1]) for array in at.arrays]
         if [len(shape) for shape in shapes] == [rank, rank]:
             cut = [axis for axis in range(rank) if shapes[0][axis] != shapes[1][axis]]
     return cut if len(cut) == 1 else []
 
 
-def _has_backward(host: Computation) -> bool:
-    return any(_BACKWARD in instruction.rest for instruction in host.instructions.values())
-
-
 def _sharded_over(entry: Computation) -> int:
     """The most devices over which an argument is tiled."""
-    arguments = (each.bare for each in entry.instructions.values() if each.opcode == "parameter")
-    tilings = (tiling for bare in arguments for tiling in _TILING.findall(bare))
+    tilings = (tiling for each in entry.parameters for tiling in _TILING.findall(each.bare))
     return max((math.prod(map(int, tiling.split(","))) for tiling in tilings), default=1)
 
 
@@ -382,7 +339,7 @@ def _once_each(places: list[Place]) -> Iterator[Place]:
         if place.instruction.opcode == "recv" and rendezvous(place.instruction) in sent:
             continue
         if place.chain and place.phase != START:
-            key = place.outermost[0], place.chain
+            key = place.outermost.host, place.chain
             if place.chain in started or key in seen:
                 continue
             seen.add(key)
@@ -390,21 +347,11 @@ def _once_each(places: list[Place]) -> Iterator[Place]:
 
 
 def rendezvous(instruction: Instruction) -> str | None:
-    keys = "_xla_host_transfer_rendezvous", "_xla_send_recv_source_target_pairs"
-    return next(filter(None, map(instruction.text, keys)), None)
-
-
-def _is_scattered(place: Place) -> bool:
-    """Whether an all-reduce is fused with the slice that leaves each member one shard of it."""
-    if not place.fused:
-        return False
-    if any(call.callees[0][1].startswith("all-reduce-scatter") for call in place.layers[1:]):
-        return True
-    return {user.opcode for user in place.host.users[place.instruction.name]} == {"dynamic-slice"}
+    return instruction.text("_xla_host_transfer_rendezvous") or instruction.text(_PAIRS)
 
 
 def spelling_of(instruction: Instruction) -> str:
-    if pairs := instruction.text("_xla_send_recv_source_target_pairs"):
+    if pairs := instruction.text(_PAIRS):
         return groups.spelling(pairs)
     bare = instruction.bare
     found = re.search(r"\b(?:replica_groups|source_target_pairs)=", bare)
@@ -436,7 +383,7 @@ def _why_unknown(instruction: Instruction) -> str:
     if opcode == "custom-call":
         return f"it calls {instruction.text('custom_call_target')}, which hides what it sends"
     if opcode in ("send", "recv"):
-        if instruction.text(_MEGASCALE_TARGET):
+        if instruction.text(_TARGET):
             return "it has no matching send"
         on_host = "is_host_transfer=true" in instruction.bare
         return "its peer is the host" if on_host else "the file does not name its peers"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal
+from itertools import zip_longest
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -35,13 +36,12 @@ class Groups:
     pairs: bool = False
 
 
-@dataclass(frozen=True)
-class Devices:
+class Devices(NamedTuple):
     """How many the program runs on. Replicas and partitions count those of one slice."""
 
-    replicas: int = 1
-    partitions: int = 1
-    slices: int = 1
+    replicas: int
+    partitions: int
+    slices: int
 
     @property
     def in_a_slice(self) -> int:
@@ -76,20 +76,22 @@ def named_mesh(spelt: str) -> tuple[tuple[str, int], ...]:
     return tuple(_axes(found[1]).items())
 
 
-def within_slices(rows: np.ndarray, mode: Mode, devices: Devices, *, pairs: bool) -> Groups:
-    replicas, partitions = devices.replicas, devices.partitions
-    among = {"devices": devices.in_a_slice, "partitions": partitions}.get(mode, replicas)
+def within_slices(spelt: str, mode: Mode, devices: Devices, *, pairs: bool) -> Groups:
+    rows, (replicas, partitions, slices) = numbers(spelt), devices
+    grid = np.arange(slices * devices.in_a_slice).reshape(slices, replicas, partitions)
+    # For each copy of the groups, the devices that each number stands for.
+    meaning = {
+        "replicas": grid.transpose(0, 2, 1).reshape(-1, replicas, 1),
+        "partitions": grid.reshape(-1, partitions, 1),
+        "replicas and all partitions": grid,
+        "devices": grid.reshape(slices, -1, 1),
+    }[mode]
+    _, among, each = meaning.shape
     if not rows.size:
         rows = np.empty((0, 2), int) if pairs else np.arange(among)[None]
     _check(rows, among, pairs)
-    if mode == "replicas":
-        rows = _copies(rows * partitions, np.arange(partitions))
-    elif mode == "partitions":
-        rows = _copies(rows, np.arange(replicas) * partitions)
-    elif mode == "replicas and all partitions":
-        spread = rows[:, :, None] * partitions + np.arange(partitions)
-        rows = np.maximum(spread, -1).reshape(len(rows), -1)
-    return Groups(_copies(rows, np.arange(devices.slices) * devices.in_a_slice), pairs)
+    members = np.where(rows[..., None] < 0, -1, meaning[:, rows])
+    return Groups(members.reshape(-1, rows.shape[1] * each), pairs)
 
 
 def across_slices(target: str) -> tuple[np.ndarray, np.ndarray]:
@@ -113,12 +115,10 @@ def across_slices(target: str) -> tuple[np.ndarray, np.ndarray]:
 
 def between_slices(target: str, devices: Devices, *, pairs: bool) -> Groups:
     slices, members = across_slices(target)
-    if members[slices >= 0].max() >= devices.in_a_slice:
-        raise NotUnderstoodError(
-            f"its target names a device past the {devices.in_a_slice} of a slice"
-        )
-    rows = np.where(slices >= 0, slices * devices.in_a_slice + members, -1)
-    _check(rows, devices.slices * devices.in_a_slice, pairs)
+    if members[slices >= 0].max() >= (each := devices.in_a_slice):
+        raise NotUnderstoodError(f"its target names a device past the {each} of a slice")
+    rows = np.where(slices >= 0, slices * each + members, -1)
+    _check(rows, devices.slices * each, pairs)
     return Groups(rows, pairs)
 
 
@@ -129,10 +129,6 @@ def _check(rows: np.ndarray, among: int, pairs: bool) -> None:
         raise NotUnderstoodError("its pairs are not all pairs")
     if not pairs and len(np.unique(rows[rows >= 0])) < (rows >= 0).sum():
         raise NotUnderstoodError("its groups name a device twice")
-
-
-def _copies(rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    return np.where(rows < 0, -1, rows + offsets[:, None, None]).reshape(-1, rows.shape[1])
 
 
 def _along_mesh(axes: str, device_ids: str | None, along: str) -> np.ndarray:
@@ -172,11 +168,8 @@ def _iota(dims: str, order: str | None) -> np.ndarray:
 
 def _padded(rows: list[list[int]]) -> np.ndarray:
     rows = [row for row in rows if row]
-    width = max(map(len, rows), default=0)
-    _require_few(len(rows) * width // 64)
-    return np.array([row + [-1] * (width - len(row)) for row in rows], int).reshape(
-        len(rows), width
-    )
+    _require_few(len(rows) * max(map(len, rows), default=0) // 64)
+    return np.array([*zip_longest(*rows, fillvalue=-1)], int).T.copy()
 
 
 def _ranges(text: str) -> np.ndarray:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
 from schedc.importers.hlo import counts, groups
-from schedc.importers.hlo.collectives import DONE, Collective, Reader, Unpriced, rendezvous
-from schedc.importers.hlo.text import Computation, HloModule, Instruction
-from schedc.importers.hlo.work import Meter, Work
+from schedc.importers.hlo.collectives import DONE, Collective, Place, Reader, Unpriced, rendezvous
+from schedc.importers.hlo.text import Computation, HloModule, Instruction, link
+from schedc.importers.hlo.work import Work, work_of
 from schedc.support import limits
 
 _CALLS = "while", "conditional", "call"
@@ -55,8 +55,7 @@ Item = Work | Busy | Start | Wait | Loop | Branch
 Block = tuple[Item, ...]
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     """`devices` counts all slices. `mesh` has its axes' names and lengths, if the file does.
 
     Unless it is `scheduled`, `body` has the order of the file, which XLA need not keep.
@@ -82,103 +81,85 @@ def walk(block: Block) -> Iterator[Item]:
 
 
 def program_of(module: HloModule) -> Program:
-    loops = counts.Loops(module)
-    depth: dict[str, int] = {}
-    copies = {module.entry: 1}
-    for name, calls in loops.callers.items():
-        depth[name] = max((depth[call.host.name] + 1 for call in calls), default=0)
-        copies.setdefault(name, sum(copies[call.host.name] for call in calls))
+    entry, *callees = computations = link(module)
+    depth, copies = {entry: 0}, {entry: 1}
+    for callee in callees:
+        hosts = [call.caller.host for call in callee.callers]
+        depth[callee] = max((depth[host] + 1 for host in hosts), default=0)
+        copies[callee] = sum(copies[host] for host in hosts)
     limits.enforce("levels of calls", max(depth.values()), MOST_DEPTH)
-    inlined = sum(n * len(module.computations[name].instructions) for name, n in copies.items())
+    inlined = sum(n * len(computation.instructions) for computation, n in copies.items())
     limits.enforce("instructions, with calls written out,", inlined, MOST_INSTRUCTIONS)
-    reader = Reader(loops)
-    found = {place.instruction: reader.read(place) for place in reader.places}
-    ops = {at: op for at, op in found.items() if isinstance(op, Collective)}
-    meshes = (mesh for mesh in map(groups.named_mesh, reader.spellings) if mesh)
+    loops = counts.Loops(computations)
+    reader = Reader(module, loops.runs)
+    found = {place: reader.read(place) for place in reader.places}
+    ops = {place: op for place, op in found.items() if isinstance(op, Collective)}
     return Program(
         module.header.split()[1].rstrip(","),
         reader.devices.slices * reader.devices.in_a_slice,
         reader.devices.slices,
         tuple(ops.values()),
         tuple(item for item in found.values() if isinstance(item, Unpriced)),
-        _Order(reader, loops, ops).block(module.entry),
+        _Order(reader, loops, ops).block(entry),
         "is_scheduled=true" in module.header,
-        next(meshes, ()),
+        next(filter(None, map(groups.named_mesh, reader.spellings)), ()),
     )
 
 
 class _Order:
-    def __init__(
-        self, reader: Reader, loops: counts.Loops, ops: dict[Instruction, Collective]
-    ) -> None:
-        self.module, self.mentions, self.loops, self.ops = loops.module, reader.mentions, loops, ops
-        self.meter = Meter(self.module, set(self.mentions))
-        self.block = cache(self._block)
-        self.wrappers: set[Instruction] = set()
-        waiting = [place.host for place in self.mentions.values()]
-        while waiting:
-            for host, call, *_ in loops.callers[waiting.pop().name]:
-                if call.opcode.endswith(("fusion", "-start")) and call not in self.wrappers:
-                    self.wrappers.add(call)
-                    waiting.append(host)
+    def __init__(self, reader: Reader, loops: counts.Loops, ops: dict[Place, Collective]) -> None:
+        self.module, self.mentions, self.loops = reader.module, reader.mentions, loops
+        self.ops, self.block = ops, cache(self._block)
+        self.inside: dict[Instruction, list[Place]] = defaultdict(list)
+        """What communicates in an instruction, or in the fusion or asynchronous call that it is."""
+        for at, place in self.mentions.items():
+            self._hold(at, place)
         self.named: dict[str | None, list[Collective]] = defaultdict(list)
         """The ops of each chain of fusions, and of each meeting of a send with a recv."""
-        for at, op in ops.items():
-            if name := self.mentions[at].chain or (at.opcode == "send" and rendezvous(at)):
+        for place, op in ops.items():
+            at = place.instruction
+            if name := place.chain or (at.opcode == "send" and rendezvous(at)):
                 self.named[name].append(op)
         self.received = {rendezvous(at) for at in self.mentions if at.opcode == "recv"}
         self.ended = {place.chain for place in self.mentions.values() if place.phase == DONE}
 
-    def _block(self, name: str) -> Block:
-        host = self.module.computations[name]
-        last = {
-            self.mentions[at].chain: each
-            for each in host.instructions.values()
-            for at in self.inside(each)
-        }
-        return tuple(
-            item for each in host.instructions.values() for item in self._items(host, each, last)
-        )
+    def _hold(self, instruction: Instruction, place: Place) -> None:
+        self.inside[instruction].append(place)
+        for call in instruction.host.callers:
+            if call.caller.opcode.endswith(("fusion", "-start")):
+                self._hold(call.caller, place)
 
-    def inside(self, instruction: Instruction) -> list[Instruction]:
-        """What communicates in an instruction, or in the fusion or asynchronous call that it is."""
-        if instruction in self.mentions:
-            return [instruction]
-        if instruction in self.wrappers:
-            wrapped = self.module.callee(instruction).instructions.values()
-            return [at for each in wrapped for at in self.inside(each)]
-        return []
+    def _block(self, host: Computation) -> Block:
+        last = {place.chain: each for each in host for place in self.inside.get(each, ())}
+        return tuple(item for each in host for item in self._items(each, last))
 
-    def _items(
-        self, host: Computation, instruction: Instruction, last: dict[str | None, Instruction]
-    ) -> Iterator[Item]:
+    def _items(self, at: Instruction, last: dict[str | None, Instruction]) -> Iterator[Item]:
         """`last` is the last fusion of each chain in this computation."""
-        opcode, name, inside = instruction.opcode, instruction.name, self.inside(instruction)
+        opcode, inside = at.opcode, self.inside.get(at, [])
         if opcode.endswith("-done"):
             # A start may hold several ops, and each of them is awaited.
-            begun = map(self._awaited, _starts(self.loops, host, instruction))
+            begun = map(self._awaited, _starts(at))
             yield from (Wait(sum(alike, ())) for alike in zip_longest(*begun, fillvalue=()))
-        elif (opcode in _CALLS or opcode.endswith("-start")) and instruction.callees and not inside:
-            blocks = tuple(self.block(callee) for _, callee in instruction.callees)
-            source = self.module.source(instruction)
+        elif (opcode in _CALLS or opcode.endswith("-start")) and at.calls and not inside:
+            blocks = tuple(self.block(call.callee) for call in at.calls)
             if opcode == "conditional":
-                yield Branch(name, source, blocks)
+                yield Branch(at.name, self.module.source(at), blocks)
             else:
-                trips = self.loops.trips(host, instruction) if opcode == "while" else 1
-                yield Loop(name, source, trips, sum(blocks, ()))
+                trips = self.loops.trips(at) if opcode == "while" else 1
+                yield Loop(at.name, self.module.source(at), trips, sum(blocks, ()))
         else:
             is_start = opcode.endswith("-start") or opcode == "send"
-            for at in filter(self.ops.__contains__, inside):
-                yield Start(self.ops[at])
-                if not (is_start or self.mentions[at].chain):
-                    yield Wait((self.ops[at],))
-            work = None if is_start and inside else self.meter.work(host, instruction)
+            for place in (place for place in inside if place in self.ops):
+                yield Start(self.ops[place])
+                if not (is_start or place.chain):
+                    yield Wait((self.ops[place],))
+            work = None if is_start and inside else work_of(at, self.mentions)
             # Cycles on nothing but a collective are its wait, which is priced apart.
-            alone = inside and not self.mentions[inside[0]].chain
-            if work and not (alone and not (work.flops or work.hbm_bytes or work.unknown)):
+            alone = inside and not inside[0].chain
+            if work and (work.flops or work.hbm_bytes or work.unknown or not alone):
                 yield work
-            for place in map(self.mentions.__getitem__, inside):
-                unmarked = place.chain not in self.ended and last[place.chain] is instruction
+            for place in inside:
+                unmarked = place.chain not in self.ended and last[place.chain] is at
                 if place.chain and (place.phase == DONE or unmarked):
                     yield Wait(tuple(self.named[place.chain]))
 
@@ -188,35 +169,31 @@ class _Order:
             return [tuple(self.named[rendezvous(start)])]
         if start.opcode == "send" and rendezvous(start) in self.received:
             return []
-        return [(self.ops[at],) for at in self.inside(start) if at in self.ops]
+        return [(self.ops[place],) for place in self.inside[start] if place in self.ops]
 
 
-def _starts(loops: counts.Loops, host: Computation, done: Instruction) -> list[Instruction]:
+def _starts(done: Instruction) -> list[Instruction]:
     """Follows a done's operand back through tuples, and into and out of loops and calls."""
     found: dict[Instruction, None] = {}
-    waiting = [(host, name, counts.Path()) for name in done.operands[:1]]
-    seen = set()
+    waiting, seen = [(at, counts.Path()) for at in done.inputs[:1]], set()
     while waiting:
-        host, name, path = state = waiting.pop()
-        if state in seen or len(path) > MOST_DEPTH or not (at := host.instructions.get(name)):
+        at, path = state = waiting.pop()
+        if state in seen or len(path) > MOST_DEPTH:
             continue
         seen.add(state)
         if at.opcode.endswith("-start") or at.opcode in ("send", "recv"):
             found[at] = None
         elif at.opcode == "get-tuple-element":
-            waiting += [(host, x, (at.number("index") or 0, *path)) for x in at.operands[:1]]
+            waiting += [(x, (at.number("index") or 0, *path)) for x in at.inputs[:1]]
         elif at.opcode == "tuple":  # Without a path, it is a start's own tuple, put together again.
             index = path[0] if path else 0
-            waiting += [(host, x, path[1:]) for x in at.operands[index : index + 1]]
+            waiting += [(x, path[1:]) for x in at.inputs[index : index + 1]]
         elif at.opcode == "parameter":
-            for outer, call, role, position in loops.callers[host.name]:
-                index = position + 1 if call.opcode == "conditional" else int(at.operands[0])
-                waiting += [(outer, x, path) for x in call.operands[index : index + 1]]
-                waiting += [(host, host.root, path)] if role == "body" else []
+            for call in at.host.callers:
+                with suppress(IndexError, ValueError):
+                    waiting.append((call.argument(int(at.operands[0])), path))
+                waiting += [(at.host.root, path)] if call.role == "body" else []
         else:
-            callees = [
-                loops.module.computations[c] for role, c in at.callees if role != "condition"
-            ]
-            waiting += [(callee, callee.root, path) for callee in callees]
-            waiting += [(host, x, path) for x in at.operands[:1]]
+            waiting += [(c.callee.root, path) for c in at.calls if c.role != "condition"]
+            waiting += [(x, path) for x in at.inputs[:1]]
     return list(found)

@@ -1,4 +1,4 @@
-"""HLO text as computations of instructions, and their shapes. Attributes are read on demand.
+"""HLO text as a graph of instructions, and their shapes. Attributes are read on demand.
 
 jaxlib's own parser is private, leaves the attributes as text, and refuses any op that is newer
 than itself.
@@ -7,6 +7,7 @@ than itself.
 from __future__ import annotations
 
 import codecs
+import graphlib
 import math
 import os
 import re
@@ -15,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from schedc.support import limits
@@ -35,7 +37,7 @@ _CALLEES = re.compile(
     r"\b(calls|to_apply|body|condition|(?:true|false)_computation|(?:branch|called)_computations)"
     r"=(\{[^}]*\}|%?[\w.\-]+)"
 )
-_CALLEE = re.compile(_NAME)
+_NAMES = re.compile(_NAME)
 _PLAIN_OPERANDS = re.compile(r"[%\w.\-, ]*\)")
 _LEAVES = frozenset(["parameter", "constant", "bitcast", "convert", "get-tuple-element"])
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
@@ -47,14 +49,16 @@ _LIBRARY = re.compile(
 _MOST_FRAMES = 200
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Instruction:
-    """`rest` is all that follows the bracket after the opcode."""
+    """`rest` is all that follows the bracket after the opcode. `link` fills in the `calls`."""
 
-    name: str
-    shape: str
-    opcode: str
-    rest: str
+    host: Computation
+    name: str = ""
+    shape: str = ""
+    opcode: str = ""
+    rest: str = ""
+    calls: tuple[Call, ...] = ()
 
     @property
     def bare(self) -> str:
@@ -64,18 +68,27 @@ class Instruction:
     @property
     def operands(self) -> list[str]:
         if plain := _PLAIN_OPERANDS.match(self.rest):  # Most lists have no shapes and no comments.
-            return _CALLEE.findall(plain[0])
+            return _NAMES.findall(plain[0])
         listed = re.sub(r"/\*.*?\*/", "", self.rest)
-        return [item.split()[-1].lstrip("%") for item in items(listed) if item.strip()]
+        return [item.split()[-1].lstrip("%") for item in _items(listed) if item.strip()]
 
     @property
-    def callees(self) -> list[tuple[str, str]]:
-        """The attribute and the name of each computation that it calls."""
-        if self.opcode in _LEAVES or not _may_call(self.rest):
-            return []
-        head, _, tail = self.rest.partition('"')  # Most of a line is in strings at its end.
-        listed = _CALLEES.findall(self.bare if _may_call(tail) else head)
-        return [(role, name) for role, names in listed for name in _CALLEE.findall(names)]
+    def inputs(self) -> list[Instruction]:
+        """The instruction of each operand, or a blank one where the file lacks it."""
+        return [self.host.instructions.get(n) or Instruction(self.host) for n in self.operands]
+
+    @property
+    def users(self) -> list[Instruction]:
+        return self.host.users[self.name]
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return _arrays(self.shape)
+
+    def callee(self, role: str = "") -> Computation:
+        """The computation that the attribute `role` names, or else the first."""
+        named = [call.callee for call in self.calls if role in (call.role, "")]
+        return named[0]
 
     def number(self, key: str) -> int | None:
         found = re.search(rf"\b{key}=(\d{{1,18}})\b", self.bare)
@@ -96,29 +109,43 @@ class Instruction:
         if f"{key}=" not in self.rest:
             return None
         found = re.search(rf"\b{key}=({_QUOTED}|\{{[\d\s,{{}}>-]*?\}}\}})", self.rest)
-        return found and unquoted(found[1])
+        return found and _unquoted(found[1])
 
 
-@dataclass(eq=False)
+class Call(NamedTuple):
+    """`role` is the attribute that names the callee, and `position` counts the caller's calls."""
+
+    caller: Instruction
+    role: str
+    position: int
+    callee: Computation
+
+    def argument(self, number: int) -> Instruction:
+        """What the callee's parameter of this number gets."""
+        caller = self.caller
+        return caller.inputs[self.position + 1 if caller.opcode == "conditional" else number]
+
+
 class Computation:
-    name: str
-    instructions: dict[str, Instruction] = field(default_factory=dict)
-    root: str = ""
+    def __init__(self, name: str) -> None:
+        self.name, self.root = name, Instruction(self)
+        self.instructions: dict[str, Instruction] = {}
+        self.callers: list[Call] = []
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return iter(self.instructions.values())
 
     @cached_property
     def users(self) -> dict[str, list[Instruction]]:
         found = defaultdict(list)
-        for instruction in self.instructions.values():
+        for instruction in self:
             for operand in dict.fromkeys(instruction.operands):
                 found[operand].append(instruction)
         return found
 
     @property
     def parameters(self) -> list[Instruction]:
-        return [each for each in self.instructions.values() if each.opcode == "parameter"]
-
-    def arrays_of(self, name: str) -> tuple[Array, ...]:
-        return arrays(self.instructions[name].shape) if name in self.instructions else ()
+        return [each for each in self if each.opcode == "parameter"]
 
 
 @dataclass
@@ -131,11 +158,7 @@ class HloModule:
     tables: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def instructions(self) -> Iterator[Instruction]:
-        for computation in self.computations.values():
-            yield from computation.instructions.values()
-
-    def callee(self, instruction: Instruction) -> Computation:
-        return self.computations[instruction.callees[0][1]]
+        return chain.from_iterable(self.computations.values())
 
     def source(self, instruction: Instruction) -> str | None:
         """The file and line of the Python that made an instruction: the innermost of the user's
@@ -157,7 +180,7 @@ class HloModule:
             for _ in range(_MOST_FRAMES):
                 frame = _fields(frames[str(number)])
                 location = _fields(self.tables["FileLocations"][frame["file_location_id"]])
-                file = unquoted(self.tables["FileNames"][location["file_name_id"]])
+                file = _unquoted(self.tables["FileNames"][location["file_name_id"]])
                 yield f"{file}:{location['line']}"
                 number = int(frame["parent_frame_id"]) - excess
 
@@ -182,33 +205,38 @@ def parse(text: str) -> HloModule:
     return module
 
 
-def cut_short(where: str) -> SchedcError:
-    return SchedcError(f"the HLO is truncated: {where}. For the whole of it, {WHAT_TO_GIVE}")
+def link(module: HloModule) -> list[Computation]:
+    """Joins calls to their callees. Gives all that the entry leads to, callers before callees."""
+    waiting = [module.computations[module.entry]]
+    hosts: dict[Computation, list[Computation]] = {waiting[0]: []}
+    while waiting:
+        for caller in waiting.pop():
+            caller.calls = tuple(_calls(module, caller))
+            for call in caller.calls:
+                if call.callee not in hosts:
+                    waiting.append(call.callee)
+                hosts.setdefault(call.callee, []).append(caller.host)
+                if not caller.opcode.endswith(("-update", "-done")):
+                    call.callee.callers.append(call)
+    try:
+        return list(graphlib.TopologicalSorter(hosts).static_order())
+    except graphlib.CycleError as error:
+        looped = error.args[1][0].name
+        raise SchedcError(
+            f"the computation {looped} calls itself, which no HLO does; {WHAT_TO_GIVE}"
+        ) from None
 
 
-def _computation(name: str, lines: Iterator[str]) -> Computation:
-    computation, last = Computation(name), None
-    more: list[str] = []  # A kernel's metadata runs over several lines.
-    depth = 0
-    for line in lines:
-        head = _INSTRUCTION.match(line)
-        if last and not head and not more:
-            depth = _depth(last.rest)
-        if not head and not (depth <= 0 and _CLOSING.fullmatch(line)):
-            more.append(line)
-            depth += _depth(line)
-            continue
-        if last and more:
-            last.rest = " ".join([last.rest, *more])
-        more, depth = [], 0
-        if not head:
-            computation.root = computation.root or (last.name if last else "")
-            return computation
-        last = Instruction(head[2], head[3], head[4], line[head.end() :])
-        computation.instructions[last.name] = last
-        if head[1]:
-            computation.root = last.name
-    raise cut_short(f"it ends inside the computation {name}")
+def _calls(module: HloModule, caller: Instruction) -> Iterator[Call]:
+    if caller.opcode in _LEAVES or not _may_call(caller.rest):
+        return
+    head, _, tail = caller.rest.partition('"')  # Most of a line is in strings at its end.
+    listed = _CALLEES.findall(caller.bare if _may_call(tail) else head)
+    named = ((role, name) for role, names in listed for name in _NAMES.findall(names))
+    for position, (role, name) in enumerate(named):
+        if name not in module.computations:
+            raise cut_short(f"{caller.name} calls {name}, which is not in it")
+        yield Call(caller, role, position, module.computations[name])
 
 
 def _may_call(text: str) -> bool:
@@ -216,12 +244,38 @@ def _may_call(text: str) -> bool:
     return any(map(text.__contains__, marks))
 
 
+def cut_short(where: str) -> SchedcError:
+    return SchedcError(f"the HLO is truncated: {where}. For the whole of it, {WHAT_TO_GIVE}")
+
+
+def _computation(name: str, lines: Iterator[str]) -> Computation:
+    computation, root = Computation(name), None
+    last, depth = computation.root, 0
+    more: list[str] = []  # A kernel's metadata runs over several lines.
+    for line in lines:
+        head = _INSTRUCTION.match(line)
+        if not head and not more:
+            depth = _depth(last.rest)
+        if not head and (depth > 0 or not _CLOSING.fullmatch(line)):
+            more.append(line)
+            depth += _depth(line)
+            continue
+        last.rest, more = " ".join([last.rest, *more]), []
+        if not head:
+            computation.root = root or last
+            return computation
+        last = Instruction(computation, head[2], head[3], head[4], line[head.end() :])
+        computation.instructions[last.name] = last
+        root = last if head[1] else root
+    raise cut_short(f"it ends inside the computation {name}")
+
+
 def _depth(text: str) -> int:
     bare = _STRING.sub("", text)
     return bare.count("{") - bare.count("}")
 
 
-def items(text: str) -> Iterator[str]:
+def _items(text: str) -> Iterator[str]:
     """What commas separate in a list whose opening bracket has been read."""
     depth = start = 0
     for mark in re.finditer(r"[,()\[\]{}]", text):
@@ -233,7 +287,7 @@ def items(text: str) -> Iterator[str]:
             return
 
 
-def unquoted(text: str) -> str:
+def _unquoted(text: str) -> str:
     """A string as XLA prints it: with C's escapes, over UTF-8."""
     if not text.startswith('"'):
         return text
@@ -262,14 +316,18 @@ class Array(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def arrays(shape: str) -> tuple[Array, ...]:
+def _arrays(shape: str) -> tuple[Array, ...]:
     """Those of a tuple at any depth. A dynamic length counts as its bound."""
     listed = re.findall(r"\b([a-z]\w*)\[([^\]]*)\](?:\{([^}]*)\})?", shape)
     return tuple(_array(*parts) for parts in listed if parts[0] not in ("token", "opaque"))
 
 
-def in_hbm(listed: Iterable[Array]) -> int:
-    return sum(array.nbytes for array in listed if not array.on_chip)
+def nbytes(arrays: Iterable[Array]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def in_hbm(arrays: Iterable[Array]) -> int:
+    return sum(array.nbytes for array in arrays if not array.on_chip)
 
 
 def result_arrays(instruction: Instruction) -> tuple[Array, ...]:
@@ -280,16 +338,16 @@ def result_arrays(instruction: Instruction) -> tuple[Array, ...]:
     """
     shape, opcode = instruction.shape, instruction.opcode
     if not shape.startswith("("):
-        return arrays(shape)
-    if not (parts := list(items(shape[1:]))) or shape.count("(") != shape.count(")"):
+        return _arrays(shape)
+    if not (parts := list(_items(shape[1:]))) or shape.count("(") != shape.count(")"):
         raise NotUnderstoodError(f"the brackets of its shape do not match: {shape:.60}")
     if opcode in ("send", "recv"):
-        return arrays(parts[0])
+        return _arrays(parts[0])
     plain = opcode == "all-reduce-start" and len(parts) == len(instruction.operands)
     plain = plain and not parts[0].startswith("(")
     if opcode.endswith("-start") and not plain and len(parts) > 1:
-        return arrays(parts[1])
-    return arrays(shape)
+        return _arrays(parts[1])
+    return _arrays(shape)
 
 
 def _array(dtype: str, lengths: str, layout: str) -> Array:

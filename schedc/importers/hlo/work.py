@@ -4,21 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Container
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from schedc.importers.hlo.text import (
-    Array,
-    Computation,
-    HloModule,
-    Instruction,
-    NotUnderstoodError,
-    arrays,
-    in_hbm,
-)
+from schedc.importers.hlo.text import Array, Instruction, NotUnderstoodError, in_hbm, nbytes
 
 REMOTE = "remote_bytes_transferred"
 _FREE = frozenset(
@@ -32,9 +24,8 @@ _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}
 """Which operand has what is written."""
 _TOUCHES_A_PART = {*_READS_A_PART, *_WRITES_A_PART}
-_BY_BYTES = (
-    frozenset(
-        """abs acos acosh add and asin asinh atan2 atanh bitcast-convert broadcast cbrt ceil clamp
+_BY_BYTES = _TOUCHES_A_PART.union(
+    """abs acos acosh add and asin asinh atan2 atanh bitcast-convert broadcast cbrt ceil clamp
     compare complex concatenate convert copy cosh cosine count-leading-zeros divide dynamic-reshape
     erf exponential exponential-minus-one floor imag iota is-finite log log-plus-one logistic map
     maximum minimum multiply negate not or pad popcnt power real reduce reduce-precision
@@ -42,13 +33,12 @@ _BY_BYTES = (
     round-nearest-afz round-nearest-even rsqrt select select-and-scatter shift-left
     shift-right-arithmetic shift-right-logical sign sine sinh sqrt stochastic-convert subtract tan
     tanh transpose xor""".split()  # noqa: SIM905
-    )
-    | _TOUCHES_A_PART
 )
 """Ops that take as long as their memory traffic."""
 _PLAIN = _FREE | _BY_BYTES
 _MOST_PAIRS = 2**20
 _MOST_STEPS = 16
+_UNREADABLE = NotUnderstoodError, LookupError, ValueError, ArithmeticError
 
 
 class Work(NamedTuple):
@@ -56,10 +46,10 @@ class Work(NamedTuple):
     says that it sends. `unknown` names an op in it that may take longer than these tell."""
 
     name: str
-    cycles: int | None
-    flops: int
-    hbm_bytes: int
+    hbm_bytes: int = 0
+    flops: int = 0
     remote_bytes: int = 0
+    cycles: int | None = None
     unknown: str = ""
 
 
@@ -71,64 +61,52 @@ class Matmul(NamedTuple):
     """The length of the other matrix's free dimension."""
 
 
-class Meter:
-    """`apart` are the instructions that communicate, whose time is not the core's."""
+def work_of(instruction: Instruction, apart: Container[Instruction]) -> Work | None:
+    """None if it computes nothing. Those `apart` communicate, so their time is not the core's."""
+    try:
+        found = _counted(instruction, apart)
+    except _UNREADABLE:
+        found = Work(instruction.name, unknown=_label(instruction))
+    if cycles := instruction.stated("estimated_cycles"):
+        return (found or Work(instruction.name))._replace(cycles=cycles, unknown="")
+    return found
 
-    def __init__(self, module: HloModule, apart: set[Instruction]) -> None:
-        self.module, self.apart = module, apart
-        self.fused = cache(self._fused)
 
-    def work(self, host: Computation, instruction: Instruction) -> Work | None:
-        """None for an instruction that computes nothing."""
-        name, cycles = instruction.name, instruction.stated("estimated_cycles")
-        try:
-            found = self._alone(host, instruction)
-        except (NotUnderstoodError, LookupError, ValueError, ArithmeticError):
-            found = Work(name, None, 0, 0, unknown=_label(instruction))
-        if found is None:
-            return Work(name, cycles, 0, 0) if cycles else None
-        flops, nbytes, remote, unknown = found[2:]
-        return Work(name, cycles, flops, nbytes, remote, "" if cycles else unknown)
+def _counted(instruction: Instruction, apart: Container[Instruction]) -> Work | None:
+    label, name = _label(instruction), instruction.name
+    if label in _FREE or label.endswith(("-done", "-update")):
+        return None
+    if instruction in apart and instruction.opcode != "custom-call":
+        return None
+    if label == "fusion":
+        return _fused(instruction, apart)
+    moved = _written(instruction) + sum(_read(each, instruction) for each in instruction.inputs)
+    if label in _BY_BYTES:
+        return Work(name, moved)
+    if (flops := _flops(instruction)) is not None:
+        return Work(name, moved, flops)
+    flops, accessed, remote = map(instruction.stated, ("flops", "bytes_accessed", REMOTE))
+    if "cost_estimate" in instruction.rest and (flops or accessed or remote):
+        return Work(name, accessed or moved, flops or 0, remote or 0)
+    return Work(name, moved, unknown=label)
 
-    def _alone(self, host: Computation, instruction: Instruction) -> Work | None:
-        label, name = _label(instruction), instruction.name
-        if label in _FREE or label.endswith(("-done", "-update")):
-            return None
-        if instruction in self.apart and instruction.opcode != "custom-call":
-            return None
-        if label == "fusion":
-            return self.fused(self.module.callee(instruction))
-        nbytes = _written(host, instruction)
-        nbytes += sum(_read(host, operand, instruction) for operand in instruction.operands)
-        if label in _BY_BYTES:
-            return Work(name, None, 0, nbytes)
-        if (flops := _flops(host, instruction)) is not None:
-            return Work(name, None, flops, nbytes)
-        flops, accessed, remote = map(instruction.stated, ("flops", "bytes_accessed", REMOTE))
-        if "cost_estimate" in instruction.rest and (flops or accessed or remote):
-            return Work(name, None, flops or 0, accessed or nbytes, remote or 0)
-        return Work(name, None, 0, nbytes, unknown=label)
 
-    def _fused(self, body: Computation) -> Work | None:
-        """Only its parameters and its result go through memory."""
-        inside = body.instructions.values()
-        rest = [each for each in inside if each.opcode not in _PLAIN]
-        opcodes = {each.opcode for each in inside}
-        parts = list(filter(None, (self._alone(body, each) for each in rest)))
-        only_moves = opcodes & _BY_BYTES <= {"pad", "copy", "convert", *_READS_A_PART}
-        if only_moves and not parts and not self.apart.isdisjoint(rest):
-            return None  # Nothing but a collective, whose price has its memory traffic.
-        root = body.instructions[body.root]
-        results = root.operands if root.opcode == "tuple" else [root.name]
-        nbytes = sum(_written(body, body.instructions[name]) for name in results)
-        for parameter in body.parameters:
-            read = in_hbm(arrays(parameter.shape))
-            if not opcodes.isdisjoint(_TOUCHES_A_PART):
-                users = body.users[parameter.name]
-                read = min(read, sum(_read(body, parameter.name, user) for user in users))
-            nbytes += read
-        unknown = next((part.unknown for part in parts if part.unknown), "")
-        return Work(body.name, None, sum(part.flops for part in parts), nbytes, unknown=unknown)
+def _fused(fusion: Instruction, apart: Container[Instruction]) -> Work | None:
+    """Only its parameters and its result go through memory."""
+    body = fusion.callee()
+    opcodes, rest = {each.opcode for each in body}, [i for i in body if i.opcode not in _PLAIN]
+    parts = list(filter(None, (_counted(each, apart) for each in rest)))
+    only_moves = opcodes & _BY_BYTES <= {"pad", "copy", "convert", *_READS_A_PART}
+    if only_moves and not parts and any(each in apart for each in rest):
+        return None  # Nothing but a collective, whose price has its memory traffic.
+    moved = sum(map(_written, body.root.inputs if body.root.opcode == "tuple" else [body.root]))
+    for parameter in body.parameters:
+        read = in_hbm(parameter.arrays)
+        if not opcodes.isdisjoint(_TOUCHES_A_PART):
+            read = min(read, sum(_read(parameter, user) for user in parameter.users))
+        moved += read
+    unknown = next((part.unknown for part in parts if part.unknown), "")
+    return Work(fusion.name, moved, sum(part.flops for part in parts), unknown=unknown)
 
 
 def _label(instruction: Instruction) -> str:
@@ -136,37 +114,33 @@ def _label(instruction: Instruction) -> str:
     return (is_call and instruction.text("custom_call_target")) or instruction.opcode
 
 
-def _written(host: Computation, instruction: Instruction) -> int:
-    whole = in_hbm(arrays(instruction.shape))
+def _written(instruction: Instruction) -> int:
+    whole = in_hbm(instruction.arrays)
     if whole and instruction.opcode in _WRITES_A_PART:
-        part = instruction.operands[_WRITES_A_PART[instruction.opcode]]
-        return sum(array.nbytes for array in host.arrays_of(part))
+        return nbytes(instruction.inputs[_WRITES_A_PART[instruction.opcode]].arrays)
     return whole
 
 
-def _read(host: Computation, operand: str, user: Instruction) -> int:
-    whole = in_hbm(host.arrays_of(operand))
-    if operand == user.operands[0] and user.opcode in _READS_A_PART:
-        return min(whole, sum(array.nbytes for array in arrays(user.shape)))
-    return 0 if operand == user.operands[0] and user.opcode in _WRITES_A_PART else whole
+def _read(operand: Instruction, user: Instruction) -> int:
+    whole = in_hbm(operand.arrays)
+    if user.opcode in _TOUCHES_A_PART and operand.name == user.operands[0]:
+        return min(whole, nbytes(user.arrays)) if user.opcode in _READS_A_PART else 0
+    return whole
 
 
-def _flops(host: Computation, instruction: Instruction) -> int | None:
-    """Of a matmul: a dot, a GPU library's call, or a convolution, as a TPU's are written."""
-    is_dot = (
-        instruction.opcode in ("dot", "ragged-dot") or "lhs_contracting_dim" in instruction.rest
-    )
-    if not is_dot and instruction.opcode != "convolution":
+def _flops(matmul: Instruction) -> int | None:
+    """Of a dot, a GPU library's call, or a convolution, as a TPU's matmuls are written."""
+    is_dot = matmul.opcode in ("dot", "ragged-dot") or "lhs_contracting_dim" in matmul.rest
+    if not is_dot and matmul.opcode != "convolution":
         return None
-    result = arrays(instruction.shape)[0].shape
-    left, right = (host.arrays_of(name)[0].shape for name in instruction.operands[:2])
+    result, left, right = (each.arrays[0].shape for each in (matmul, *matmul.inputs[:2]))
     if is_dot:
-        return 2 * math.prod(result) * math.prod(left[d] for d in _summed(instruction, 0))
-    inputs, kernel, outputs = _labels(instruction)
-    window = dict(re.findall(r"(\w+)=([\d_x-]+)", instruction.bare.partition("window={")[2]))
+        return 2 * math.prod(result) * math.prod(left[d] for d in _summed(matmul, 0))
+    inputs, kernel, outputs = _labels(matmul)
+    window = dict(re.findall(r"(\w+)=([\d_x-]+)", matmul.bare.partition("window={")[2]))
     flops = 2 * result[outputs.index("b")] * result[outputs.index("f")] * right[kernel.index("i")]
     for axis in range(len(inputs) - 2):
-        lengths = (s[labels.index(str(axis))] for s, labels in ((left, inputs), (result, outputs)))
+        lengths = left[inputs.index(str(axis))], result[outputs.index(str(axis))]
         flops *= _taps(window, axis, *lengths)
     return flops
 
@@ -196,24 +170,22 @@ def _taps(window: dict[str, str], axis: int, inputs: int, outputs: int) -> int:
     return int(((at >= 0) & (at <= (inputs - 1) * gaps) & (at % gaps == 0)).sum())
 
 
-def fed_by(module: HloModule, host: Computation, gather: Instruction) -> Matmul | None:
+def fed_by(gather: Instruction) -> Matmul | None:
     """Follows a gathered matrix through its only users, and with it the dimension that grew."""
-    with suppress(NotUnderstoodError, LookupError, ValueError, ArithmeticError):
-        at, (grown,) = gather, gather.numbers("dimensions")
-        outer: list[tuple[Computation, Instruction]] = []
-        if gather.opcode.endswith("-start"):
-            (at,) = host.users[gather.name]
+    with suppress(*_UNREADABLE):
+        (grown,) = gather.numbers("dimensions")
+        (at,) = gather.users if gather.opcode.endswith("-start") else [gather]
+        fusions: list[Instruction] = []
         for _ in range(_MOST_STEPS):
-            if at.name == host.root:
-                host, at = outer.pop()
+            if at is at.host.root:
+                at = fusions.pop()
                 continue
-            (matrix,), (user,) = arrays(at.shape), host.users[at.name]
-            number = user.operands.index(at.name)
+            (matrix,), (user,) = at.arrays, at.users
+            number = user.inputs.index(at)
             if user.opcode == "fusion":
-                outer.append((host, user))
-                host = module.callee(user)
-                (at,) = (each for each in host.parameters if each.operands == [str(number)])
-            elif (flops := _flops(host, user)) is not None:
+                fusions.append(user)
+                (at,) = (p for p in user.callee().parameters if p.operands == [str(number)])
+            elif (flops := _flops(user)) is not None:
                 (summed,), (first, second) = _summed(user, number), _long(matrix)
                 columns = flops // (2 * math.prod(matrix.shape))
                 return Matmul(flops, columns) if {summed, grown} == {first, second} else None
@@ -224,7 +196,7 @@ def fed_by(module: HloModule, host: Computation, gather: Instruction) -> Matmul 
 
 def _moved(user: Instruction, before: Array, dimension: int) -> int:
     """Where an op that only rearranges a matrix puts one of its dimensions."""
-    (after,) = arrays(user.shape)
+    (after,) = user.arrays
     if user.opcode == "transpose":
         return user.numbers("dimensions").index(dimension)
     if user.opcode in ("copy", "convert"):
