@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from schedc.driver.request import as_topology
-from schedc.importers.hlo import Program, Unpriced, read_program
+from schedc.importers.hlo import Program, read_program
 from schedc.importers.hlo.program import Branch, Loop, walk
-from schedc.pricing import assignments, report
-from schedc.pricing.assignments import Assignment
-from schedc.pricing.bill import Bill, PricedCollective
+from schedc.pricing import report
+from schedc.pricing.bill import Bill
 from schedc.pricing.placement import mesh_for, place
-from schedc.pricing.report import Machine
-from schedc.pricing.step import Choices, Step
+from schedc.pricing.step import Choices
 from schedc.reports.wording import printable
 from schedc.support.errors import (
     SchedcError,
@@ -35,84 +32,42 @@ ROWS = 40
 """How many collectives a table lists, unless it is asked for all."""
 
 
-class Pricing:
+class Pricing(Bill):
     """The modelled time of a program's step and of its collectives. `print` shows the tables."""
-
-    def __init__(self, bill: Bill) -> None:
-        self._bill = bill
-
-    @property
-    def step(self) -> Step:
-        """One step's `seconds`, which are its `compute_seconds` and its `exposed_seconds`."""
-        return self._bill.step
-
-    @property
-    def seconds(self) -> float:
-        """The sum of the collectives' `step_seconds`: their time on the links, hidden or not."""
-        return self._bill.seconds
-
-    @property
-    def lower_bound(self) -> float:
-        """The same sum, of each collective's bound."""
-        return self._bill.lower_bound
-
-    @property
-    def collectives(self) -> list[PricedCollective]:
-        """In the order of the file."""
-        return list(self._bill.collectives)
-
-    @property
-    def unpriced(self) -> list[Unpriced]:
-        """What communicates in a way that is not understood. Each has a `name` and a `reason`."""
-        return list(self._bill.program.unpriced)
-
-    @property
-    def assumptions(self) -> list[str]:
-        return list(self._bill.notes())
-
-    @cached_property
-    def assignments(self) -> list[Assignment]:
-        """Ways to lay the mesh's axes on the physical ones, fastest first, each with its `code`."""
-        return assignments.rank(self._bill)
 
     def on(self, topology: Topology | str) -> Pricing:
         """The same program on another topology of as many devices.
 
         The name of a TPU slice keeps the number of slices, and a network that is not the default.
         """
-        bill = self._bill
-        placement = place(bill.program, _beside(bill.topology, topology), bill.placement.mesh)
-        return Pricing(Bill(bill.program, placement, bill.compiled_for, bill.choices))
+        placement = place(self.program, _beside(self.topology, topology), self.placement.mesh)
+        return Pricing(placement, self.compiled_for, self.choices)
 
     def table(self, *, rows: int | None = ROWS, what_if: Iterable[Topology | str] = ()) -> str:
         """The report as text. `what_if` are other topologies to set beside this one."""
-        return report.text(self._machine, self._others(what_if), rows)
+        return report.text(self, self._others(what_if), rows)
 
     def html(self, *, what_if: Iterable[Topology | str] = ()) -> str:
         """The report as a page, with a timeline of the core and the links."""
-        return report.page(self._machine, self._others(what_if))
+        return report.page(self, self._others(what_if))
 
     def as_dict(self, *, what_if: Iterable[Topology | str] = ()) -> dict[str, Any]:
         """The report as data for JSON."""
-        return report.data(self._machine, self._others(what_if))
+        return report.data(self, self._others(what_if))
 
     def trace(self) -> dict[str, Any]:
         """The timeline as data for JSON, which Perfetto opens."""
-        return report.trace(self._bill)
+        return report.trace(self)
 
     def __str__(self) -> str:
         return self.table()
 
     def __repr__(self) -> str:
-        return f"<Pricing of {printable(report.title(self._bill))}. {report.summary(self._bill)}>"
+        return f"<Pricing of {printable(self.title)}. {report.summary(self)}>"
 
-    @property
-    def _machine(self) -> Machine:
-        return Machine(self._bill, self.assignments)
-
-    def _others(self, what_if: Iterable[Topology | str]) -> list[Machine]:
+    def _others(self, what_if: Iterable[Topology | str]) -> list[Pricing]:
         listed = [what_if] if isinstance(what_if, Topology | str) else sequence("what_if", what_if)
-        return [self.on(topology)._machine for topology in listed]
+        return [self.on(topology) for topology in listed]
 
 
 def price(
@@ -137,9 +92,9 @@ def price(
     """
     chips, read = as_topology(topology), read_program(program)
     placement = place(read, chips, mesh_for(read, mesh, program))
-    if misfit := placement.misfit(read):
-        warnings.warn(misfit, SchedcWarning, stacklevel=2)
-    return Pricing(Bill(read, placement, placement.topology, _choices(read, taken, trips)))
+    if placement.misfit:
+        warnings.warn(placement.misfit, SchedcWarning, stacklevel=2)
+    return Pricing(placement, placement.topology, _choices(read, taken, trips))
 
 
 def _choices(program: Program, taken: Any, trips: Any) -> Choices:

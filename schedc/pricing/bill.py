@@ -7,20 +7,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import islice
 from os.path import basename
 
-from schedc.importers.hlo import Collective, Program, Site
+from schedc.importers.hlo import Collective, Site
 from schedc.importers.hlo.groups import Groups
 from schedc.importers.hlo.program import Block, Branch, Loop, walk
 from schedc.importers.hlo.work import Work
-from schedc.pricing.footprint import Footprint
+from schedc.pricing.assignments import Assignment, candidates
+from schedc.pricing.footprint import Footprint, Transfer
 from schedc.pricing.offers import Advice, Catalogue
 from schedc.pricing.placement import Placement
-from schedc.pricing.step import Choices, Player, Span, Step, Tally, Transfer, compute_seconds, timed
+from schedc.pricing.step import Choices, Player, Span, Step, Tally, compute_seconds, timed
 from schedc.reports.advice import UNTRIED
 from schedc.reports.wording import counted, some
-from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
+
+MOST_GROUPINGS = 32
+"""For another assignment, only the collectives on so many of the costliest are priced anew."""
+LEAST_CANDIDATES, _EFFORT = 8, 2**19
+"""More assignments are tried while their chips, counted once for each grouping, are below that."""
 
 
 @dataclass(frozen=True)
@@ -64,30 +70,33 @@ class PricedCollective(Site):
 
 
 class Bill:
-    """The file's cycles count on the chips that it was `compiled_for`."""
+    """The file's cycles count on the chips that it was `compiled_for`.
 
-    def __init__(
-        self, program: Program, placement: Placement, compiled_for: Topology, choices: Choices
-    ) -> None:
-        self.program, self.placement, self.choices = program, placement, choices
-        self.topology, self.compiled_for = placement.topology, compiled_for
+    Attributes:
+        collectives: In the order of the file.
+        unpriced: What communicates in a way that is not understood, with a `name` and a `reason`.
+        seconds: The sum of the collectives' `step_seconds`: their time on the links, hidden or not.
+    """
 
-        @cache
-        def footprint(groups: Groups) -> Footprint:
-            return Footprint(self.topology, placement.of(groups.rows), pairs=groups.pairs)
-
-        self.transfers = {op: _transfer(op, footprint(op.groups)) for op in program.collectives}
+    def __init__(self, placement: Placement, compiled_for: Topology, choices: Choices) -> None:
+        self.placement, self.compiled_for, self.choices = placement, compiled_for, choices
+        self.program, self.topology = placement.program, placement.topology
+        self.title = f"{self.program.name} on {self.topology}"
+        at = cache(partial(Footprint, placement))
+        self.transfers = {op: at(op.groups).transfer(op) for op in self.program.collectives}
         self.body = self._timed()
-        self.tally = self.played()
+        self.tally = self.played({})
         mesh_axes = cache(lambda groups: placement.mesh_axes(groups.rows))
-        self.collectives = [self._priced(op, mesh_axes(op.groups)) for op in program.collectives]
+        self.collectives = [self._priced(op, mesh_axes(op.groups)) for op in self.transfers]
+        self.unpriced = list(self.program.unpriced)
+        self.seconds = sum(collective.step_seconds for collective in self.collectives)
 
     def _priced(self, op: Collective, mesh_axes: tuple[str, ...]) -> PricedCollective:
         told = op in self.tally.runs and op not in self.tally.guessed
         return PricedCollective(
             *(op.name, op.source, op.op_name),
             runs=self.tally.runs[op] if told else op.runs,
-            doubt="" if told else op.doubt,
+            guessed=op.guessed and not told,
             kind=op.kind,
             group_size=op.groups.rows.shape[1],
             result_bytes=op.result_bytes,
@@ -104,8 +113,8 @@ class Bill:
         seconds = partial(compute_seconds, self.topology, self.compiled_for, worst=worst)
         return timed(self.program.body, seconds, apart=apart)
 
-    def played(self, changed: Mapping[Collective, Transfer] | None = None) -> Tally:
-        return Player({**self.transfers, **(changed or {})}, self.choices).step(self.body)
+    def played(self, changed: Mapping[Collective, Transfer]) -> Tally:
+        return Player({**self.transfers, **changed}, self.choices).step(self.body)
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -119,6 +128,7 @@ class Bill:
 
     @cached_property
     def step(self) -> Step:
+        """One step's `seconds`, which are its `compute_seconds` and its `exposed_seconds`."""
         tally = self.tally
         least = most = tally.seconds
         if self.doubts:
@@ -174,12 +184,42 @@ class Bill:
         }
 
     @property
-    def seconds(self) -> float:
-        return sum(collective.step_seconds for collective in self.collectives)
+    def lower_bound(self) -> float:
+        """The sum of the collectives' bounds in a step."""
+        return sum(collective.lower_bound * collective.runs for collective in self.collectives)
+
+    @cached_property
+    def assignments(self) -> list[Assignment]:
+        """Ways to lay the mesh's axes on the physical ones, fastest first, each with its `code`.
+
+        Of those that take equally long, only the simplest is kept.
+        """
+        if not self.topology.is_regular or not self.collectives:
+            return []
+        alike: dict[Groups, list[PricedCollective]] = defaultdict(list)
+        for collective in self.collectives:
+            alike[collective._read.groups].append(collective)
+        costliest = sorted(alike, key=lambda g: -sum(c.step_seconds for c in alike[g]))
+        del costliest[MOST_GROUPINGS:]
+        known: dict[tuple[Groups, bytes], dict[Collective, Transfer]] = {}
+        ranked: dict[str, Assignment] = {}
+        most = max(LEAST_CANDIDATES, _EFFORT // (self.topology.size * len(costliest)))
+        for other, axes, code in islice(candidates(self.placement), most):
+            moved = dict(self.transfers)
+            for groups in costliest:
+                if (key := (groups, other.of(groups.rows).tobytes())) not in known:
+                    at = Footprint(other, groups)
+                    known[key] = {c._read: at.transfer(c._read) for c in alike[groups]}
+                moved |= known[key]
+            total = sum(c.runs * moved[c._read].seconds for c in self.collectives)
+            if (rounded := f"{total:.6e}") not in ranked:
+                ranked[rounded] = Assignment(total, self.played(moved).seconds, axes, code)
+        return sorted(ranked.values(), key=lambda a: (float(f"{a.step_seconds:.6e}"), a.seconds))
 
     @property
-    def lower_bound(self) -> float:
-        return sum(collective.lower_bound * collective.runs for collective in self.collectives)
+    def best_seconds(self) -> float:
+        """The step with the mesh laid out in the best way."""
+        return min([self.step.seconds, *(a.step_seconds for a in self.assignments)])
 
     def ranked(self) -> list[PricedCollective]:
         """Those for which the step waits longest come first."""
@@ -192,37 +232,32 @@ class Bill:
             found[label(collective)].append(collective)
         return dict(sorted(found.items(), key=lambda i: -sum(c.exposed_seconds for c in i[1])))
 
-    def notes(self) -> Iterator[str]:
-        """What was assumed."""
+    @property
+    def assumptions(self) -> list[str]:
         placement = self.placement
-        yield f"Times are modelled, not measured. {self._about_compute()}"
-        yield from self.program.notes
-        yield from self.doubts
         mesh = f"The mesh is {placement.mesh}"
         if placement.mesh.guessed:
             mesh += ", guessed from the groups; --mesh or mesh= gives the real one and its names"
         layout = "; ".join(f"{k} along {', '.join(v)}" for k, v in placement.layout().items())
-        yield f"{mesh}. Its devices lie {placement.how}{': ' if layout else ''}{layout}."
-        yield from filter(None, [placement.misfit(self.program)])
-        yield from self.caveats()
+        mesh += f". Its devices lie {placement.how}{': ' if layout else ''}{layout}."
+        notes = [self._about_compute(), *self.program.notes, *self.doubts, mesh]
+        notes += filter(None, [placement.misfit, *self.caveats()])
         if self.collectives:
             told = "" if self.topology.generation else " Off a TPU, give the call this topology=."
-            yield f"Offers are estimates. {UNTRIED}, and int8 changes the values.{told}"
+            notes.append(f"Offers are estimates. {UNTRIED}, and int8 changes the values.{told}")
+        return notes
 
     def _about_compute(self) -> str:
-        words = "Compute is a roofline of flops and bytes"
+        model = "a roofline of flops and bytes"
         if any(isinstance(item, Work) and item.cycles for item in walk(self.program.body)):
             chips = self.compiled_for.generation or "v5p"
-            words = (
-                f"Compute is the file's cycle counts, taken to be for {chips}, or else a roofline"
-            )
-        words += ". Local copies that XLA starts early are taken to be hidden."
-        lacking = [name for name in ("flops", "hbm") if not getattr(self.topology, name)]
-        if lacking:
-            words += (
-                f" The topology states no {' and no '.join(lacking)}, so compute takes a v5p's."
-            )
-        return words
+            model = f"the file's cycle counts, taken to be for {chips}, or else a roofline"
+        lacking = " and no ".join(n for n in ("flops", "hbm") if not getattr(self.topology, n))
+        rates = f" The topology states no {lacking}, so compute takes a v5p's." if lacking else ""
+        return (
+            f"Times are modelled, not measured. Compute is {model}. Local copies that XLA starts "
+            f"early are taken to be hidden.{rates}"
+        )
 
     def caveats(self) -> Iterator[str]:
         """Where the program would not run on this topology as it is priced."""
@@ -237,10 +272,3 @@ class Bill:
                 f"On {topology}, each device is priced as a whole chip, though a tpu7x chip is "
                 "two devices."
             )
-
-
-def _transfer(op: Collective, footprint: Footprint) -> Transfer:
-    try:
-        return Transfer(footprint.estimate(op).seconds, footprint)
-    except SchedcError as error:
-        raise SchedcError(f"cannot price {op.name}: {error}") from error

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,23 @@ from schedc.cost.bounds import Job, cut_bound, distance_bound
 from schedc.cost.estimate import Congestion, Estimate
 from schedc.cost.xla import Rate
 from schedc.importers.hlo import Collective
-from schedc.pricing.placement import spanned
+from schedc.importers.hlo.groups import Groups
+from schedc.pricing.placement import Placement, spanned
+from schedc.support.errors import SchedcError
 from schedc.topology import fabric
 from schedc.topology.topology import Axes, Topology
+
+MOST_MESSAGES = 2**16
+"""An AllToAll with more is priced on an even sample of the distances round its groups."""
+_MOST_SOURCES = 16
+
+
+class Transfer(NamedTuple):
+    """One that `blocks` is a kernel, which keeps the core until it ends."""
+
+    seconds: float
+    footprint: Footprint
+    blocks: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +48,11 @@ class _ListedJob(Job):
 class Footprint:
     """`rows` are groups of chips, filled up with -1, or with `pairs` the messages of a permute."""
 
-    def __init__(self, topology: Topology, rows: np.ndarray, *, pairs: bool) -> None:
-        self.topology, self.pairs = topology, pairs
-        self.rows = rows[rows[:, 0] != rows[:, 1]] if pairs else rows
-        self.axes = spanned(self.rows, topology.dims, topology.names)
+    def __init__(self, placement: Placement, groups: Groups) -> None:
+        self.topology, self.pairs = placement.topology, groups.pairs
+        rows = placement.of(groups.rows)
+        self.rows = rows[rows[:, 0] != rows[:, 1]] if self.pairs else rows
+        self.axes = spanned(self.rows, self.topology.dims, self.topology.names)
         self.rate = cache(self._rate)
         self.bound = cache(self._bound)
 
@@ -74,60 +90,69 @@ class Footprint:
             return False
         return not (self.pairs and other.pairs) or bool((self.wires & other.wires).any())
 
-    def estimate(self, collective: Collective) -> Estimate:
-        """Of XLA's op. A ragged one is taken to fill the smaller of its buffers, evenly."""
-        sizes = collective.input_bytes, collective.result_bytes
-        return self._estimate(collective, min(sizes) if collective.ragged else sizes[0])
+    def transfer(self, op: Collective) -> Transfer:
+        try:
+            return Transfer(self.estimate(op).seconds, self)
+        except SchedcError as error:
+            raise SchedcError(f"cannot price {op.name}: {error}") from error
 
-    def extremes(self, collective: Collective) -> tuple[float, float]:
-        """A ragged op may keep all at home. At worst it fills its larger buffer, or sends all of
-        the smaller to the member that is half a group away."""
-        usual = self.estimate(collective)
-        if not (collective.ragged and usual.seconds):
-            return usual.seconds, usual.seconds
-        less, more = sorted((collective.input_bytes, collective.result_bytes))
-        _, src, dst, _ = _shifted(self.rows, np.array([self.rows.shape[1] // 2]))
-        skewed = less * loads(self.topology, src, dst, 1.0)[0].max() - usual.busy["links"]
-        worst = max(self._estimate(collective, more).seconds, usual.seconds + float(skewed))
-        return usual.seconds - usual.busy["links"], worst
-
-    def _estimate(self, collective: Collective, nbytes: int) -> Estimate:
+    def estimate(self, op: Collective, *, full: bool = False) -> Estimate:
+        """Of XLA's op. A ragged one evenly fills the smaller of its buffers, or if `full` both."""
         if not self.axes:
             return Estimate(0.0, 0)
-        rate, members = self.rate(collective.kind), self.rows.shape[1]
-        sizes = nbytes, collective.result_bytes, members
+        fills = max if full else min
+        nbytes = fills(op.input_bytes, op.result_bytes) if op.ragged else op.input_bytes
+        sizes = nbytes, op.result_bytes, self.rows.shape[1]
         return xla.of_rate(
-            self.topology, rate, *sizes, permute=self.pairs, hbm_bytes=collective.hbm_bytes
+            self.topology, self.rate(op.kind), *sizes, permute=self.pairs, hbm_bytes=op.hbm_bytes
         )
 
-    def lower_bound(self, collective: Collective) -> float:
-        if collective.ragged or not (self.axes and collective.input_bytes):
+    def extremes(self, op: Collective) -> tuple[float, float]:
+        """A ragged op may keep all at home. At worst it fills its larger buffer, or sends all of
+        the smaller to the member that is half a group away."""
+        usual = self.estimate(op)
+        if not (op.ragged and usual.seconds):
+            return usual.seconds, usual.seconds
+        _, src, dst, _ = _shifted(self.rows, np.array([self.rows.shape[1] // 2]))
+        skewed = min(op.input_bytes, op.result_bytes) * loads(self.topology, src, dst, 1.0)[0].max()
+        least = usual.seconds - usual.busy["links"]
+        return least, max(self.estimate(op, full=True).seconds, least + float(skewed))
+
+    def lower_bound(self, op: Collective) -> float:
+        if op.ragged or not (self.axes and op.input_bytes):
             return 0.0
-        bound = self.bound(collective.kind)
-        return max(bound.latency, bound.per_byte * collective.input_bytes)
+        bound = self.bound(op.kind)
+        return max(bound.latency, bound.per_byte * op.input_bytes)
 
-    def _rate(self, kind: str) -> xla.Rate:
+    def _rate(self, kind: str) -> Rate:
+        """Groups that are no box take a two-way ring, in the order of the file or of the chips,
+        whichever is faster. An AllToAll sends each part straight to its owner."""
+        topology, rows = self.topology, self.rows
         if self.pairs:
-            return of_pairs(self.topology, self.rows)
-        if self.box is None:
-            rate = of_groups(self.topology, kind, self.rows)
-            return rate._replace(congestion=Congestion.of_collective(self.topology, self.axes))
-        return xla.rate(Job(self.box[0], kind, self.axes))
+            return of_pairs(topology, rows)
+        if self.box:
+            return xla.rate(Job(self.box[0], kind, self.axes))
+        if kind == "all_to_all":
+            rate = _direct(topology, rows)
+        else:
+            ascending = np.ma.sort(np.ma.masked_less(rows, 0)).filled(-1)
+            rings = (_ring(topology, kind, order) for order in (rows, ascending))
+            rate = min(rings, key=lambda ring: ring.per_byte)
+        return rate._replace(congestion=Congestion.of_collective(topology, self.axes))
 
-    def _bound(self, kind: str) -> xla.Rate:
+    def _bound(self, kind: str) -> Rate:
         """On all links of the topology, whether or not the groups' routes take them."""
-        topology = self.topology
+        topology, wires = self.topology, self.topology.wiring.wires
         if self.fills_axes:
             job = Job(topology, kind, self.axes)
-            return xla.Rate(distance_bound(job).seconds, cut_bound(job, 1, thorough=True).seconds)
+            return Rate(distance_bound(job).seconds, cut_bound(job, 1, thorough=True).seconds)
+        # The longest way from a group's first member to another, for some of the groups.
+        some = self.rows[:: len(self.rows) // _MOST_SOURCES + 1]
+        ways = wires.shortest(some[:, 0], np.maximum(wires.latency, np.finfo(float).tiny))
+        latency = float(np.take_along_axis(ways, some, axis=1)[some >= 0].max())
         # Each message of a permute is a broadcast to one.
         job = _ListedJob(topology, "broadcast" if self.pairs else kind, (), footprint=self)
-        return xla.Rate(least_latency(topology, self.rows), cut_bound(job, 1).seconds)
-
-
-MOST_MESSAGES = 2**16
-"""An AllToAll with more is priced on an even sample of the distances round its groups."""
-_MOST_SOURCES = 16
+        return Rate(latency, cut_bound(job, 1).seconds)
 
 
 def of_pairs(topology: Topology, pairs: np.ndarray) -> Rate:
@@ -136,16 +161,6 @@ def of_pairs(topology: Topology, pairs: np.ndarray) -> Rate:
     per_byte, latency = loads(topology, src, dst, 1.0)
     slowest = float(latency.max(initial=0)), float(per_byte.max(initial=0))
     return Rate(*slowest, Congestion.of_permute(topology, src, dst))
-
-
-def of_groups(topology: Topology, kind: str, rows: np.ndarray) -> Rate:
-    """A two-way ring through each group, in the order of the file or of the chips, whichever is
-    faster. An AllToAll sends each part straight to its owner. All groups run at once."""
-    if kind == "all_to_all":
-        return _direct(topology, rows)
-    ascending = np.sort(np.where(rows < 0, topology.size, rows))
-    orders = rows, np.where(ascending == topology.size, -1, ascending)
-    return min((_ring(topology, kind, order) for order in orders), key=lambda rate: rate.per_byte)
 
 
 def loads(
@@ -168,18 +183,6 @@ def loads(
         carried += taken.shares.T @ weights[own_way]
         latency[own_way] = taken.latency
     return carried / wiring.wires.bandwidth, latency
-
-
-def least_latency(topology: Topology, rows: np.ndarray) -> float:
-    """The longest that any way takes from a group's first member to another, for some groups."""
-    from scipy.sparse import csr_matrix
-    from scipy.sparse.csgraph import dijkstra
-
-    wires, some = topology.wiring.wires, rows[:: len(rows) // _MOST_SOURCES + 1]
-    weights = np.maximum(wires.latency, np.finfo(float).tiny)  # Zero would read as no wire.
-    graph = csr_matrix((weights, (wires.src, wires.dst)), (wires.size, wires.size))
-    seconds = np.take_along_axis(dijkstra(graph, indices=some[:, 0]), some, axis=1)
-    return float(seconds[some >= 0].max())
 
 
 def _ring(topology: Topology, kind: str, rows: np.ndarray) -> Rate:

@@ -17,8 +17,9 @@ from schedc.importers.hlo import Collective
 from schedc.ir import dtypes
 from schedc.ir.device.fused import Job
 from schedc.ir.specs import SPECS, AllGatherMatmul
+from schedc.pricing.footprint import Transfer
 from schedc.pricing.placement import Placement
-from schedc.pricing.step import STAND_IN, Tally, Transfer
+from schedc.pricing.step import STAND_IN, Tally
 from schedc.reports.advice import MARGIN, QUICK, Option, advise, choose
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Axes, Topology
@@ -58,9 +59,12 @@ class Advice:
     best: Offer | None = None
 
     @property
-    def offers(self) -> dict[str, Offer]:
-        named = {"dense": self.dense, "fused": self.fused, CODEC: self.compressed}
-        return {name: offer for name, offer in named.items() if offer}
+    def worthwhile(self) -> dict[str, Offer]:
+        """The best offer, and the others that pay and leave the values as they are."""
+        named = {"dense": self.dense, "fused": self.fused}
+        if self.best is self.compressed:
+            named[CODEC] = self.compressed
+        return {name: offer for name, offer in named.items() if self.best and offer and offer.pays}
 
 
 class _Family(NamedTuple):
@@ -82,13 +86,12 @@ class Catalogue:
     ) -> None:
         self.placement, self.transfers, self.tally = placement, transfers, tally
         self.advice, self.planned = cache(self._advice), cache(self._planned)
-        self.order = cache(placement.order)
+        self.order, self.anchors = cache(placement.order), cache(self._anchors)
         self.families = {op: self._family(op) for op in transfers}
         self.spent: dict[_Family | str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for op, transfer in transfers.items():
             self.spent[self.families[op]][op.input_bytes] += transfer.seconds * op.runs
         self.total = sum(sum(sizes.values()) for sizes in self.spent.values())
-        self.anchors = cache(self._anchors)
 
     def _family(self, op: Collective) -> _Family | str:
         """Or why there is no offer."""

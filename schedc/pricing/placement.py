@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 
 from schedc.importers.hlo import Program
 from schedc.importers.hlo.groups import Groups
+from schedc.reports.wording import counted
 from schedc.support import limits
 from schedc.support.errors import SchedcError, whole_number
 from schedc.topology import devices as hardware
@@ -24,6 +25,7 @@ from schedc.topology.topology import Topology
 
 _TELLING_SHARE = 0.1
 """Permutes with less of the traffic are XLA's own halo exchanges, and say nothing of the mesh."""
+_DEVICE_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,18 @@ class Mesh:
     devices: tuple[Any, ...] = ()
     guessed: bool = False
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        return dict(zip(self.names, self.shape, strict=True))
+
     def __str__(self) -> str:
-        return ", ".join(f"{name}={n}" for name, n in zip(self.names, self.shape, strict=True))
+        return ", ".join(f"{name}={length}" for name, length in self.lengths.items())
 
 
-def mesh_for(program: Program, given: Any, compiled: Any = None) -> Mesh:
+def mesh_for(program: Program, given: Any, compiled: Any) -> Mesh:
     """The mesh that was given, or else the compiled function's, the file's, or a guess."""
     if given is None:
-        stated = [*map(_read, _meshes_of(compiled)), _read(dict(program.mesh))]
+        stated = map(_read, [*_meshes_of(compiled), dict(program.mesh)])
         whole = (mesh for mesh in stated if mesh.shape and math.prod(mesh.shape) == program.devices)
         return next(whole, None) or _guess(program)
     mesh = _read(given)
@@ -130,26 +136,22 @@ def _unnamed(count: int) -> tuple[str, ...]:
     return tuple(f"axis{number}" for number in range(count))
 
 
-_DEVICE_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
-
-
 @dataclass(frozen=True, eq=False)
 class Placement:
     """`chips` has the mesh's shape. `how` says where that came from."""
 
+    program: Program
     topology: Topology
     mesh: Mesh
     chips: np.ndarray
-    slices: int
-    """Those that the program was compiled for."""
     how: str
 
     @cached_property
     def positions(self) -> np.ndarray:
         """Where each of the program's devices lies in the flat mesh. It numbers slice by slice."""
-        if self.slices > 1 and self.slices == self.topology.dims[0] and self.topology.dcn_axes:
-            in_a_slice = self.topology.size // self.slices
-            return np.argsort(self.chips.ravel() // in_a_slice, kind="stable")
+        topology, slices = self.topology, self.program.slices
+        if topology.dcn_axes and slices == topology.dims[0]:
+            return np.argsort(self.chips.ravel() // (topology.size // slices), kind="stable")
         return np.arange(self.chips.size)
 
     def of(self, rows: np.ndarray) -> np.ndarray:
@@ -168,44 +170,37 @@ class Placement:
         if groups.pairs or not axes or not self.follows(groups):
             return None
         points = dict(zip(self.mesh.names, np.unravel_index(rows, self.mesh.shape), strict=True))
-        axes = tuple(
-            sorted(axes, key=lambda name: -np.argmax(points[name][0] != points[name][0, 0]))
-        )
-        lengths = [self.mesh.shape[self.mesh.names.index(name)] for name in axes]
+        strides = {name: np.argmax(points[name][0] != points[name][0, 0]) for name in axes}
+        axes = tuple(sorted(axes, key=lambda name: -strides[name]))
+        lengths = [self.mesh.lengths[name] for name in axes]
         members = np.ravel_multi_index([points[name] for name in axes], lengths)
         return axes if (members == np.arange(rows.shape[1])).all() else None
 
     def follows(self, groups: Groups) -> bool:
         """Whether each group covers whole axes of the mesh."""
-        lengths = dict(zip(self.mesh.names, self.mesh.shape, strict=True))
-        whole = math.prod(lengths[name] for name in self.mesh_axes(groups.rows))
+        whole = math.prod(self.mesh.lengths[name] for name in self.mesh_axes(groups.rows))
         return groups.rows.shape[1] == whole and bool((groups.rows >= 0).all())
 
-    def misfit(self, program: Program) -> str | None:
+    @cached_property
+    def misfit(self) -> str | None:
         """A message, if most of the traffic is in groups that cut across the mesh's axes."""
-        traffic = Counter({g: n for g, n in _traffic(program).items() if not g.pairs})
+        traffic = Counter({g: n for g, n in _traffic(self.program).items() if not g.pairs})
         astray = sum(nbytes for groups, nbytes in traffic.items() if not self.follows(groups))
         if self.mesh.guessed or self.mesh.devices or 2 * astray <= traffic.total():
             return None
         return (
             f"The program's groups do not follow the axes of the mesh ({self.mesh}), so labels may "
-            f"be wrong and offers missing. They suggest the lengths {_guess(program).shape}; give "
-            "the axes in the order in which the program's mesh has them."
+            f"be wrong and offers missing. They suggest the lengths {_guess(self.program).shape}; "
+            "give the axes in the order in which the program's mesh has them."
         )
 
     def layout(self) -> dict[str, tuple[str, ...]]:
         """The physical axes that each axis of the mesh runs along."""
-        return {
-            name: spanned(
-                np.moveaxis(self.chips, axis, -1).reshape(-1, length),
-                self.topology.dims,
-                self.topology.names,
-            )
-            for axis, (name, length) in enumerate(
-                zip(self.mesh.names, self.mesh.shape, strict=True)
-            )
-            if length > 1
-        }
+        found = {}
+        for axis, (name, length) in enumerate(self.mesh.lengths.items()):
+            lines = np.moveaxis(self.chips, axis, -1).reshape(-1, length)
+            found[name] = spanned(lines, self.topology.dims, self.topology.names)
+        return {name: axes for name, axes in found.items() if axes}
 
 
 def spanned(rows: np.ndarray, dims: tuple[int, ...], names: tuple[str, ...]) -> tuple[str, ...]:
@@ -217,7 +212,7 @@ def spanned(rows: np.ndarray, dims: tuple[int, ...], names: tuple[str, ...]) -> 
 def place(program: Program, topology: Topology, mesh: Mesh) -> Placement:
     topology = _fitted(program, topology)
     chips, how = _chips(topology, mesh)
-    return Placement(topology, mesh, chips.reshape(mesh.shape), program.slices, how)
+    return Placement(program, topology, mesh, chips.reshape(mesh.shape), how)
 
 
 def _fitted(program: Program, topology: Topology) -> Topology:
@@ -228,17 +223,12 @@ def _fitted(program: Program, topology: Topology) -> Topology:
         return fabric.with_cores(topology, 2)
     if devices == chips:
         return topology
-    if program.slices > 1:
-        each = devices // program.slices
-        has = f"{program.slices} slices of {each:,} devices"
-        wanted = f"a slice of {each:,} with slices={program.slices} (--slices {program.slices})"
-    else:
-        has, wanted = (
-            f"{devices:,} device{'s' if devices > 1 else ''}",
-            f"a topology of {devices:,}",
-        )
-        if topology.slices > 1 and devices * topology.slices in (chips, 2 * chips):
-            wanted = "one slice, since the program sends nothing between slices"
+    has, wanted = counted(devices, "device"), f"a topology of {devices:,}"
+    if (slices := program.slices) > 1:
+        has = f"{slices} slices of {devices // slices:,} devices"
+        wanted = f"a slice of {devices // slices:,} with slices={slices} (--slices {slices})"
+    elif topology.slices > 1 and devices * topology.slices in (chips, 2 * chips):
+        wanted = "one slice, since the program sends nothing between slices"
     raise SchedcError(
         f"{program.name} was compiled for {has}, but the topology ({topology}) has {chips:,} "
         f"chips{' of two devices each' if halves else ''}; give {wanted}, or compile the program "
@@ -257,39 +247,31 @@ def _chips(topology: Topology, mesh: Mesh) -> tuple[np.ndarray, str]:
     if topology.tpu_name and not topology.has_failures:
         # JAX finds no layout for some meshes, and then fails in ways that it does not declare.
         with suppress(TypeError, ValueError, AssertionError, NotImplementedError):
-            return _as_jax_would(
-                topology, mesh.shape
-            ), "where jax.make_mesh would put them (assumed)"
+            return _as_jax_would(topology, mesh), "where jax.make_mesh would put them (assumed)"
         return live, "on the chips in order (assumed), since jax.make_mesh finds no layout here"
     return live, "on the chips in order, as jax.make_mesh would put them (assumed)"
 
 
-def _as_jax_would(topology: Topology, shape: tuple[int, ...]) -> np.ndarray:
+def _as_jax_would(topology: Topology, mesh: Mesh) -> np.ndarray:
     """JAX lays out one slice, given stand-ins for its devices. The others repeat that."""
     from jax.experimental import mesh_utils
 
     slices, cores = topology.slices, topology.cores
-    between = _between_slices(shape, slices)
-    size = topology.size // slices
     dims = (*topology.dims[slices > 1 : -1 if cores > 1 else None], 1)[:3]
     kind = _DEVICE_KINDS.get(topology.generation or "", "TPU v4")
     if kind == "TPU7x" and cores == 1:
         kind = "TPU v4"
-    chips = np.arange(size).reshape(*dims, cores)
+    chips = np.arange(topology.size // slices).reshape(*dims, cores)
+    stand_in = partial(SimpleNamespace, platform="tpu", device_kind=kind)
     devices = [
-        SimpleNamespace(
-            platform="tpu",
-            device_kind=kind,
-            coords=(x, y, z),
-            core_on_chip=core,
-            chip=chips[x, y, z, core],
-        )
+        stand_in(coords=(x, y, z), core_on_chip=core, chip=chips[x, y, z, core])
         for z, y, x, core in np.ndindex(*dims[::-1], cores)
     ]
-    within = [length // part for length, part in zip(shape, between, strict=True)]
+    between = _between_slices(mesh.shape, slices)
+    within = [length // part for length, part in zip(mesh.shape, between, strict=True)]
     grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
     one = np.array([device.chip for device in grid.flat]).reshape(within)
-    first = np.arange(slices).reshape(between) * size
+    first = np.arange(slices).reshape(between) * chips.size
     return np.kron(first, np.ones(within, int)) + np.tile(one, between)
 
 

@@ -8,12 +8,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
-from schedc.importers.hlo import Site
+from schedc.importers.hlo import Collective, Site
 from schedc.pricing.assignments import Assignment
 from schedc.pricing.bill import Bill, PricedCollective
-from schedc.pricing.offers import Offer
+from schedc.pricing.footprint import Transfer
+from schedc.pricing.offers import CODEC
 from schedc.pricing.step import Span
 from schedc.reports import record, tree
 from schedc.reports.tree import Bar, Bars, Block, Bullets, Code, Markup, Section, Table, joined, tag
@@ -25,70 +26,43 @@ MOST_BARS, MOST_ASSIGNMENTS, MOST_CALLS = 8, 6, 12
 _NOTICEABLE = 0.01
 _PIXELS = 1500
 """On the page, spans closer than this part of the step are joined."""
+_SITE = "name", "source", "op_name", "count"
 _FIGURES = (
     *("kind", "group_size", "result_bytes", "seconds", "lower_bound", "step_seconds"),
     *("exposed_seconds", "axes", "mesh_axes", "routed", "strategy"),
 )
-_HEAD = Markup(
-    '<meta charset="utf-8">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-    '<meta name="viewport" content="width=device-width, initial-scale=1">'
-)
 
 
-class Machine(NamedTuple):
-    """The program on one topology, with the ways to lay its mesh there."""
-
-    bill: Bill
-    assignments: Sequence[Assignment]
-
-    @property
-    def best_seconds(self) -> float:
-        return min([self.bill.step.seconds, *(a.step_seconds for a in self.assignments)])
+def text(bill: Bill, others: Sequence[Bill], most: int | None) -> str:
+    """`others` are the program on other topologies, and `most` limits the rows of ops."""
+    top = Section(bill.title, [f"{summary(bill)}.", *_warnings(bill)], "modelled")
+    return tree.as_text([top, *_sections(bill, others, most)])
 
 
-def text(here: Machine, others: Sequence[Machine], most: int | None) -> str:
-    """`most` limits the rows of ops."""
-    top = Section(title(here.bill), [f"{summary(here.bill)}.", *_warnings(here.bill)], "modelled")
-    return tree.as_text([top, *_sections(here, others, most)])
-
-
-def page(here: Machine, others: Sequence[Machine]) -> str:
-    """It has no script."""
-    bill, step = here.bill, here.bill.step
-    figures = [("a step", _duration(bill)), ("compute", seconds(step.compute_seconds))]
+def page(bill: Bill, others: Sequence[Bill]) -> str:
+    figures = [("a step", _duration(bill)), ("compute", seconds(bill.step.compute_seconds))]
     if bill.collectives:
-        figures.append(("waiting for collectives", _part(step.exposed_seconds, bill)))
+        figures.append(("waiting for collectives", _part(bill.step.exposed_seconds, bill)))
     about = tag("p.quiet", f"{summary(bill)}. Modelled, not measured.")
     alarms = [tag("p.alarm", words) for words in _warnings(bill)]
-    timeline, *rest = map(tree.as_html, [_timeline(bill), *_sections(here, others, None)])
-    header = tag("header", tag("h1", title(bill)), about)
-    top = tag("div.top", header, tree.figures(figures) if step.seconds else None)
+    timeline, *rest = map(tree.as_html, [_timeline(bill), *_sections(bill, others, None)])
+    header = tag("header", tag("h1", bill.title), about)
+    top = tag("div.top", header, tree.figures(figures) if bill.step.seconds else None)
     main = tag("main.priced", top, alarms, timeline, tag("div.columns", rest[:2]), rest[2:])
-    style = Markup(tree.trusted("summary.css") + tree.trusted("page.css"))
-    head = tag("head", _HEAD, tag("title", title(bill)), tag("style", style))
-    return f"<!doctype html>\n{tag('html', head, tag('body.schedc', main), lang='en')}\n"
-
-
-def title(bill: Bill) -> str:
-    return f"{bill.program.name} on {bill.topology}"
+    return tree.document(bill.title, main)
 
 
 def summary(bill: Bill) -> str:
-    step, unpriced = bill.step, len(bill.program.unpriced)
+    step, unpriced = bill.step, len(bill.unpriced)
     words = f"A step takes {_duration(bill)}" if step.seconds else "Nothing in it has a known time"
     if not bill.collectives:
         sends = f"{counted(unpriced, 'op')} that may communicate could not be priced"
         return f"{words}. {sends if unpriced else 'The program has no collectives'}"
-    guess = (
-        f". As guessed below, {seconds(step.seconds)}"
-        if _duration(bill) != seconds(step.seconds)
-        else ""
-    )
+    if _duration(bill) != seconds(step.seconds):
+        words += f". As guessed below, {seconds(step.seconds)}"
     links = sum(t.seconds * bill.tally.runs.get(op, 0) for op, t in bill.transfers.items())
     return (
-        f"{words}{guess}: {seconds(step.compute_seconds)} of compute, and "
+        f"{words}: {seconds(step.compute_seconds)} of compute, and "
         f"{_part(step.exposed_seconds, bill)} of waiting for "
         f"{counted(len(bill.collectives), 'collective')} with {seconds(links)} on the links"
         + (f", and {unpriced:,} unpriced" if unpriced else "")
@@ -103,7 +77,7 @@ def _duration(bill: Bill) -> str:
 
 
 def _warnings(bill: Bill) -> list[str]:
-    return [*filter(None, [bill.placement.misfit(bill.program)]), *bill.doubts]
+    return list(filter(None, [bill.placement.misfit, *bill.doubts]))
 
 
 def _part(time: float, bill: Bill) -> str:
@@ -120,6 +94,10 @@ def _source(site: Site) -> str:
     return re.sub(r"^(near )?.*[/\\]", r"\1", site.source or "no line")
 
 
+def _line(site: Site) -> str:
+    return _source(site).removeprefix("near ")
+
+
 def _count(site: Site) -> str:
     if site.count is not None:
         return f"{site.count:,.3g}" if site.count % 1 else f"{site.count:,.0f}"
@@ -134,31 +112,25 @@ def _along(collective: PricedCollective) -> str:
 
 def _verdict(collective: PricedCollective) -> str:
     """The offer to take, after the best that leaves the values as they are."""
-    advice = collective.advice
-    paying = {name: offer for name, offer in advice.offers.items() if offer.pays}
-    if advice.best is None:
-        return KEEP
-    exact = [name for name, offer in paying.items() if offer is not advice.compressed]
+    advice, paying = collective.advice, collective.advice.worthwhile
+    exact = (name for name in paying if name != CODEC)
     first = min(exact, key=lambda name: paying[name].seconds, default=KEEP)
-    best = next(name for name, offer in paying.items() if offer is advice.best)
-    return f"{first}, or {best}" if advice.best is advice.compressed else best
+    best = next((name for name, offer in paying.items() if offer is advice.best), KEEP)
+    return f"{first}, or {best}" if best == CODEC else best
 
 
-def _sections(
-    here: Machine, others: Sequence[Machine], most: int | None
-) -> Iterator[Section | None]:
-    bill = here.bill
-    yield _waiting(bill, "Waiting by source line", lambda c: _source(c).removeprefix("near "))
+def _sections(bill: Bill, others: Sequence[Bill], most: int | None) -> Iterator[Section | None]:
+    yield _waiting(bill, "Waiting by source line", _line)
     yield _waiting(bill, "Waiting by mesh axis", _along)
     yield _offers(bill)
-    yield _assignments(here)
-    yield _machines(here, others)
+    yield _assignments(bill)
+    yield _machines(bill, others)
     yield _collectives(bill, most)
-    if unpriced := bill.program.unpriced:
-        rows = [(u.name, _source(u), u.opcode, _count(u), u.reason) for u in unpriced]
+    if bill.unpriced:
+        rows = [(u.name, _source(u), u.opcode, _count(u), u.reason) for u in bill.unpriced]
         table = Table([("op", "source", "opcode", "count", "why"), *rows], "<<<><")
         yield Section("Listed as unpriced, and missing from the total", [table])
-    notes = [note for note in bill.notes() if note not in _warnings(bill)]
+    notes = [note for note in bill.assumptions if note not in _warnings(bill)]
     yield Section("Assumptions", [Bullets([*notes, _rates(bill.topology)])])
 
 
@@ -199,40 +171,30 @@ def _collectives(bill: Bill, most: int | None) -> Section | None:
         blocks.append(f"and {len(rest):,} more, with a wait of {waited}; --all lists them")
     strategies = bill.by(lambda collective: collective.strategy or "").items()
     named = [f"XLA runs {some([c.name for c in ops])} by {how}." for how, ops in strategies if how]
-    return Section(
-        "Collectives", [*blocks, Bullets(named) if named else None], "the longest wait first"
-    )
+    return Section("Collectives", [*blocks, Bullets(named)], "the longest wait first")
 
 
 def _offers(bill: Bill) -> Section | None:
     """Each call that pays, with the step played anew for it."""
     if not bill.collectives:
         return None
-    takers: dict[tuple[str, str], list[tuple[PricedCollective, Offer]]] = defaultdict(list)
+    takers: dict[tuple[str, str], dict[Collective, Transfer]] = defaultdict(dict)
     for collective in bill.ranked():
-        advice = collective.advice
-        for offer in advice.offers.values():
-            if (
-                offer.pays
-                and advice.best
-                and (offer is advice.best or offer is not advice.compressed)
-            ):
-                takers[offer.call, offer.replaces].append((collective, offer))
-    savings = []
-    for (call, replaces), places in list(takers.items())[:MOST_CALLS]:
-        changed = {
-            c._read: bill.transfers[c._read]._replace(seconds=o.seconds, blocks="pallas" in call)
-            for c, o in places
-        }
-        saved = bill.step.seconds - bill.played(changed).seconds
-        savings.append((saved, call, replaces, [collective for collective, _ in places]))
+        op, footprint = collective._read, bill.transfers[collective._read].footprint
+        for offer in collective.advice.worthwhile.values():
+            transfer = Transfer(offer.seconds, footprint, blocks="pallas" in offer.call)
+            takers[offer.call, offer.replaces][op] = transfer
+    savings = [
+        (bill.step.seconds - bill.played(ops).seconds, call, replaces, ops)
+        for (call, replaces), ops in itertools.islice(takers.items(), MOST_CALLS)
+    ]
     blocks: list[Block] = []
     for saved, call, replaces, ops in sorted(savings, key=lambda saving: -saving[0]):
         gain = f"Saves {_part(saved, bill)}" if saved > 0 else "Saves nothing in the step as played"
-        lines = some([*dict.fromkeys(_source(op).removeprefix("near ") for op in ops)])
+        lines = some([*dict.fromkeys(map(_line, ops))])
         where = f"{some([op.name for op in ops])} ({lines})"
         blocks += [Code(call), f"{gain} in place of {replaces}, for {where}."]
-    offered = [collective.name for *_, ops in savings for collective in ops]
+    offered = [op for *_, ops in savings for op in ops]
     if len(set(offered)) < len(offered):
         blocks.append("Two calls for the same op are alternatives, so their savings do not add up.")
     return Section("What schedc offers", blocks or [f"Nothing that is clearly faster: {KEEP}."])
@@ -242,9 +204,9 @@ def _layout(assignment: Assignment) -> str:
     return "; ".join(f"{name} on {axes}" for name, axes in assignment.axes.items())
 
 
-def _assignments(here: Machine) -> Section | None:
-    bill, ranked = here.bill, here.assignments[:MOST_ASSIGNMENTS]
-    gains = (saved := bill.step.seconds - here.best_seconds) > _NOTICEABLE * bill.step.seconds
+def _assignments(bill: Bill) -> Section | None:
+    ranked = bill.assignments[:MOST_ASSIGNMENTS]
+    gains = (saved := bill.step.seconds - bill.best_seconds) > _NOTICEABLE * bill.step.seconds
     if len(ranked) < 2 and not gains:
         return None
     bars = [
@@ -257,17 +219,16 @@ def _assignments(here: Machine) -> Section | None:
     return Section("Assignments of the mesh's axes", [Bars(bars), *blocks], "fastest step first")
 
 
-def _machines(here: Machine, others: Sequence[Machine]) -> Section | None:
+def _machines(here: Bill, others: Sequence[Bill]) -> Section | None:
     if not others:
         return None
     rows, notes = [["topology", "best step", "as laid by default", "compute", "best layout"]], []
-    for machine in sorted([here, *others], key=lambda machine: machine.best_seconds):
-        bill, step = machine.bill, machine.bill.step
-        better = machine.best_seconds < step.seconds * (1 - _NOTICEABLE)
-        times = (_change(time, here.bill) for time in (machine.best_seconds, step.seconds))
-        layout = _layout(machine.assignments[0]) if better else "the default"
-        rows.append([str(bill.topology), *times, seconds(step.compute_seconds), layout])
-        notes += [_rates(bill.topology), *bill.caveats()] if machine is not here else []
+    for bill in sorted([here, *others], key=lambda bill: bill.best_seconds):
+        better = bill.best_seconds < bill.step.seconds * (1 - _NOTICEABLE)
+        times = (_change(time, here) for time in (bill.best_seconds, bill.step.seconds))
+        layout = _layout(bill.assignments[0]) if better else "the default"
+        rows.append([str(bill.topology), *times, seconds(bill.step.compute_seconds), layout])
+        notes += [_rates(bill.topology), *bill.caveats()] if bill is not here else []
     return Section("On other topologies", [Table(rows, "<>>><"), Bullets(notes)], "fastest first")
 
 
@@ -333,52 +294,40 @@ def trace(bill: Bill) -> dict[str, Any]:
             times["dur"] = round(round(stop * 1e6, 3) - times["ts"], 3)
             label = f"wait for {name}" if kind == "exposed" else name
             events.append({"ph": "X", "name": label, "cat": kind, **times, **where})
-    return {"traceEvents": events, "otherData": {"title": f"{title(bill)} (modelled)"}}
+    return {"traceEvents": events, "otherData": {"title": f"{bill.title} (modelled)"}}
 
 
-def data(here: Machine, others: Sequence[Machine]) -> dict[str, Any]:
-    bill, mesh = here.bill, here.bill.placement.mesh
-
+def data(bill: Bill, others: Sequence[Bill]) -> dict[str, Any]:
     def totals(label: Callable[[PricedCollective], str], figure: str) -> dict[str, float]:
         return {k: sum(getattr(c, figure) for c in each) for k, each in bill.by(label).items()}
 
+    def source(collective: PricedCollective) -> str:
+        return (collective.source or "").removeprefix("near ")
+
     return {
         "program": bill.program.name,
-        **_totals(here),
-        "mesh": dict(zip(mesh.names, mesh.shape, strict=True)),
+        **_totals(bill),
+        "mesh": bill.placement.mesh.lengths,
         "layout": bill.placement.layout(),
         "by_axis": totals(_along, "step_seconds"),
-        "by_op": totals(lambda c: c.kind, "step_seconds"),
+        "by_op": totals(lambda collective: collective.kind, "step_seconds"),
         "exposed_by_axis": totals(_along, "exposed_seconds"),
-        "exposed_by_source": totals(
-            lambda c: (c.source or "").removeprefix("near "), "exposed_seconds"
-        ),
-        "collectives": [*map(_collective, bill.collectives)],
-        "unpriced": [
-            _site(u) | {"opcode": u.opcode, "reason": u.reason} for u in bill.program.unpriced
+        "exposed_by_source": totals(source, "exposed_seconds"),
+        "collectives": [
+            record.fields(c, *_SITE, *_FIGURES) | asdict(c.advice) | {"advice": _verdict(c)}
+            for c in bill.collectives
         ],
+        "unpriced": [record.fields(op, *_SITE, "opcode", "reason") for op in bill.unpriced],
         "what_if": [*map(_totals, others)],
     }
 
 
-def _totals(machine: Machine) -> dict[str, Any]:
-    bill = machine.bill
+def _totals(bill: Bill) -> dict[str, Any]:
     return {
         "topology": record.topology(bill.topology),
         "step": {name: t if math.isfinite(t) else None for name, t in asdict(bill.step).items()},
         "seconds": bill.seconds,
         "lower_bound": bill.lower_bound,
-        "assignments": [*map(asdict, machine.assignments)],
-        "assumptions": [*bill.notes(), _rates(bill.topology)],
+        "assignments": [*map(asdict, bill.assignments)],
+        "assumptions": [*bill.assumptions, _rates(bill.topology)],
     }
-
-
-def _site(site: Site) -> dict[str, Any]:
-    return {name: getattr(site, name) for name in ("name", "source", "op_name", "count")}
-
-
-def _collective(collective: PricedCollective) -> dict[str, Any]:
-    figures = {name: getattr(collective, name) for name in _FIGURES}
-    return (
-        _site(collective) | figures | asdict(collective.advice) | {"advice": _verdict(collective)}
-    )

@@ -20,7 +20,7 @@ from schedc.importers.hlo import Collective
 from schedc.importers.hlo.counts import MOST_RUNS
 from schedc.importers.hlo.program import Block, Branch, Busy, Item, Loop, Start, Wait
 from schedc.importers.hlo.work import Work
-from schedc.pricing.footprint import Footprint
+from schedc.pricing.footprint import Footprint, Transfer
 from schedc.support import limits
 from schedc.topology.presets import GENERATIONS
 from schedc.topology.topology import Topology
@@ -85,14 +85,6 @@ def timed(block: Block, seconds: Callable[[Work], float], *, apart: bool = False
             case _:
                 items.append(item)
     return tuple(items)
-
-
-class Transfer(NamedTuple):
-    """One that `blocks` is a kernel, which keeps the core until it ends."""
-
-    seconds: float
-    footprint: Footprint
-    blocks: bool = False
 
 
 class Choices(NamedTuple):

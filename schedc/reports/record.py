@@ -8,25 +8,17 @@ from typing import Any
 from schedc.cost.estimate import Estimate
 from schedc.ir.module import Module
 from schedc.reports.advice import Advice
-from schedc.reports.subject import Subject, parts, phases
+from schedc.reports.subject import Subject, phases
 from schedc.reports.wording import switch_count
 from schedc.topology.topology import Topology
 from schedc.verifier import Verdict
 
-_FAULT = (
-    "kind",
-    "message",
-    "source",
-    "chip",
-    "element",
-    "spec",
-    "missing",
-    "repeated",
-    "round",
-    "link",
-    "stops_at",
-)
+_FAULT = "kind", "message", "source", "chip", "element", "spec", "missing", "repeated"
 _COST = "seconds", "memory_seconds", "lower_bound", "rounds", "bytes_per_chip"
+
+
+def fields(item: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(item, name) for name in names}
 
 
 def explanation(subject: Subject) -> dict[str, Any]:
@@ -36,8 +28,8 @@ def explanation(subject: Subject) -> dict[str, Any]:
         **request(subject.module),
         "verdict": verdict(subject.verdict),
         "phases": [asdict(phase) for phase in phases(subject.module)],
-        "cost": None if subject.unpriced else {name: getattr(subject.cost, name) for name in _COST},
-        "parts": None if subject.unpriced else parts(subject.module, subject.cost)._asdict(),
+        "cost": None if subject.unpriced else fields(subject.cost, *_COST),
+        "parts": None if subject.unpriced else subject.parts,
         "unpriced": subject.unpriced,
         "bound": subject.bound and {**asdict(subject.bound), "ratio": subject.ratio},
         "runners_up": [asdict(candidate) for candidate in subject.runners_up],
@@ -106,9 +98,6 @@ def topology(topology: Topology) -> dict[str, Any]:
 def verdict(verdict: Verdict) -> dict[str, Any]:
     fault = verdict.counterexample
     return {
-        "status": verdict.status,
-        "identical": verdict.identical,
-        "approximate": verdict.approximate,
-        "notes": verdict.notes,
-        "counterexample": fault and {name: getattr(fault, name) for name in _FAULT},
+        **fields(verdict, "status", "identical", "approximate", "notes"),
+        "counterexample": fault and fields(fault, *_FAULT, "round", "link", "stops_at"),
     }

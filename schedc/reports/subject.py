@@ -15,7 +15,7 @@ from schedc.cost.estimate import Estimate
 from schedc.cost.figures import Cost
 from schedc.driver import kernel_search, search
 from schedc.driver.kernels import Kernels
-from schedc.driver.search import Candidate, Choice
+from schedc.driver.search import Candidate, Choice, Stages
 from schedc.ir import ops
 from schedc.ir.analysis.timeline import finish_rounds, scheduled
 from schedc.ir.module import Compression, Module
@@ -23,10 +23,11 @@ from schedc.ir.program import DST, SRC
 from schedc.planners import ALGORITHMS, REGISTERED, packed
 from schedc.reports import advice
 from schedc.reports.advice import Advice
-from schedc.reports.wording import seconds
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Axes
 from schedc.verifier import Verdict
+
+_ENTRIES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -55,18 +56,12 @@ def phases(module: Module) -> list[Phase]:
         together[after, op.opcode, _wire(module, op)].append(op)
     found = []
     for (after, opcode, wire), colours in sorted(together.items(), key=lambda item: item[0][0]):
-        lowered = all(op.program for op in colours)
-        last = max(done[op.name] for op in colours)
-        found.append(
-            Phase(
-                opcode,
-                tuple(dict.fromkeys(op.axes for op in colours)),
-                len(colours),
-                wire,
-                (after + 1, last) if lowered else None,
-                sum(_mean_bytes(module, op) for op in colours) if lowered else None,
-            )
-        )
+        rounds = sent = None
+        if all(op.program for op in colours):
+            rounds = after + 1, max(done[op.name] for op in colours)
+            sent = sum(_mean_bytes(module, op) for op in colours)
+        axes = tuple(dict.fromkeys(op.axes for op in colours))
+        found.append(Phase(opcode, axes, len(colours), wire, rounds, sent))
     return found
 
 
@@ -84,61 +79,17 @@ def _mean_bytes(module: Module, op: ops.Collective) -> float:
     return float(progress.wire_bytes(module, op, program).sum()) * runs / len(topology.chips)
 
 
-PLACES = {
-    "links": "on the links",
-    "encoding": "encoding and decoding",
-    "overhead": "of overhead",
-}
-_ENTRIES_AT_ONCE = 256
-
-
-class Parts(NamedTuple):
-    """Seconds that add up to `cost.seconds`. The links' part includes their latency."""
-
-    links: float
-    encoding: float
-    overhead: float
-
-    @property
-    def named(self) -> dict[str, float]:
-        """Those that take any time."""
-        return {name: time for name, time in self._asdict().items() if time}
-
-    @property
-    def largest(self) -> str:
-        return max(self._fields, key=self._asdict().__getitem__)
-
-    def __str__(self) -> str:
-        words = " + ".join(f"{seconds(time)} {PLACES[name]}" for name, time in self.named.items())
-        verb = "the links decide" if self.largest == "links" else f"{self.largest} decides"
-        return f"{words}: {verb}"
-
-
-def parts(module: Module, cost: Cost) -> Parts:
-    if not cost.rounds:
-        return Parts(0.0, 0.0, 0.0)
-    hbm, overhead = module.topology.hbm, module.topology.overhead
-    encoding = progress.codec_bytes(module) / hbm if module.compression and hbm else 0.0
-    return Parts(cost.seconds - encoding - overhead, encoding, overhead)
-
-
 def slow_axes(module: Module) -> Axes:
     """Where a codec is meant to help, if not everywhere: along its axes, or else the slowest."""
     topology = module.topology
     if topology.is_graph:
         return ()
     crossed = {axis for spec in module.specs for axis in spec.axes_in(topology)}
-    rates = {
-        name: rate
-        for name, length, rate in zip(
-            topology.names, topology.dims, topology.bandwidth, strict=True
-        )
-        if name in crossed and length > 1
-    }
+    long = (name for name in topology.names if name in crossed and topology.length(name) > 1)
+    tiers = topology.tiers(axes := tuple(long))
     chosen = module.compression.axes if module.compression else None
-    slow = [name for name, rate in rates.items() if rate == min(rates.values())]
-    axes = tuple(slow if chosen is None else (name for name in rates if name in chosen))
-    return axes if len(axes) < len(rates) else ()
+    slow = tuple(name for name in axes if name in (tiers[-1] if chosen is None else chosen))
+    return () if slow == axes else slow
 
 
 def bytes_along(module: Module, axes: Axes) -> int:
@@ -191,6 +142,16 @@ class Subject:
     def seconds(self) -> float:
         """The time that a report leads with."""
         return self.kernel.seconds if self.kernel else self.cost.seconds
+
+    @cached_property
+    def parts(self) -> dict[str, float]:
+        """Seconds that add up to `cost.seconds`. The links' part includes their latency."""
+        module, topology, encoding = self.module, self.module.topology, 0.0
+        overhead = topology.overhead if self.cost.rounds else 0.0
+        if self.cost.rounds and module.compression and topology.hbm:
+            encoding = progress.codec_bytes(module) / topology.hbm
+        links = self.cost.seconds - encoding - overhead
+        return {"links": links, "encoding": encoding, "overhead": overhead}
 
     @cached_property
     def advice(self) -> Advice | None:
@@ -291,15 +252,14 @@ class Subject:
         """The same without compression."""
         return self._search(None) if self.module.compression else self.best
 
-    @cached_property
-    def recompiled(self) -> Choice | None:
-        """What the algorithm that the module names makes of the same request."""
-        algorithm = self.module.algorithm
-        if algorithm not in ALGORITHMS:
-            return None
-        if self.best and self.best.module.algorithm == algorithm:
-            return self.best
-        return self._search(self.module.compression, algorithm)
+    @property
+    def stages(self) -> Stages:
+        """The IR after each pass. A loaded file's is known if its request compiles to it again."""
+        module, choice = self.module, self.choice
+        if not choice and module.algorithm in ALGORITHMS:
+            is_best = self.best and self.best.module.algorithm == module.algorithm
+            choice = self.best if is_best else self._search(module.compression, module.algorithm)
+        return choice.stages if choice and choice.module == module else ()
 
     @cached_property
     def _connected(self) -> bool:

@@ -9,12 +9,13 @@ from schedc.driver.search import Candidate
 from schedc.ir.device.kernel import Kernel
 from schedc.ir.module import Module
 from schedc.reports.advice import NAMES, Advice
-from schedc.reports.subject import Subject, parts, phases
+from schedc.reports.subject import Subject, phases
 from schedc.reports.tree import Bar, Bars, Block, Facts, Section, Table, as_text, markup
 from schedc.reports.wording import counted, described, seconds, size, span, times
 
 MOST_ROWS, MOST_KERNELS = 16, 4
 BACKENDS_REMARK = "modelled, with memory traffic and fixed costs"
+_PARTS = {"links": "on the links", "encoding": "encoding and decoding", "overhead": "of overhead"}
 
 
 def explain(subject: Subject) -> str:
@@ -60,17 +61,11 @@ def setting(module: Module) -> list[tuple[str, str]]:
 
 def phase_table(module: Module, most: int = MOST_ROWS) -> Block:
     """A row for each phase, with the middle of a long list left out."""
-    rows: list[tuple[str, ...]] = [
-        (
-            span(*phase.rounds) if phase.rounds else "-",
-            phase.collective,
-            phase.along,
-            str(phase.colours),
-            phase.wire,
-            "-" if phase.mean_bytes_per_chip is None else size(phase.mean_bytes_per_chip),
-        )
-        for phase in phases(module)
-    ]
+    rows = []
+    for phase in phases(module):
+        rounds = span(*phase.rounds) if phase.rounds else "-"
+        sent = "-" if phase.mean_bytes_per_chip is None else size(phase.mean_bytes_per_chip)
+        rows.append((rounds, phase.collective, phase.along, str(phase.colours), phase.wire, sent))
     if len(rows) > most:
         kept = most // 2 - 1
         rows[kept:-kept] = [("...", f"{len(rows) - 2 * kept} more", "see --json", "", "", "")]
@@ -88,17 +83,15 @@ def backends(advice: Advice | None) -> Section | None:
             if advice.request.compression and not option.compressed and name != "xla":
                 name += ", dense"
             rows.append((name, time, estimate.limited_by, size(estimate.hbm_bytes), option.about))
-            bars.append(
-                Bar(name, {"own" if option is advice.chosen else "other": option.seconds}, time)
-            )
-    blocks = [markup(Bars(bars)), Table(rows, "<><><"), unpriced(advice), str(advice)]
+            colour = "own" if option is advice.chosen else "other"
+            bars.append(Bar(name, {colour: option.seconds}, time))
+    blocks: list[Block] = [markup(Bars(bars)), Table(rows, "<><><"), unpriced(advice), str(advice)]
     return Section("Backends", blocks, BACKENDS_REMARK)
 
 
-def unpriced(advice: Advice) -> Facts | None:
+def unpriced(advice: Advice) -> Facts:
     """Why some backends have no time."""
-    absent = [(option.backend, option.about) for option in advice.shown if not option.estimate]
-    return Facts(absent) if absent else None
+    return Facts([(option.backend, option.about) for option in advice.shown if not option.estimate])
 
 
 def payoff(subject: Subject) -> Section | None:
@@ -164,8 +157,8 @@ def _cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:
         yield "sent", f"{size(cost.bytes_per_chip)} by the busiest chip"
     else:
         yield "time", f"{seconds(cost.seconds)} in {counted(cost.rounds, 'round')}{distance}"
-        if len((split := parts(subject.module, cost)).named) > 1:
-            yield "parts", str(split)
+        if words := parts(subject):
+            yield "parts", words
         yield "sent", f"{size(cost.bytes_per_chip)} by the busiest chip"
         if cost.memory_seconds:
             yield "memory", f"{seconds(cost.memory_seconds)} of memory traffic, not in that time"
@@ -173,6 +166,16 @@ def _cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:
         yield "bound", "none: some chips cannot reach each other, so no schedule can be right"
     else:
         yield "bound", f"{seconds(bound.seconds)}: {bound.reason}"
+
+
+def parts(subject: Subject) -> str:
+    """Where the time goes, if not all to one place."""
+    spent = {} if subject.unpriced else {name: t for name, t in subject.parts.items() if t}
+    if len(spent) < 2:
+        return ""
+    words = " + ".join(f"{seconds(time)} {_PARTS[name]}" for name, time in spent.items())
+    largest = max(spent, key=spent.__getitem__)
+    return f"{words}: {'the links decide' if largest == 'links' else f'{largest} decides'}"
 
 
 def _kernel(kernel: Kernel) -> str:

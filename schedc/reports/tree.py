@@ -5,6 +5,8 @@ Text is always escaped: only `tag` and `trusted` make markup.
 
 from __future__ import annotations
 
+import base64
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
@@ -80,7 +82,7 @@ def _lines(block: Block) -> list[str]:
             # A name from a file must not break its row.
             return table([[printable(c).replace("\n", " ") for c in row] for row in rows], align)
         case Facts(rows):
-            width = max(len(label) for label, _ in rows) + 2
+            width = max((len(label) for label, _ in rows), default=0) + 2
             return [line for label, words in rows for line in paragraph(words, label.ljust(width))]
         case Bars(rows):
             return _lines(Table([(bar.label, bar.figure) for bar in rows], "<>"))
@@ -102,6 +104,8 @@ def markup(block: Block, title: str = "") -> Markup:
     match block:
         case Markup() | None:
             return joined(block)
+        case Facts([]) | Bullets([]):
+            return joined()
         case Table((heading, *rows), align, hints):
             body = (
                 tag("tr", _cells("td", row, align), title=hint)
@@ -135,6 +139,22 @@ def _bar(bar: Bar, longest: float) -> Markup:
     )
     track = tag("span.track.cut" if sum(bar.parts.values()) > longest else "span.track", parts)
     return joined(tag("span", bar.label), track, tag("span.right", bar.figure))
+
+
+def document(title: str, body: Markup, script: Markup | None = None) -> str:
+    """A whole page, which needs no network and whose policy forbids using one."""
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy += f"; script-src 'sha256-{digest}'"
+    head = Markup(
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    )
+    style = tag("style", trusted("summary.css"), trusted("page.css"))
+    head = tag("head", head, tag("title", title), style)
+    body = tag("body.schedc", body, script and tag("script", script))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def figures(rows: Iterable[tuple[str, str]]) -> Markup:

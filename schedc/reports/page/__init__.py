@@ -1,172 +1,99 @@
 """A schedule as one self-contained web page, and in short for a notebook.
 
 `layout` places chips and links, `film` and `holdings` work out what happens to them round by
-round, `drawing` and `document` write that as markup, and player.js animates it.
+round, `drawing` writes the picture, and player.js animates it.
 """
 
 from __future__ import annotations
 
-import base64
-import hashlib
-from dataclasses import dataclass, replace
 from string import Template
-from typing import Any
 
-import numpy as np
-
-from schedc.reports import text, tree, wording
-from schedc.reports.page import drawing, film, holdings
-from schedc.reports.page.drawing import Fault
+from schedc.reports import text, tree
+from schedc.reports.page import drawing, film
 from schedc.reports.page.film import Film
-from schedc.reports.page.holdings import Output
 from schedc.reports.page.layout import MOST_CHIPS, Layout, lay_out
-from schedc.reports.subject import PLACES, Subject, parts
-from schedc.reports.tree import Facts, Markup, Section, as_html, joined, tag, trusted
+from schedc.reports.subject import Subject
+from schedc.reports.tree import Bar, Bars, Facts, Markup, Section, as_html, joined, tag, trusted
+from schedc.reports.wording import seconds, size
 
 MOST_COMPACT_CHIPS = 64
 MOST_PHASES, MOST_COMPACT_PHASES = 2000, 100
 
 
-@dataclass(frozen=True)
-class _Scene:
-    """The picture, and what happens in it if the schedule has rounds."""
-
-    layout: Layout
-    pairs: np.ndarray
-    film: Film | None
-    svg: Markup
-
-
 def full(subject: Subject) -> str:
-    """A whole document, which needs no network and whose policy forbids using one."""
-    module, scene = subject.module, _scene(subject, MOST_CHIPS)
-    script = trusted("player.js")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    module, (layout, played, svg) = subject.module, _scene(subject, MOST_CHIPS)
     phases = [text.phase_table(module, MOST_PHASES), Facts(text.setting(module))]
-    return Template(trusted("page.html")).substitute(
-        title=joined(subject.module.title),
-        style=trusted("summary.css") + trusted("page.css"),
+    body = Template(trusted("page.html")).substitute(
         heading=_heading(subject),
-        figures=_figures(subject),
-        fault=_fault(subject) or "",
-        mesh=scene.svg,
-        note=joined(
-            scene.layout.note, None if scene.film else f". No rounds to play: {subject.unpriced}"
-        ),
-        parts=_parts(subject) or "",
+        fault=_fault(subject),
+        mesh=svg,
+        note=joined(layout.note, None if played else f". No rounds to play: {subject.unpriced}"),
+        parts=_parts(subject),
         backends=joined(as_html(text.payoff(subject)), as_html(text.backends(subject.advice))),
         cost=as_html(text.cost(subject)),
         verdict=as_html(Section("Verdict", [tag("pre.words", str(subject.verdict))])),
         phases=as_html(Section("Phases", phases)),
-        data=film.packed(_data(subject, scene)),
-        script=script,
-        digest=digest,
+        data=film.packed(subject, layout.chips, played),
     )
+    return tree.document(module.title, Markup(body), trusted("player.js"))
 
 
 def compact(subject: Subject) -> str:
     """A fragment without scripts, which notebooks may strip, and without a new search."""
-    scene = _scene(subject, MOST_COMPACT_CHIPS)
-    notes = scene.layout.note, "darker links are busier" if scene.film else ""
-    return tag(
-        "div.schedc.compact",
-        tag("style", trusted("summary.css")),
-        _heading(subject),
-        _figures(subject),
-        _fault(subject),
-        tag(
-            "div.beside",
-            tag("figure", scene.svg, tag("figcaption", "; ".join(filter(None, notes)))),
-            tree.markup(text.phase_table(subject.module, MOST_COMPACT_PHASES), "Phases"),
-        ),
-    )
+    layout, played, svg = _scene(subject, MOST_COMPACT_CHIPS)
+    note = "; ".join(filter(None, [layout.note, "darker links are busier" if played else ""]))
+    phases = tree.markup(text.phase_table(subject.module, MOST_COMPACT_PHASES), "Phases")
+    beside = tag("div.beside", tag("figure", svg, tag("figcaption", note)), phases)
+    style = tag("style", trusted("summary.css"))
+    return tag("div.schedc.compact", style, _heading(subject), _fault(subject), beside)
 
 
-def _scene(subject: Subject, most: int) -> _Scene:
-    module, found = subject.module, subject.verdict.counterexample
-    fault = Fault()
-    if found:  # The ring goes round the chip that should have sent, if there is one.
-        fault = Fault(found.chip if found.stops_at is None else found.stops_at, found.link)
-    focus = *(fault.link or ()), fault.chip, found.chip if found else None
-    layout = lay_out(module.topology, [chip for chip in focus if chip is not None], most)
-    pairs = drawing.pairs(layout, module.topology)
-    played = None if subject.unpriced else film.film(module, pairs, found.round if found else None)
-    if played and subject.kernel:  # Its stripes overlap, so a link waits for no latency.
-        wires = module.topology.wiring.wires
-        held = played.nbytes.sum(axis=0) / wires.bandwidth[wires.find(*pairs.T)]
-        played = replace(played, load=np.minimum(held / subject.seconds, 1))
+def _scene(subject: Subject, most: int) -> tuple[Layout, Film | None, Markup]:
+    """Where things lie, what happens to them if the schedule has rounds, and the picture."""
+    topology, fault = subject.module.topology, subject.verdict.counterexample
+    wrong, link, number = (fault.chip, fault.link, fault.round) if fault else (None, None, None)
+    # The ring goes round the chip that should have sent, if there is one.
+    blamed = fault.stops_at if fault and fault.stops_at is not None else wrong
+    layout = lay_out(topology, [c for c in (*(link or ()), blamed, wrong) if c is not None], most)
+    pairs = drawing.pairs(layout, topology)
+    played = None if subject.unpriced else film.film(subject.module, pairs, number)
+    if played and subject.kernel:
+        played = played.overlapped(topology, subject.seconds)
     load = played.load.tolist() if played else [0.0] * len(pairs)
-    return _Scene(layout, pairs, played, drawing.draw(layout, module.topology, load, fault))
-
-
-def _data(subject: Subject, scene: _Scene) -> dict[str, Any]:
-    module, fault, chips = subject.module, subject.verdict.counterexample, scene.layout.chips
-    found: dict[str, Any] = {"stages": film.stages(subject), "frames": []}
-    if scene.film and len(scene.film.rounds):
-        output = None
-        # The element of a race counts in a buffer.
-        if fault and fault.kind != "race" and fault.chip is not None and fault.element is not None:
-            output = Output(fault.spec, fault.chip, fault.element)
-        held = holdings.holdings(module, chips, scene.film.rounds[:, 1], output)
-        found |= {
-            "frames": film.frames(module, scene.film),
-            "links": film.links(module.topology, scene.pairs, scene.film),
-            "chips": chips,
-            "held": held and film.cells(held),
-            "fault": fault and {"chip": fault.chip, "round": fault.round},
-        }
-    return found
+    return layout, played, drawing.draw(layout, topology, load, blamed, link)
 
 
 def _heading(subject: Subject) -> Markup:
-    status, compression = subject.verdict.status, subject.module.compression
-    words = "proved, approximate" if subject.verdict and subject.verdict.approximate else status
-    return tag(
-        "header",
-        tag("h1", subject.module.title),
-        tag(
-            "p.badges",
-            tag(f"span.badge.{status}", words),
-            tag("span.badge", subject.module.algorithm),
-            tag("span.badge", "pallas") if subject.kernel else None,
-            tag("span.badge", compression.codec.name) if compression else None,
-        ),
-    )
-
-
-def _figures(subject: Subject) -> Markup:
-    cost, figures = subject.cost, []
+    module, verdict, figures = subject.module, subject.verdict, []
+    status = "proved, approximate" if verdict and verdict.approximate else verdict.status
+    badges = [module.algorithm, "pallas"] if subject.kernel else [module.algorithm]
+    badges += [module.compression.codec.name] if module.compression else []
+    first = tag(f"span.badge.{verdict.status}", status)
+    row = tag("p.badges", first, (tag("span.badge", words) for words in badges))
     if not subject.unpriced:
-        figures.append(("modelled time", wording.seconds(subject.seconds)))
+        figures.append(("modelled time", seconds(subject.seconds)))
     if subject.bound:
-        figures.append(("lower bound", wording.seconds(subject.bound.seconds)))
+        figures.append(("lower bound", seconds(subject.bound.seconds)))
     if subject.ratio is not None:
         figures.append(("time / bound", f"{subject.ratio:.3f}"))
     if not subject.unpriced:
-        figures.append(("rounds", f"{cost.rounds:,}"))
-        figures.append(("sent by the busiest chip", wording.size(cost.bytes_per_chip)))
-    return tree.figures(figures)
+        figures.append(("rounds", f"{subject.cost.rounds:,}"))
+        figures.append(("sent by the busiest chip", size(subject.cost.bytes_per_chip)))
+    return joined(tag("header", tag("h1", module.title), row), tree.figures(figures))
 
 
-def _fault(subject: Subject) -> Markup | None:
+def _fault(subject: Subject) -> Markup:
     verdict = subject.verdict
-    return None if verdict else tag(f"pre.words.alarm.{verdict.status}", str(verdict))
+    return joined() if verdict else tag(f"pre.words.alarm.{verdict.status}", str(verdict))
 
 
-def _parts(subject: Subject) -> Markup | None:
-    """The modelled time as one bar, where the timeline of the links is not all of it."""
+def _parts(subject: Subject) -> Markup:
+    """The modelled time, where the timeline of the links is not all of it."""
     if subject.kernel:
-        words = (
-            "The rounds and the timeline show the tables run once on the whole payload. A kernel "
-            f"runs them on stripes that overlap, in {wording.seconds(subject.seconds)}."
-        )
-        return tag("div.parts", tag("p", words))
-    if subject.unpriced or len((split := parts(subject.module, subject.cost)).named) < 2:
-        return None
-    whole = subject.cost.seconds
-    bar = (
-        tag(f"i.{name}", style=f"width:{time / whole:.1%}", title=PLACES[name])
-        for name, time in split.named.items()
-    )
-    words = f"{wording.seconds(whole)} = {split}. The timeline shows the links' part."
-    return tag("div.parts", tag("div", bar), tag("p", words))
+        words = "The rounds and the timeline show the tables run once on the whole payload."
+        time = seconds(subject.seconds)
+        return tag("p", f"{words} A kernel runs them on stripes that overlap, in {time}.")
+    if not (words := text.parts(subject)):
+        return joined()
+    bar = Bars([Bar("modelled time", subject.parts, seconds(subject.seconds))])
+    return joined(tree.markup(bar), tag("p", f"{words}. The timeline shows the links' part."))

@@ -6,8 +6,7 @@ import base64
 import itertools
 import json
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.module import Module
 from schedc.ir.program import ROUND
 from schedc.ir.text.printer import to_text
-from schedc.reports.page.holdings import Holdings
+from schedc.reports.page.holdings import Holdings, Output, holdings
 from schedc.reports.subject import Subject, phases
 from schedc.reports.wording import counted, switch_name
 from schedc.topology.links import Shifts
@@ -25,25 +24,33 @@ from schedc.topology.topology import Topology
 from schedc.topology.wiring import DIRECT, Wiring
 
 MOST_FRAMES, MOST_CELLS = 600, 120_000
+TICKS = 4000
+"""Times are whole numbers up to this, which is finer than a screen and deflates well."""
+MOST_BLOCK_LINES, MOST_LINES = 60, 1500
 
 
-@dataclass(frozen=True)
-class Film:
-    """The arrays have a row for each frame and a column for each link. Times are in seconds."""
+class Film(NamedTuple):
+    """`pairs` has each link's ends, and `rounds` each frame's first and last. The next three have a
+    row for each frame and a column for each link. `load` is the share of the time for which each
+    link is held, and after `seconds` the last message has arrived, over any link."""
 
+    pairs: np.ndarray
     rounds: np.ndarray
-    """The first and last round of each frame."""
     nbytes: np.ndarray
     start: np.ndarray
     finish: np.ndarray
     load: np.ndarray
-    """The share of the time for which each link is held."""
     seconds: float
-    """When the last message arrives, over any link."""
+
+    def overlapped(self, topology: Topology, seconds: float) -> Film:
+        """With the load of a kernel, whose stripes overlap so that no link waits for latency."""
+        wires = topology.wiring.wires
+        held = self.nbytes.sum(axis=0) / wires.bandwidth[wires.find(*self.pairs.T)]
+        return self._replace(load=np.minimum(held / seconds, 1))
 
 
 def film(module: Module, pairs: np.ndarray, alone: int | None = None) -> Film:
-    """`pairs` has a row (src, dst) for each link. The round `alone` shares no frame."""
+    """The round `alone` shares no frame."""
     links = module.topology.wiring.wires
     rounds = _frames(module, min(MOST_FRAMES, MOST_CELLS // max(len(pairs), 1)), alone)
     shape = len(rounds), len(pairs)
@@ -66,7 +73,8 @@ def film(module: Module, pairs: np.ndarray, alone: int | None = None) -> Film:
         np.minimum.at(start[frame], column, batch.start[which])
         np.maximum.at(finish[frame], column, batch.finish[which])
         np.add.at(busy, column, held)
-    return Film(rounds, nbytes, np.minimum(start, finish), finish, busy / (seconds or 1), seconds)
+    load = busy / (seconds or 1)
+    return Film(pairs, rounds, nbytes, np.minimum(start, finish), finish, load, seconds)
 
 
 def _frames(module: Module, most: int, alone: int | None) -> np.ndarray:
@@ -96,28 +104,35 @@ def _uses(batch: Messages, wiring: Wiring) -> tuple[np.ndarray, ...]:
     return which, wire, carried, np.where(wiring.switch_ends[wire] == DIRECT, whole, passing)
 
 
-TICKS = 4000
-"""Times are whole numbers up to this, which is finer than a screen and deflates well."""
-MOST_BLOCK_LINES, MOST_LINES = 60, 1500
-
-
-def packed(data: dict[str, Any]) -> str:
+def packed(subject: Subject, chips: list[int], film: Film | None) -> str:
+    module, fault = subject.module, subject.verdict.counterexample
+    data: dict[str, Any] = {"stages": stages(subject), "frames": []}
+    if film and len(film.rounds):
+        output = None
+        # The element of a race counts in a buffer.
+        if fault and fault.kind != "race" and fault.chip is not None and fault.element is not None:
+            output = Output(fault.spec, fault.chip, fault.element)
+        held = holdings(module, chips, film.rounds[:, 1], output)
+        data |= {
+            "frames": _captions(module, film),
+            "links": _links(module.topology, film),
+            "chips": chips,
+            "held": held and _cells(held),
+            "fault": fault and {"chip": fault.chip, "round": fault.round},
+        }
     text = json.dumps(data, separators=(",", ":"), default=lambda array: array.tolist())
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-def links(topology: Topology, pairs: np.ndarray, film: Film) -> dict[str, Any]:
+def _links(topology: Topology, film: Film) -> dict[str, Any]:
     """Arrays of frames by links are flat, and sizes are numbers into `sizes`."""
-    wires = topology.wiring.wires
+    wires, pairs = topology.wiring.wires, film.pairs.tolist()
     sizes, which = np.unique(np.append(0, film.nbytes).round(), return_inverse=True)
     start, finish = (np.rint(t * TICKS / (film.seconds or 1)) for t in (film.start, film.finish))
     return {
-        "pairs": [
-            [end if end < topology.size else switch_name(topology, end) for end in pair]
-            for pair in pairs.tolist()
-        ],
-        "lanes": _lanes(topology, pairs),
-        "bandwidth": wires.bandwidth[wires.find(*pairs.T)],
+        "pairs": [[n if n < topology.size else switch_name(topology, n) for n in p] for p in pairs],
+        "lanes": [_lane(topology, *pair) for pair in pairs],
+        "bandwidth": wires.bandwidth[wires.find(*film.pairs.T)],
         "load": film.load.round(3),
         "sizes": sizes,
         "size": which[1:],
@@ -128,7 +143,7 @@ def links(topology: Topology, pairs: np.ndarray, film: Film) -> dict[str, Any]:
     }
 
 
-def frames(module: Module, film: Film) -> list[dict[str, Any]]:
+def _captions(module: Module, film: Film) -> list[dict[str, Any]]:
     outline = phases(module)
     found = []
     for first, last in film.rounds.tolist():
@@ -141,9 +156,9 @@ def frames(module: Module, film: Film) -> list[dict[str, Any]]:
     return found
 
 
-def cells(holdings: Holdings) -> dict[str, Any]:
+def _cells(held: Holdings) -> dict[str, Any]:
     """Neighbouring samples with one history become one cell, if that leaves only a few."""
-    counts, labels, blamed = holdings.counts, holdings.labels, holdings.included
+    labels, counts, whole, blamed = held
     differs = (counts[:, :, 1:] != counts[:, :, :-1]).any(axis=(0, 1))
     kept = np.flatnonzero(np.append(True, differs))
     if len(labels) <= 16 or len(kept) > 16:
@@ -158,17 +173,15 @@ def cells(holdings: Holdings) -> dict[str, Any]:
             " to ".join(dict.fromkeys([labels[first], labels[stop - 1]]))
             for first, stop in itertools.pairwise([*kept, len(labels)])
         ],
-        "whole": holdings.whole[:, kept].ravel(),
+        "whole": whole[:, kept].ravel(),
         "changes": changes,
         "blamed": None if blamed is None else np.searchsorted(kept, blamed, side="right") - 1,
     }
 
 
 def stages(subject: Subject) -> list[dict[str, str]]:
-    """The IR after each pass. A loaded file's is known if compiling its request gives it again."""
-    choice = subject.choice or subject.recompiled
-    known = choice is not None and choice.module == subject.module
-    modules = choice.stages if choice and known else [("file", subject.module)]
+    """The IR after each pass, or else as it was given."""
+    modules = subject.stages or [("file", subject.module)]
     found = [{"name": name, "text": _shortened(module)} for name, module in modules]
     if subject.kernel:
         found.append({"name": "device", "text": _cut(subject.kernels.text().splitlines())})
@@ -198,21 +211,14 @@ def _is_table_line(line: str) -> bool:
     return line.startswith("  ") and not line.startswith(("  %", "  keep", "  return"))
 
 
-def _lanes(topology: Topology, pairs: np.ndarray) -> list[str]:
-    """For each link its axis and direction, by which the timeline groups them."""
-    lanes = []
-    for src, dst in pairs.tolist():
-        if max(src, dst) >= topology.size:
-            lanes.append("to switch" if src < topology.size else "from switch")
-            continue
-        if topology.is_graph:
-            lanes.append("")
-            continue
-        a, b = (np.array(np.unravel_index(end, topology.dims)) for end in (src, dst))
-        # A link that wraps round a twisted axis also moves along the untwisted ones.
-        moved = np.flatnonzero(a != b).tolist()
-        axis = max(moved, key=lambda axis: bool(topology.twist) and any(topology.twist[axis]))
-        length, step = topology.dims[axis], b[axis] - a[axis]
-        up = step == 1 or (step == 1 - length and length > 2)
-        lanes.append(f"{topology.names[axis]} {'+' if up else '-'}")
-    return lanes
+def _lane(topology: Topology, src: int, dst: int) -> str:
+    """A link's axis and direction, by which the timeline groups them."""
+    if max(src, dst) >= topology.size:
+        return "to switch" if src < topology.size else "from switch"
+    if topology.is_graph:
+        return ""
+    steps = np.subtract(np.unravel_index(dst, topology.dims), np.unravel_index(src, topology.dims))
+    # A link that wraps round a twisted axis also moves along the untwisted ones.
+    axis = max(np.flatnonzero(steps), key=lambda a: bool(topology.twist) and any(topology.twist[a]))
+    up = steps[axis] == 1 or (steps[axis] == 1 - topology.dims[axis] and topology.dims[axis] > 2)
+    return f"{topology.names[axis]} {'+' if up else '-'}"

@@ -6,7 +6,7 @@ import cmath
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,54 +26,76 @@ _STUB_ANGLES = (-45, -135, -22, -158, -68, -112)
 
 
 class Node(NamedTuple):
-    chip: int
-    at: complex
-
-
-class Switch(NamedTuple):
-    """`chip` is its number among the nodes of the wiring. A small one marks where a port leads."""
+    """`chip` is its number among the nodes of the wiring. Only a switch has a `radius`."""
 
     chip: int
     at: complex
-    radius: float = SWITCH
+    radius: float = 0
+
+    def edge(self, way: complex) -> float:
+        """How far it reaches from its centre, this way."""
+        return self.radius or CHIP / 2 / max(abs(way.real), abs(way.imag))
 
 
 class Wire(NamedTuple):
     """A one-way link between two nodes. With a `heading`, it leaves its sender that way and
     reaches its receiver that way, and the part between is not drawn."""
 
-    src: Node | Switch
-    dst: Node | Switch
+    src: Node
+    dst: Node
     heading: complex | None = None
 
 
-@dataclass
 class Layout:
     """`note` says how to read the picture. A chip may have several nodes."""
 
-    nodes: list[Node] = field(default_factory=list)
-    wires: list[Wire] = field(default_factory=list)
-    captions: list[tuple[str, complex]] = field(default_factory=list)
-    note: str = ""
-    switches: list[Switch] = field(default_factory=list)
-
-    def add(self, other: Layout) -> None:
-        self.nodes += other.nodes
-        self.wires += other.wires
-        self.switches += other.switches
+    def __init__(self, topology: Topology, note: str = "") -> None:
+        self.topology, self.note = topology, note
+        self.nodes: list[Node] = []
+        self.switches: list[Node] = []
+        self.wires: list[Wire] = []
+        self.captions: list[tuple[str, complex]] = []
 
     @property
     def chips(self) -> list[int]:
         return sorted({node.chip for node in self.nodes})
 
+    @property
+    def ends(self) -> np.ndarray:
+        """The sender and the receiver of each wire."""
+        return np.array([(w.src.chip, w.dst.chip) for w in self.wires], np.int64).reshape(-1, 2)
+
+    def wired(self, nodes: list[Node]) -> Layout:
+        """Adds these chips and switches, with a straight line for every wire among them."""
+        size, links = self.topology.size, self.topology.wiring.wires
+        node = {n: Node(n, at, SWITCH if n >= size else 0) for n, at, _ in nodes}
+        among = np.isin(links.src, list(node)) & np.isin(links.dst, list(node))
+        ends = zip(links.src[among].tolist(), links.dst[among].tolist(), strict=True)
+        self.wires += [Wire(node[src], node[dst]) for src, dst in ends]
+        self.nodes += [each for each in node.values() if not each.radius]
+        self.switches += [each for each in node.values() if each.radius]
+        return self
+
+    def add_port(self, axis: int, node: Node, heading: complex) -> None:
+        """One whose switch is too far to draw a line to."""
+        at = node.at + heading * (node.edge(heading) + 34)
+        self.switches.append(mark := Node(_switch_along(self.topology, axis, node.chip), at, MARK))
+        self.wires += [Wire(node, mark), Wire(mark, node)]
+
+    def add_caption(self, chip: int, axes: list[int], at: complex) -> None:
+        """Where a chip lies along these axes, if there are any."""
+        point = np.unravel_index(chip, self.topology.dims)
+        if words := ", ".join(f"{self.topology.names[axis]} = {point[axis]}" for axis in axes):
+            self.captions.append((words, at))
+
 
 def lay_out(topology: Topology, focus: Sequence[int] = (), most: int = MOST_CHIPS) -> Layout:
     """Failed chips and links are placed too. Past `most` chips, only a part is: that round the
     first chip of `focus`, or else round a failure. The note names failures that are left out."""
-    layout = _laid_out(topology, focus, most)
-    drawn = set(layout.chips)
+    centre = (*focus, *itertools.chain(*topology.failed_links), *topology.failed_chips, 0)[0]
+    layout = _laid_out(replace(topology, failed_links=(), failed_chips=()), centre, most)
+    drawn, wires = set(layout.chips), set(map(tuple, layout.ends.tolist()))
     chips = [chip for chip in topology.failed_chips if chip not in drawn]
-    wires = {(wire.src.chip, wire.dst.chip) for wire in layout.wires}
     links = [f"{a}-{b}" for a, b in topology.failed_links if (a, b) not in wires]
     for noun, hidden in ("chips", chips), ("links", links):
         if hidden:
@@ -81,26 +103,20 @@ def lay_out(topology: Topology, focus: Sequence[int] = (), most: int = MOST_CHIP
     return layout
 
 
-def _laid_out(topology: Topology, focus: Sequence[int], most: int) -> Layout:
-    intact = replace(topology, failed_links=(), failed_chips=())
-    failures = *itertools.chain(*topology.failed_links), *topology.failed_chips
-    centre = (*focus, *failures, 0)[0]
+def _laid_out(topology: Topology, centre: int, most: int) -> Layout:
+    crowded = topology.size > most or len(topology.wiring.wires) > MOST_LINKS
     if topology.is_graph:
-        return _graph(intact, centre, most)
+        return _graph(topology, centre if crowded else None)
     axes = [axis for axis, length in enumerate(topology.dims) if length > 1]
-    crowded = topology.size > most or len(intact.wiring.wires) > MOST_LINKS
     joins = [topology.join(topology.names[axis]) for axis in axes]
-    if crowded or _too_long(topology, axes) or "all" in joins:
-        return _rings(intact, axes, centre)
+    if crowded or len(axes) > 2 + len(_STUB_ANGLES) or max(topology.dims) > 64 or "all" in joins:
+        return _rings(topology, axes, centre)
     if joins and "neighbours" not in joins:
-        return _boxes(intact, axes)
-    if len(axes) == 1 and (topology.size > 8 or (topology.wrap[axes[0]] and topology.size > 2)):
-        return _wired(intact, _circle(range(topology.size), 0j, closed=topology.wrap[axes[0]]))
-    return _layers(intact, axes)
-
-
-def _too_long(topology: Topology, axes: list[int]) -> bool:
-    return len(axes) > 2 + len(_STUB_ANGLES) or max(topology.dims) > 64
+        return _boxes(topology, axes)
+    if len(axes) == 1 and topology.size > (2 if topology.wrap[axes[0]] else 8):
+        circle = _circle(range(topology.size), 0j, closed=topology.wrap[axes[0]])
+        return Layout(topology).wired(circle)
+    return _layers(topology, axes)
 
 
 def _radius(count: int) -> float:
@@ -117,17 +133,6 @@ def _circle(chips: Iterable[int], centre: complex, *, closed: bool = True) -> li
     return list(map(Node, listed, points.tolist()))
 
 
-def _wired(topology: Topology, nodes: list[Node]) -> Layout:
-    """These chips and switches, with a straight line for every wire among them."""
-    chips = [node for node in nodes if node.chip < topology.size]
-    switches = [Switch(*node) for node in nodes if node.chip >= topology.size]
-    placed: list[Node | Switch] = [*chips, *switches]
-    node, links = {node.chip: node for node in placed}, topology.wiring.wires
-    among = np.isin(links.src, list(node)) & np.isin(links.dst, list(node))
-    ends = zip(links.src[among].tolist(), links.dst[among].tolist(), strict=True)
-    return Layout(chips, [Wire(node[src], node[dst]) for src, dst in ends], switches=switches)
-
-
 def _switch_along(topology: Topology, axis: int, chip: int) -> int:
     """The switch between a chip and the others of its group."""
     point = [*np.unravel_index(chip, topology.dims)]
@@ -135,34 +140,20 @@ def _switch_along(topology: Topology, axis: int, chip: int) -> int:
     return int(topology.wiring.wires.dst[topology.resources(chip, other).shares.indices].max())
 
 
-def _add_port(layout: Layout, topology: Topology, axis: int, node: Node, heading: complex) -> None:
-    """A port whose switch is too far to draw a line to."""
-    edge = CHIP / 2 / max(abs(heading.real), abs(heading.imag))
-    mark = Switch(_switch_along(topology, axis, node.chip), node.at + heading * (edge + 34), MARK)
-    layout.add(Layout(wires=[Wire(node, mark), Wire(mark, node)], switches=[mark]))
-
-
 def _boxes(topology: Topology, axes: list[int]) -> Layout:
     """Every axis is a switch. Each group along the last one stands round its switch."""
     *outer, inner = axes
     names, groups = topology.names, topology.groups((topology.names[inner],))
     pitch, across = 2 * _radius(groups.shape[1]) + 2 * PITCH, math.ceil(math.sqrt(2 * len(groups)))
-    layout = Layout(note="a circle is a switch")
+    layout = Layout(topology, "a circle is a switch")
     for number, group in enumerate(groups.tolist()):
         middle = complex(number % across, number // across) * pitch
         chips = _circle(group, middle)
-        layout.add(
-            _wired(topology, [*chips, Node(_switch_along(topology, inner, group[0]), middle)])
-        )
+        layout.wired([*chips, Node(_switch_along(topology, inner, group[0]), middle)])
         for node, (turn, axis) in itertools.product(chips, enumerate(outer)):
-            outward = cmath.rect(
-                1, cmath.phase(node.at - middle) + 0.7 * (turn - (len(outer) - 1) / 2)
-            )
-            _add_port(layout, topology, axis, node, outward)
-        if outer:
-            point = np.unravel_index(group[0], topology.dims)
-            words = ", ".join(f"{names[axis]} = {point[axis]}" for axis in outer)
-            layout.captions.append((words, middle - 1j * (pitch / 2 - 12)))
+            angle = cmath.phase(node.at - middle) + 0.7 * (turn - (len(outer) - 1) / 2)
+            layout.add_port(axis, node, cmath.rect(1, angle))
+        layout.add_caption(group[0], outer, middle - 1j * (pitch / 2 - 12))
     if outer:
         layout.note += f"; a dot is the switch along {', '.join(names[axis] for axis in outer)}"
     return layout
@@ -179,23 +170,19 @@ def _layers(topology: Topology, axes: list[int]) -> Layout:
         (n for n in range(1, count + 1) if count % n == 0 or (len(outer) == 1 and count > 4)),
         key=lambda n: abs(math.log(n * step.real / (-(-count // n) * step.imag) / 1.9)),
     )
-    shifts = Shifts(dims, topology.twist)
-    layout = Layout()
+    layout = Layout(topology)
     for layer in range(count):
         corner = complex(layer % across * step.real, layer // across * step.imag)
         first = layer * height * width
         for row, column in itertools.product(range(height), range(width)):
             at = corner + complex(column, row) * PITCH
             layout.nodes.append(Node(first + row * width + column, at))
-        if outer:
-            point = shifts.coordinates(first)
-            words = ", ".join(f"{names[axis]} = {point[axis]}" for axis in outer)
-            layout.captions.append((words, corner + complex((width - 1) / 2, -0.68) * PITCH))
+        layout.add_caption(first, outer, corner + complex((width - 1) / 2, -0.68) * PITCH)
     angles = [cmath.rect(1, math.radians(angle)) for angle in _STUB_ANGLES]
     headings = dict(zip(reversed(axes), [1, 1j, *angles], strict=False))
     switched = [axis for axis in axes if topology.is_switched(names[axis])]
     for axis, node in itertools.product(switched, layout.nodes):
-        _add_port(layout, topology, axis, node, headings[axis])
+        layout.add_port(axis, node, headings[axis])
     for axis in (axis for axis in axes if axis not in switched):
         for src, dst in _onward(topology, axis):
             a, b, heading = layout.nodes[src], layout.nodes[dst], headings[axis]
@@ -227,15 +214,15 @@ def _onward(topology: Topology, axis: int) -> list[tuple[int, int]]:
 def _rings(topology: Topology, axes: list[int], centre: int) -> Layout:
     """Side by side, the ring or line through one chip along each axis."""
     what = "group" if topology.joins else "ring"
-    layout = Layout(note=f"one {what} per axis, through chip {centre}")
-    rings = [_ring(topology, axis, centre) for axis in axes]
+    layout = Layout(topology, f"one {what} per axis, through chip {centre}")
     left = 0.0
-    for axis, (chips, closed) in zip(axes, rings, strict=True):
+    for axis in axes:
+        chips, closed = _ring(topology, axis, centre)
         radius = _radius(len(chips) + (not closed))
         nodes = _circle(chips, left + radius, closed=closed)
         if topology.is_switched(topology.names[axis]):
             nodes.append(Node(_switch_along(topology, axis, centre), left + radius))
-        layout.add(_wired(topology, nodes))
+        layout.wired(nodes)
         shown = f"{len(chips)} of " if len(chips) < topology.dims[axis] else ""
         twisted = ", twisted" if len(chips) > topology.dims[axis] else ""
         words = f"{topology.names[axis]}: {shown}{topology.dims[axis]} chips{twisted}"
@@ -259,23 +246,24 @@ def _ring(topology: Topology, axis: int, centre: int) -> tuple[list[int], bool]:
     return chips, False
 
 
-def _graph(topology: Topology, centre: int, most: int) -> Layout:
-    """By springs where that keeps every link clear of other chips, and otherwise on a circle."""
+def _graph(topology: Topology, near: int | None) -> Layout:
+    """All of it, or the part `near` a chip: by springs where that keeps every link clear of other
+    chips, and otherwise on a circle."""
     import networkx as nx
 
-    links = topology.wiring.wires
-    chips = list(range(links.size))
-    if partial := topology.size > most or len(links) > MOST_LINKS:
-        chips = sorted(np.argsort(links.hops_to(centre), kind="stable")[:40].tolist())
-    layout = _wired(topology, _concentric(chips, topology.size))
-    graph = nx.Graph([(wire.src.chip, wire.dst.chip) for wire in layout.wires])
+    chips = list(range(topology.wiring.wires.size))
+    if near is not None:
+        chips = sorted(np.argsort(topology.wiring.wires.hops_to(near), kind="stable")[:40].tolist())
+    layout = Layout(topology).wired(_concentric(chips, topology.size))
+    graph = nx.Graph(map(tuple, layout.ends.tolist()))
     if len(graph) == len(chips) > 3 and nx.is_connected(graph) and nx.density(graph) < 0.5:
         placed = nx.kamada_kawai_layout(graph)
-        points = _spread(np.array([complex(*placed[chip]) for chip in chips]), layout, chips)
-        sprung = _wired(topology, list(map(Node, chips, points.tolist())))
+        points = np.array([complex(*placed[chip]) for chip in chips])
+        points = _spread(points, np.searchsorted(chips, layout.ends))
+        sprung = Layout(topology).wired(list(map(Node, chips, points.tolist())))
         if len(chips) > 16 or _is_clear(sprung):
             layout = sprung
-    notes = [f"the {len(layout.nodes)} chips nearest to chip {centre}"] if partial else []
+    notes = [] if near is None else [f"the {len(layout.nodes)} chips nearest to chip {near}"]
     layout.note = "; ".join([*notes, "a circle is a switch"] if layout.switches else notes)
     return layout
 
@@ -288,13 +276,12 @@ def _concentric(numbers: list[int], chips: int) -> list[Node]:
     return [
         Node(number, at * radius / _radius(len(ring)))
         for ring, radius in ((outer, around), (inner, inside))
-        for number, at in _circle(ring, 0j)
+        for number, at, _ in _circle(ring, 0j)
     ]
 
 
-def _spread(points: np.ndarray, layout: Layout, chips: list[int]) -> np.ndarray:
+def _spread(points: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Scaled to links of a usual length, turned to lie flat, and with chips pushed apart."""
-    ends = np.searchsorted(chips, [(wire.src.chip, wire.dst.chip) for wire in layout.wires])
     points = points * 1.5 * PITCH / np.median(abs(np.subtract(*points[ends.T])))
     points = points * np.exp(-0.5j * np.angle(((points - points.mean()) ** 2).sum()))
     points = points + np.exp(1j * np.arange(len(points)))  # Parts chips that coincide.
@@ -306,7 +293,7 @@ def _spread(points: np.ndarray, layout: Layout, chips: list[int]) -> np.ndarray:
 
 
 def _is_clear(layout: Layout) -> bool:
-    points = np.array([node.at for node in layout.nodes] + [node.at for node in layout.switches])
+    points = np.array([node.at for node in layout.nodes + layout.switches])
     for src, dst, _ in layout.wires:
         seen = (points - src.at) / (dst.at - src.at)
         beside = (seen.real > 0.01) & (seen.real < 0.99)

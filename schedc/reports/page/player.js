@@ -1,4 +1,4 @@
-// Plays the schedule that data.py describes. Text from it is only ever set as text.
+// Plays the schedule that film.py describes. Text from it is only ever set as text.
 "use strict";
 
 const LABEL_ROOM = 90; // Pixels for one and a half of the widest time label, and a gap.

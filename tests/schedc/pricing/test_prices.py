@@ -237,3 +237,11 @@ def test_a_dense_and_a_compressed_call_for_one_op_are_alternatives():
 def test_an_abstract_mesh_gives_the_names_of_the_axes():
     mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
     assert only(all_reduce("[2,4]<=[8]"), mesh=mesh).mesh_axes == ("model",)
+
+
+def test_ops_of_one_name_in_two_computations_are_priced_apart():
+    called = f"%f {{\n  {all_reduce('{}', N)}\n}}\n"
+    text = module(all_reduce("{}", 3 * N), "%c = f32[] call(%x), to_apply=%f", computations=called)
+    priced = schedc.price(text, RING)
+    assert priced.seconds == pytest.approx(4 * 7 / 8 * ONE_LINK)
+    assert priced.assignments[0].seconds == pytest.approx(priced.seconds)

@@ -180,5 +180,5 @@ def test_failures_outside_the_picture_are_named():
 
 def test_the_links_of_a_kernel_are_as_busy_as_its_estimate_says():
     schedule = schedc.compile(AllReduce((2**24,)), Topology.tpu("v5e:2x2"), backend="pallas")
-    estimate, load = schedule.estimate(), page._scene(schedule._subject(), 4).film.load
+    estimate, load = schedule.estimate(), page._scene(schedule._subject(), 4)[1].load
     assert load.max() == pytest.approx(estimate.busy["links"] / estimate.seconds, rel=0.03)
