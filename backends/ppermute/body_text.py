@@ -177,6 +177,11 @@ class _Writer:
             self.allocated.add(text.array)
             size = scope.module.types[text.view.whole].size
             yield f"{text.array} = {call('blank', size, like=scope.value(run.op.args[0]))}"
+        op, operand = run.op, scope.value(run.op.args[0])
+        sums = isinstance(op, ops.AllReduce) and op.op == "sum"
+        if sums and scope.module.types[op.name].dtype in dtypes.FLOATS:
+            # Several chips may work out the same sum, each with another term as its own.
+            yield f"{operand} = unfused({operand})"
         yield from text.begin()
 
     def span(self, span: form.Span) -> Iterator[str]:

@@ -16,6 +16,12 @@ def rounded(combine: Any) -> Any:
     return lambda a, b: lax.optimization_barrier(combine(a, b))
 
 
+def unfused(x: Any) -> Any:
+    """`x`, rounded. XLA could otherwise add a chip's own share of a product unrounded, while its
+    partner gets it rounded. On a CPU only a choice that depends on the data prevents that."""
+    return lax.optimization_barrier(jnp.where(jnp.isfinite(x), x, x + x))
+
+
 def fold(x: Any, rows: int, combine: Any, read: Any = jnp.ravel) -> Any:
     """Combine what `read` makes of each row, first to last, so that every chip rounds alike."""
     matrix = x.reshape(rows, x.size // rows)
