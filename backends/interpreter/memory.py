@@ -10,7 +10,7 @@ import numpy as np
 
 from schedc.backends.interpreter.rounds import TablePlayer, windows
 from schedc.ir import dtypes, ops
-from schedc.ir.analysis.placement import Place, folded, folds_of_payloads, place
+from schedc.ir.analysis.placement import Place, Places, folded, folds_of_payloads
 from schedc.ir.module import Module
 from schedc.ir.program import FLAGS, Program
 from schedc.support import limits
@@ -70,7 +70,7 @@ class Allocation:
     """
 
     def __init__(self, module: Module, *, fused: bool = True) -> None:
-        self.module, self.placement = module, place(module)
+        self.module, self.placement = module, Places(module)
         body = module.body
         self.folds = folds_of_payloads(module) | folds_of_gathers(module) if fused else {}
         self.early = {

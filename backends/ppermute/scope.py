@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import math
-from functools import cache
 
 from schedc.backends.ppermute.table_text import number_list, plan_text
+from schedc.backends.pysource import function_text
 from schedc.backends.pysource.artifact import Callee
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import definitions_in, literal
@@ -23,35 +22,18 @@ from schedc.support import limits
 from schedc.topology.links import Shifts
 from schedc.topology.topology import Axes
 
-_RUNTIME = ("interface", "groups", "arithmetic", "exchange")
-
-
-@cache
-def definitions() -> dict[str, str]:
-    """Each function and class of the runtime. It is read, not imported, to leave jax unloaded."""
-    found: dict[str, str] = {}
-    for name in _RUNTIME:
-        found |= definitions_in(f"ppermute/runtime/{name}.py")
-    return found | definitions_in("pysource/emitted_state.py")
+RUNTIME = (
+    *(f"ppermute/runtime/{name}.py" for name in ("interface", "groups", "arithmetic", "exchange")),
+    "pysource/emitted_state.py",
+)
+"""The files that a module's helpers are copied from. None is imported, to leave jax unloaded."""
 
 
 def needed_by(code: str) -> list[str]:
-    """The definitions that `code` reaches, in the runtime's own order."""
-    wanted = sorted(names_in(code) & definitions().keys())
-    for name in wanted:  # The list grows as definitions are read.
-        wanted += [other for other in _uses(name) if other not in wanted]
-    return [text for name, text in definitions().items() if name in wanted]
+    return function_text.needed_by(code, *RUNTIME)
 
 
-def names_in(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
-
-
-@cache
-def _uses(name: str) -> list[str]:
-    return sorted(names_in(definitions()[name]) & definitions().keys())
-
-
+names_in = function_text.names_in
 _BLOCK_BY_BLOCK = Int8, Int4, FP8, QSGD, TernGrad, Sign
 """Not their subclasses, which may look at a whole row."""
 _LONG_ROW, _ROW_COUNTS = 2**16, (32, *range(16, 65), *range(15, 7, -1))
@@ -67,7 +49,7 @@ class TopLevel:
     """The kernels and tables that the bodies of a module share."""
 
     def __init__(self, taken: tuple[str, ...] = ()) -> None:
-        self.kernels = KernelSource([*_RESERVED, *taken, *definitions()])
+        self.kernels = KernelSource([*_RESERVED, *taken, *definitions_in(*RUNTIME)])
         self.tables: dict[str, str] = {}
 
     def table(self, wish: str, text: str) -> str:

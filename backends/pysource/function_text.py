@@ -11,7 +11,9 @@ import re
 import symtable
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import resources
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -72,21 +74,14 @@ class FunctionText:
         nonlocals = inspect.getclosurevars(function).nonlocals
         scope = {**function.__globals__, **nonlocals, **self._defaults}
         # Python 3.11 takes any scope named `top` for the module's.
-        plain = self.renamed("kernel", {})
-        tables = [symtable.symtable(plain, "kernel", "exec")]
-        for table in tables:
-            tables += table.get_children()
-            used = [
-                s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()
-            ]
-            for name in sorted(used):
-                if name in scope and name != "__class__":
-                    names[name] = scope[name]
-                elif not hasattr(builtins, name):
-                    raise SchedcError(
-                        f"{function.__qualname__} uses {name!r}, which is defined neither in its "
-                        "module nor around it; write the value out"
-                    )
+        for name in sorted(names_in(self.renamed("kernel", {}))):
+            if name in scope and name != "__class__":
+                names[name] = scope[name]
+            elif not hasattr(builtins, name):
+                raise SchedcError(
+                    f"{function.__qualname__} uses {name!r}, which is defined neither in its "
+                    "module nor around it; write the value out"
+                )
         return names
 
     def names(self) -> set[str]:
@@ -177,15 +172,44 @@ def _rejoined(signature: re.Match[str]) -> str:
     return line if len(line) <= 96 else signature[0]
 
 
-def definitions_in(path: str) -> dict[str, str]:
-    """Each function and class of a file under `backends`, which is read and not imported."""
-    source = (resources.files("schedc.backends") / path).read_text("utf-8")
-    lines = re.sub(r" +# type: ignore.*", "", source).split("\n")
-    return {
-        node.name: FunctionText("\n".join(lines[node.lineno - 1 : node.end_lineno])).text
-        for node in ast.parse(source).body
-        if isinstance(node, ast.FunctionDef | ast.ClassDef)
-    }
+def names_in(code: str) -> set[str]:
+    """The names that code reads from the top level of its module, builtins too."""
+    tables = [symtable.symtable(code, "emitted", "exec")]
+    for table in tables:
+        tables += table.get_children()
+    symbols = (symbol for table in tables for symbol in table.get_symbols())
+    return {s.get_name() for s in symbols if s.is_global() and s.is_referenced()}
+
+
+@cache
+def definitions_in(*files: str | ModuleType) -> dict[str, str]:
+    """Each function and class of these modules, or of these paths under `backends`, which are read
+    and not imported. Emitted code cannot import SchedcError, and so raises ValueError."""
+    found = {}
+    for file in files:
+        if isinstance(file, str):
+            source = (resources.files("schedc.backends") / file).read_text("utf-8")
+        else:
+            source = inspect.getsource(file)
+        source = re.sub(r" +# type: ignore.*", "", source).replace("SchedcError(", "ValueError(")
+        lines = source.split("\n")
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+                found[node.name] = FunctionText(text).text
+    return found
+
+
+def needed_by(code: str, *files: str | ModuleType) -> list[str]:
+    """The definitions in these files that `code` reaches, in the files' own order."""
+    definitions = definitions_in(*files)
+    wanted = list(names_in(code) & definitions.keys())
+    for name in wanted:  # The list grows as definitions are read.
+        wanted += _reads(definitions[name]).intersection(definitions).difference(wanted)
+    return [text for name, text in definitions.items() if name in wanted]
+
+
+_reads = cache(names_in)
 
 
 def source_of(function: Any) -> str:

@@ -11,6 +11,7 @@ import pytest
 
 from schedc import AllReduce, Topology, compile
 from schedc.backends.ppermute import emit, scope
+from schedc.backends.pysource.function_text import definitions_in, names_in
 
 GOLDEN = Path(__file__).with_name("golden")
 
@@ -61,7 +62,7 @@ def test_a_module_carries_only_the_runtime_that_it_uses():
     defined = {node.name for node in tree.body if hasattr(node, "name")}
     assert {"Ring", "Shards"} <= defined
     assert not defined & {"Exchange", "Coder", "State", "all_gather"}
-    assert {"Exchange", "Coder", "State", "all_gather"} <= set(scope.definitions())
+    assert {"Exchange", "Coder", "State", "all_gather"} <= set(definitions_in(*scope.RUNTIME))
 
 
 ALONE = """
@@ -93,7 +94,7 @@ def test_users_names_stay_inside_strings_and_comments(names):
     topology = Topology.torus((2, 2), names=names)
     module = compile(AllReduce((8,)), topology, algorithm="per_axis")._module
     module = replace(module, algorithm=f"{names[0]}\nexit()\r\\")
-    assert "exit" not in scope.names_in(emit(module))
+    assert "exit" not in names_in(emit(module))
     assert_runs_as_interpreted(module)
 
 
