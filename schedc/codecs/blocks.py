@@ -91,12 +91,22 @@ def step_size(xp: Any, span: Any, steps: int) -> Any:
     return xp.where(step < 2.0**-126, xp.float32(2.0**-126), step)
 
 
+def in_steps(xp: Any, blocks: Any, span: Any, steps: int) -> tuple[Any, Any]:
+    """The blocks in units of `span / steps`, and their scales.
+
+    A block so tiny that its step would underflow is lifted by 2^64 first. A negative scale says so.
+    """
+    tiny = (span > 0) & (span < 2.0**-100)
+    lift = xp.where(tiny, xp.float32(2.0**64), xp.float32(1))
+    step = step_size(xp, span * lift, steps)
+    return blocks * lift * (1 / step), xp.where(tiny, -step, step)
+
+
 @dataclass(frozen=True)
 class BlockQuantiser(Codec):
     """The payload is the packed codes, then the scales. A row's last block may be short.
 
     A block that holds NaN or inf gets a scale that is not finite, and decodes to NaN throughout.
-    One so tiny that its scale would underflow is lifted by 2^64 first, and gets a negative scale.
     """
 
     block: int = 128
@@ -110,7 +120,7 @@ class BlockQuantiser(Codec):
         """The width of a code."""
         raise NotImplementedError
 
-    def quantise(self, xp: Any, blocks: Any, peaks: Any, noise: Any, length: int) -> Any:
+    def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
         """Codes [rows, blocks, block] and scales [rows, blocks, 1] for rows of `length`."""
         raise NotImplementedError
 
@@ -124,12 +134,8 @@ class BlockQuantiser(Codec):
 
     def encode(self, xp: Any, x: Any, noise: Any) -> Any:
         rows, length = x.shape
-        blocks, noise = self.blocks(xp, x), None if noise is None else self.blocks(xp, noise)
-        peaks = peak(xp, blocks)
-        tiny = (peaks > 0) & (peaks < 2.0**-100)
-        lift = xp.where(tiny, xp.float32(2.0**64), xp.float32(1))
-        codes, scales = self.quantise(xp, blocks * lift, peaks * lift, noise, length)
-        scales = xp.where(tiny, -scales, scales)
+        noise = None if noise is None else self.blocks(xp, noise)
+        codes, scales = self.quantise(xp, self.blocks(xp, x), noise, length)
         packed = pack(xp, codes.reshape(rows, -1)[:, :length], self.bits())
         return xp.concatenate([packed, pack(xp, scales[:, :, 0].view("uint32"), 32)], axis=1)
 

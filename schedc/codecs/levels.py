@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from schedc.codecs.blocks import BlockQuantiser, step_size
+from schedc.codecs.blocks import BlockQuantiser, in_steps, peak, step_size
 from schedc.ir.codec import register
 from schedc.support.errors import SchedcError, unknown, whole_number
 
@@ -20,17 +20,16 @@ class Uniform(BlockQuantiser):
     def highest(self) -> int:
         raise NotImplementedError
 
-    def span(self, xp: Any, blocks: Any, peaks: Any) -> Any:
+    def span(self, xp: Any, blocks: Any) -> Any:
         """What the top level of each block stands for."""
-        return peaks
+        return peak(xp, blocks)
 
     def bits(self) -> int:
         return (2 * self.highest()).bit_length()
 
-    def quantise(self, xp: Any, blocks: Any, peaks: Any, noise: Any, length: int) -> Any:
+    def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
         top = self.highest()
-        scales = step_size(xp, self.span(xp, blocks, peaks), top)
-        exact = blocks * (1 / scales)
+        exact, scales = in_steps(xp, blocks, self.span(xp, blocks), top)
         if noise is None:
             level = xp.rint(exact)
         else:
@@ -111,12 +110,13 @@ class QSGD(Uniform):
     def highest(self) -> int:
         return self.levels
 
-    def span(self, xp: Any, blocks: Any, peaks: Any) -> Any:
+    def span(self, xp: Any, blocks: Any) -> Any:
+        largest = peak(xp, blocks)
         if self.norm == "max":
-            return peaks
+            return largest
         # Squares of the elements themselves would overflow from 1e19 and vanish below 1e-19.
-        unit = blocks / step_size(xp, peaks, 1)
-        return peaks * xp.sqrt((unit * unit).sum(axis=-1, keepdims=True))
+        unit = blocks / step_size(xp, largest, 1)
+        return largest * xp.sqrt((unit * unit).sum(axis=-1, keepdims=True))
 
     def feedback_objection(self) -> str | None:
         if self.norm == "l2":
@@ -137,7 +137,7 @@ class Sign(BlockQuantiser):
     def bits(self) -> int:
         return 1
 
-    def quantise(self, xp: Any, blocks: Any, peaks: Any, noise: Any, length: int) -> Any:
+    def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
         _, count, width = blocks.shape
         filled = xp.minimum(length - width * xp.arange(count), width).astype("float32")
         # Dividing first keeps the sum from overflowing.
