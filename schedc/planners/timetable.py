@@ -252,11 +252,16 @@ class _Play:
         self.fronts = np.searchsorted(self.link[self.queue], np.arange(len(links) + 1))
         self.backlog = np.diff(self.fronts)
         self.ready = np.zeros(len(tasks), bool)
+        row, slot = self.link.reshape(-1, self.slots), np.arange(self.slots)
+        self.source = ((self.src * self.slots)[row] + slot).ravel()
+        self.target = ((self.dst * self.slots)[row] + slot).ravel()
+        """The cell that each task reads, and the one that it fills."""
         ups, downs = np.split(tasks, [np.searchsorted(tasks, self.cells)])
-        self.awaited = np.bincount(self.cell(self.dst, ups), minlength=self.cells)
-        parents = self.cell(self.src, downs)
-        self.children = downs[np.argsort(parents, kind="stable")]
-        self.family = np.append(0, np.bincount(parents, minlength=self.cells).cumsum())
+        self.awaited = np.bincount(self.target[ups], minlength=self.cells)
+        parents = self.source[downs]
+        self.children = downs[np.argsort(parents, kind="stable")] - self.cells
+        counts = np.bincount(parents, minlength=self.cells)
+        self.family = np.column_stack([counts.cumsum() - counts, counts.cumsum()])
         self.has = np.zeros(self.cells, bool)
         self.lacks = down.link.ravel() >= 0
         self.whole = np.zeros(self.cells)
@@ -265,9 +270,6 @@ class _Play:
         self.ready[self.place[ups[self.awaited[ups] == 0]]] = True
         roots = forest.roots * self.slots + np.arange(self.slots)
         self.hold(roots[self.awaited[roots] == 0])
-
-    def cell(self, end: np.ndarray, tasks: np.ndarray) -> np.ndarray:
-        return end[self.link[tasks]] * self.slots + tasks % self.slots
 
     def run(self, repairs: bool) -> tuple[float, Forest]:
         pace, left, number = self.pace, len(self.queue), 0
@@ -285,7 +287,8 @@ class _Play:
                 if not len(parts[-1]):
                     break
             tasks = np.concatenate(parts)
-            link, counts = self.link[tasks], self.send(tasks)
+            link = self.link[tasks]
+            counts = self.send(tasks, link)
             left -= len(tasks)
             if lockstep:
                 self.round[tasks] = busy[link] = number
@@ -321,9 +324,11 @@ class _Play:
         """What links with room can do now for links that are further behind. Uses up `room`."""
         (idle,) = room.nonzero()
         has, lacks = self.has.reshape(-1, self.slots), self.lacks.reshape(-1, self.slots)
-        row, slot = divmod(np.flatnonzero(has[self.src[idle]] & lacks[self.dst[idle]]), self.slots)
-        if not len(row):
-            return row
+        possible = has.take(self.src[idle], axis=0) & lacks.take(self.dst[idle], axis=0)
+        (found,) = possible.ravel().nonzero()
+        if not len(found):
+            return found
+        row, slot = divmod(found, self.slots)
         link = idle[row]
         tasks = self.cells + self.dst[link] * self.slots + slot
         rounds, other = self.pace.rounds, self.link[tasks]
@@ -337,32 +342,33 @@ class _Play:
         fits = np.arange(len(link)) - np.searchsorted(link, link) < room[link]
         tasks, first = np.unique(tasks[fits], return_index=True)
         self.backlog -= np.bincount(self.link[tasks], minlength=len(room))
-        self.link[tasks] = link[fits][first]
-        room -= np.bincount(self.link[tasks], minlength=len(room))
+        self.link[tasks] = link = link[fits][first]
+        self.source[tasks] = self.src[link] * self.slots + tasks % self.slots
+        room -= np.bincount(link, minlength=len(room))
         self.lacks[tasks - self.cells] = self.ready[self.place[tasks]] = False
         return tasks
 
-    def send(self, tasks: np.ndarray) -> np.ndarray:
+    def send(self, tasks: np.ndarray, link: np.ndarray) -> np.ndarray:
         """Returns the slots in each link's message."""
-        link, latency = self.link[tasks], self.forest.network.links.latency
-        np.maximum.at(self.free, link, self.whole[self.cell(self.src, tasks)])
+        latency = self.forest.network.links.latency
+        np.maximum.at(self.free, link, self.whole[self.source[tasks]])
         counts = np.bincount(link, minlength=len(self.free))
         self.free += (counts > 0) * latency + counts * self.pace.slot_seconds
-        np.maximum.at(self.whole, self.cell(self.dst, tasks), self.free[link])
+        np.maximum.at(self.whole, self.target[tasks], self.free[link])
         return counts
 
     def land(self, tasks: np.ndarray) -> None:
-        summed = tasks[tasks < self.cells]
-        if len(summed):
-            cells = self.cell(self.dst, summed)
-            np.subtract.at(self.awaited, cells, 1)
-            summed = cells[self.awaited[cells] == 0]  # Twice does no harm.
-        is_root = self.link[summed] < 0
-        self.ready[self.place[summed[~is_root]]] = True
-        self.hold(np.concatenate([summed[is_root], tasks[tasks >= self.cells] - self.cells]))
+        cells = self.target[tasks]
+        if len(summed := cells[tasks < self.cells]):
+            np.subtract.at(self.awaited, summed, 1)
+            summed = summed[self.awaited[summed] == 0]  # Twice does no harm.
+            is_root = self.link[summed] < 0
+            self.ready[self.place[summed[~is_root]]] = True
+            cells = np.concatenate([summed[is_root], cells[tasks >= self.cells]])
+        self.hold(cells)
 
     def hold(self, cells: np.ndarray) -> None:
         """These cells now hold their result, so their children may have it."""
         self.has[cells] = True
-        tasks = self.children[spread(self.family[np.add.outer(cells, (0, 1))])[0]]
-        self.ready[self.place[tasks[self.lacks[tasks - self.cells]]]] = True
+        children = self.children[spread(self.family.take(cells, axis=0))[0]]
+        self.ready[self.place[children[self.lacks[children]] + self.cells]] = True
