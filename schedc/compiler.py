@@ -10,7 +10,7 @@ from pathlib import Path
 from schedc.driver import fused, kernel_search, search
 from schedc.driver.cache import remembered
 from schedc.driver.kernels import Kernels
-from schedc.driver.request import as_topology, make_compression, make_request, with_square_view
+from schedc.driver.request import make_compression, make_request, with_square_view
 from schedc.driver.targets import Backend
 from schedc.ir.builder import from_specs
 from schedc.ir.codec import Compressor
@@ -23,9 +23,9 @@ from schedc.planners.plan import DoesNotApplyError
 from schedc.reports import advice
 from schedc.schedule import FusedSchedule, Schedule
 from schedc.support import files
-from schedc.support.errors import SchedcError, unknown, warn
+from schedc.support.errors import SchedcError, one_of, warn
 from schedc.support.progress import status_line
-from schedc.topology.topology import Topology
+from schedc.topology.topology import Topology, as_topology
 from schedc.verifier import Verdict
 
 
@@ -51,7 +51,7 @@ def compile(
     Args:
         spec: A collective, or a list of them, which are combined into buckets; or an
             `AllGatherMatmul` or a `MatmulReduceScatter`.
-        topology: A `Topology`, or a TPU name such as "v5e:2x2".
+        topology: A `Topology`, or text such as "v5e:2x2", "4x4x4", "dgx-h100:4" or a file's path.
         algorithm: One of `algorithms()`; "auto" is the cheapest in the cost model.
         compression: A codec from `schedc.codecs`, or its name, such as "int8(block=128)".
         error_feedback: Whether to carry compression errors into the next step. By default, on
@@ -82,10 +82,8 @@ def compile_request(
     """The proved schedule, and a warning if its codec sends more than no compression would."""
     if backend == "pallas" and algorithm == packed.NAME:
         algorithm = "auto"  # What a kernel's `.algorithm` says can be asked for again.
-    if not isinstance(algorithm, str) or algorithm not in algorithms():
-        raise unknown("algorithm", algorithm, algorithms())
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise unknown("backend", backend, BACKENDS)
+    one_of("algorithm", algorithm, algorithms())
+    one_of("backend", backend, BACKENDS)
     lower = kernel_search.lowered if backend == "pallas" else _lowered
     with status_line() as show:
         choice = lower(request, algorithm, lambda name: show(f"trying {name}"))
@@ -107,8 +105,7 @@ def _compile_fused(
     dump: files.PathLike | None,
     timeout: float | None,
 ) -> Schedule:
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise unknown("backend", backend, BACKENDS)
+    one_of("backend", backend, BACKENDS)
     with status_line() as show:
         show("searching")
         schedule = FusedSchedule(fused.lowered(request, algorithm, backend))

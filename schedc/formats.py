@@ -11,8 +11,8 @@ from schedc.ir.specs import Spec, require_spec
 from schedc.ir.text import parser
 from schedc.schedule import Schedule
 from schedc.support import files
-from schedc.support.errors import SchedcError, instance
-from schedc.topology.topology import Topology
+from schedc.support.errors import SchedcError
+from schedc.topology.topology import Topology, as_topology
 from schedc.verifier import Verdict
 from schedc.verifier import msccl as runtimes
 
@@ -23,7 +23,7 @@ def parse(text: str) -> Schedule:
 
 
 def load(
-    path: files.PathLike, *, spec: Spec | None = None, topology: Topology | None = None
+    path: files.PathLike, *, spec: Spec | None = None, topology: Topology | str | None = None
 ) -> Schedule:
     """Read a `.sched` file or MSCCL XML.
 
@@ -40,10 +40,11 @@ def load(
     return parse(text)
 
 
-def from_xml(text: str, spec: Spec | None = None, topology: Topology | None = None) -> Schedule:
+def from_xml(
+    text: str, spec: Spec | None = None, topology: Topology | str | None = None
+) -> Schedule:
     """The schedule in MSCCL XML, right or wrong. Raises if the file cannot run."""
-    if topology is not None:
-        instance("topology", topology, Topology, "schedc.Topology.torus((8,))")
+    topology = None if topology is None else as_topology(topology)
     algo = xml.parse(text, None if spec is None else type(require_spec(spec)))
     order, syntax = runtimes.checked_order(algo), xml.rejection(text)
     module = msccl.to_module(algo, order, spec, topology)

@@ -21,7 +21,7 @@ from schedc.cost.figures import Cost
 from schedc.cost.fused import FusedCost, floor, of_xla, padding_bytes
 from schedc.driver import fused, search, targets
 from schedc.driver.kernels import Kernels
-from schedc.driver.request import as_topology, make_request
+from schedc.driver.request import make_request
 from schedc.driver.search import Choice
 from schedc.driver.targets import NAMES, SUFFIXES, Backend, Target
 from schedc.driver.witnesses import with_tried_inputs
@@ -37,8 +37,8 @@ from schedc.reports import page, record, text, tree
 from schedc.reports.subject import Subject
 from schedc.reports.wording import counted, printable, seconds, size, times
 from schedc.support import files
-from schedc.support.errors import NotProvedError, SchedcError, instance, unknown
-from schedc.topology.topology import Topology
+from schedc.support.errors import NotProvedError, SchedcError, instance, one_of, unknown
+from schedc.topology.topology import Topology, as_topology
 from schedc.verifier import Verdict
 
 Amendment = Callable[[Verdict, float | None], Verdict]
@@ -144,8 +144,7 @@ class Schedule:
 
         With `native`, JAX code uses XLA's collectives for each step, in place of `ppermute`.
         """
-        if not isinstance(target, str) or target not in NAMES:
-            raise unknown("target", target, NAMES)
+        one_of("target", target, NAMES)
         if native and target != "jax":
             raise SchedcError(f"native=True is for the jax target, not {target}")
         self._require_proof("emit")
@@ -319,8 +318,7 @@ class FusedSchedule(Schedule):
 
     def emit(self, target: Target = "jax", *, native: bool = False) -> str:
         """Source text for "pallas", "jax" or "numpy". With `native`, JAX code is XLA's two ops."""
-        if target not in ("pallas", "jax", "numpy"):
-            raise unknown("target for a fused schedule:", target, ("pallas", "jax", "numpy"))
+        one_of("target for a fused schedule:", target, ("pallas", "jax", "numpy"))
         if native and target != "jax":
             raise SchedcError(f"native=True is for the jax target, not {target}")
         if self.compression and target != "pallas":

@@ -12,15 +12,9 @@ from schedc.ir.check import check, check_compression
 from schedc.ir.codec import Compressor, resolve
 from schedc.ir.module import Compression, Module
 from schedc.ir.specs import Spec
-from schedc.support.errors import SchedcError, instance
+from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
-
-
-def as_topology(given: Topology | str) -> Topology:
-    """A topology, given as one or by a TPU's name."""
-    if isinstance(given, str):
-        return Topology.tpu(given)
-    return instance("topology", given, Topology, "Topology.torus((4, 4)) or 'v5p:4x4x4'")
+from schedc.topology.topology import as_topology as as_topology
 
 
 def make_request(

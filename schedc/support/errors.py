@@ -8,7 +8,7 @@ import operator
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -84,6 +84,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> SchedcError:
     """The error for a name that is not among the choices."""
     known = list(choices)
     return SchedcError(f"unknown {kind} {name!r} (known: {', '.join(known)}){nearest(name, known)}")
+
+
+def one_of(kind: str, name: object, choices: Collection[str]) -> None:
+    """Raise unless `name` is among the choices."""
+    if not isinstance(name, str) or name not in choices:
+        raise unknown(kind, name, choices)
 
 
 def instance(what: str, value: Any, cls: type[T], example: str) -> T:
