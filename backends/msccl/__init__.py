@@ -5,32 +5,18 @@ from __future__ import annotations
 import re
 import warnings
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby, product
 
 import numpy as np
 
-from schedc.backends.msccl.blocks import LimitError, Room, into_blocks
+from schedc.backends.msccl.blocks import LimitError, into_blocks
 from schedc.ir import dtypes, ops
 from schedc.ir.analysis.explicit import flatten, width
+from schedc.ir.device import msccl
 from schedc.ir.device.moves import NONE, TICKS, Flow, merged, moves_of, packed
-from schedc.ir.device.msccl import (
-    AZURE,
-    COLLECTIVES,
-    COUNT,
-    MICROSOFT,
-    OFFSET,
-    RCCL,
-    RUNTIMES,
-    Algo,
-    Buffers,
-    Gpu,
-    Runtime,
-    objection,
-    to_xml,
-)
+from schedc.ir.device.msccl import MICROSOFT, RUNTIMES, Algo, Buffers, Gpu, Runtime, objection
 from schedc.ir.module import Module
 from schedc.ir.program import DST, SRC, by_round
 from schedc.ir.specs import AllToAll, Broadcast, Reduction
@@ -41,24 +27,16 @@ from schedc.support.errors import SchedcError, SchedcWarning
 #
 # A correct schedule only combines elements that have the same index within their shards. So each
 # element of the flat buffer is either junk (padding, or scratch that was never written) or has an
-# *origin*: the address at which its shard would start. Ranges with one origin are ranges of a
-# shard.
-
+# *origin*: the address at which its shard would start. Ranges of one origin are ranges of a shard.
 
 _WAY_OUT = "use fewer chips, or an algorithm that cuts the payload less finely"
 
 
-@dataclass(frozen=True)
-class Pieces:
-    """`lengths` tile a shard. `flow` has a value for each piece, in buffers with a place each."""
+def _pieces(table: np.ndarray, elements: Buffers) -> tuple[np.ndarray, Buffers, Flow]:
+    """The lengths of a shard's pieces, buffers with a place for each, and a value for each.
 
-    lengths: np.ndarray
-    buffers: Buffers
-    flow: Flow
-
-
-def cut_into_pieces(table: np.ndarray, elements: Buffers) -> Pieces:
-    """`table` is the explicit view between GPUs, and `elements` has a chunk for each element."""
+    `table` is the explicit view between GPUs, and `elements` has a chunk for each element.
+    """
     shard = elements.chunks // elements.shards
     number, src, dst, origin, arrival, first, last, adds = _parts(table, elements, shard).T
     cuts = np.unique(np.concatenate([first, last, [0, shard]]))
@@ -73,7 +51,7 @@ def cut_into_pieces(table: np.ndarray, elements: Buffers) -> Pieces:
     start, to, homes = (np.searchsorted(origins, at) * count for at in (origin, arrival, homes))
     names = (homes[:, None] + np.arange(count)).ravel().tolist()
     rows = np.column_stack([number, src, dst, start + first, start + last, to + first, adds])
-    return Pieces(np.diff(cuts), buffers, _needed(_flow(rows.tolist(), buffers, names)))
+    return np.diff(cuts), buffers, _needed(_flow(rows.tolist(), buffers, names))
 
 
 def _flow(rows: list[list[int]], buffers: Buffers, names: list[int]) -> Flow:
@@ -190,14 +168,11 @@ _MISPLACED = 1 / 32
 """The share of a shard that rounding pieces to whole chunks should move to another piece."""
 _CHUNKS_MOVED = 2**20
 """Past this, finer chunks are not worth the time that checking the file would take."""
-_ROOMS = (
-    Room(RCCL.steps_per_block, RCCL.blocks_per_gpu),
-    Room(AZURE.steps_per_block, MICROSOFT.blocks_per_gpu),
-    Room(MICROSOFT.steps_per_block, MICROSOFT.blocks_per_gpu),
-)
-"""Those that the most runtimes have come first."""
+_ROOMS = msccl.RCCL, msccl.AZURE._replace(blocks_per_gpu=MICROSOFT.blocks_per_gpu), MICROSOFT
+"""Limits to lay blocks out in. Those that the most runtimes accept come first."""
 
 
+@limits.collector_paused()
 def emit(module: Module) -> str:
     """The XML of a correct schedule. GPU k is member k of its one group."""
     _check_expressible(module)
@@ -209,7 +184,7 @@ def emit(module: Module) -> str:
     table[:, [SRC, DST]] = gpu_of[table[:, [SRC, DST]]]
     size = width(spec, topology)
     elements = Buffers(type(spec), len(members), size, not isinstance(spec, AllToAll))
-    algo = _fit(cut_into_pieces(table, elements), partial(_algo, module))
+    algo = _fit(module, *_pieces(table, elements))
     if size % algo.buffers.chunks:
         warnings.warn(
             f"{spec} has no cut into equal chunks that fits the limits; the file works for "
@@ -217,7 +192,28 @@ def emit(module: Module) -> str:
             SchedcWarning,
             stacklevel=2,
         )
-    return to_xml(algo, _comment(algo))
+    return "\n".join(_xml(algo)) + "\n"
+
+
+def _xml(algo: Algo) -> Iterator[str]:
+    header = " ".join(f'{key}="{value}"' for key, value in algo.header.items())
+    yield f"<algo {header}>\n  <!-- {_comment(algo)} -->"
+    for number, gpu in enumerate(algo.gpus):
+        sizes = " ".join(f'{buffer}_chunks="{size}"' for buffer, size in gpu.sizes.items())
+        yield f'  <gpu id="{number}" {sizes}>'
+        for tb in gpu.blocks:
+            yield f'    <tb id="{tb.id}" send="{tb.send}" recv="{tb.recv}" chan="{tb.chan}">'
+            for step in tb.steps:
+                note = f' schedc_round="{step.schedc_round}"' if step.schedc_round else ""
+                yield (
+                    f'      <step s="{step.s}" type="{step.type}" '
+                    f'srcbuf="{step.srcbuf}" srcoff="{step.srcoff}" '
+                    f'dstbuf="{step.dstbuf}" dstoff="{step.dstoff}" cnt="{step.cnt}" '
+                    f'depid="{step.depid}" deps="{step.deps}" hasdep="{step.hasdep}"{note}/>'
+                )
+            yield "    </tb>"
+        yield "  </gpu>"
+    yield "</algo>"
 
 
 def _algo(module: Module, buffers: Buffers, gpus: list[Gpu]) -> Algo:
@@ -248,7 +244,7 @@ def _algo(module: Module, buffers: Buffers, gpus: list[Gpu]) -> Algo:
 
 
 def _spelled_for(runtime: Runtime, algo: Algo) -> Algo:
-    colls = (coll for coll, cls in COLLECTIVES.items() if cls is algo.buffers.collective)
+    colls = (coll for coll, cls in msccl.COLLECTIVES.items() if cls is algo.buffers.collective)
     coll = next(coll for coll in colls if coll not in runtime.unknown_colls)
     return replace(algo, header={**algo.header, "coll": coll})
 
@@ -282,23 +278,20 @@ def _check_expressible(module: Module) -> None:
     raise SchedcError(f"MSCCL XML cannot express {what}")
 
 
-def _fit(pieces: Pieces, finish: Callable[[Buffers, list[Gpu]], Algo]) -> Algo:
+def _fit(module: Module, lengths: np.ndarray, pieces: Buffers, flow: Flow) -> Algo:
     """The first layout within the limits. Only a last resort has chunks that do not divide."""
-    scratch = pieces.buffers.start(0, "s")
-    moves = moves_of(pieces.flow, scratch, in_rounds=False)
-    count = len(pieces.lengths)
-    finest = count * _CHUNKS_MOVED // len(pieces.flow.values)
-    most = max(count, min(finest, OFFSET // pieces.buffers.shards))
-    dividing = list(dict.fromkeys(_dividing(pieces.lengths, most)))
-    resorts = [] if count in dividing else [count]
-    for totals in dividing, resorts:
+    scratch, count = pieces.start(0, "s"), len(lengths)
+    moves = moves_of(flow, scratch, in_rounds=False)
+    finest = count * _CHUNKS_MOVED // len(flow.values)
+    most = max(count, min(finest, msccl.OFFSET // pieces.shards))
+    dividing = list(dict.fromkeys(_dividing(lengths, most)))
+    for totals in dividing, [] if count in dividing else [count]:
         for room, total, paired in product(_ROOMS, totals, (False, True)):
-            buffers = replace(pieces.buffers, chunks=pieces.buffers.shards * total)
+            buffers = replace(pieces, chunks=pieces.shards * total)
             borders = [buffers.chunks, buffers.start(0, "s")]
-            table = packed(moves, scratch, _apportion(pieces.lengths, total), borders[1])
+            table = merged(packed(moves, scratch, _apportion(lengths, total), borders[1]), borders)
             try:
-                gpus = into_blocks(merged(table, borders), buffers, room, paired=paired)
-                return finish(buffers, gpus)
+                return _algo(module, buffers, into_blocks(table, buffers, room, paired=paired))
             except LimitError as error:
                 exceeded = str(error)
     raise SchedcError(
@@ -310,7 +303,7 @@ def _fit(pieces: Pieces, finish: Callable[[Buffers, list[Gpu]], Algo]) -> Algo:
 def _dividing(lengths: np.ndarray, most: int) -> Iterator[int]:
     """Numbers of chunks, up to `most`, that divide a shard with these pieces. The best first."""
     shard, unit = int(lengths.sum()), int(np.gcd.reduce(lengths))
-    if shard // unit <= most and lengths.max() // unit <= 4 * COUNT:
+    if shard // unit <= most and lengths.max() // unit <= 4 * msccl.COUNT:
         yield shard // unit
     divisors = [total for total in range(len(lengths), most + 1) if shard % total == 0]
 

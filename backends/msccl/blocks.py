@@ -8,46 +8,30 @@ FIFO holds nothing.
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
+from schedc.ir.device import msccl
 from schedc.ir.device.moves import DST, NONE, SRC, TICKS, TIME
-from schedc.ir.device.msccl import (
-    BLOCKS_PER_CHANNEL,
-    CHANNELS,
-    COUNT,
-    DEPID,
-    OFFSET,
-    Accesses,
-    Block,
-    Buffers,
-    Gpu,
-    Step,
-)
+from schedc.ir.device.msccl import Accesses, Block, Buffers, Gpu, Runtime, Step
 from schedc.ir.specs import AllGather
 from schedc.support.errors import SchedcError
-
-
-class Room(NamedTuple):
-    steps_per_block: int
-    blocks_per_gpu: int
 
 
 class LimitError(SchedcError):
     """The moves need more of something than the runtime has."""
 
 
-def into_blocks(moves: np.ndarray, buffers: Buffers, room: Room, *, paired: bool) -> list[Gpu]:
+def into_blocks(moves: np.ndarray, buffers: Buffers, room: Runtime, *, paired: bool) -> list[Gpu]:
     """With `paired`, one block both sends to and receives from a peer, so they take turns."""
     layout = _Layout(buffers, room, paired)
     rounds = moves[:, TIME] // TICKS
     numbers = np.searchsorted(np.unique(rounds[moves[:, SRC] != moves[:, DST]]), rounds) + 1
     for number, move in zip(numbers.tolist(), moves.tolist(), strict=True):
         _, src, dst, source, base, target, count = move
-        for done in range(0, count, COUNT):
+        for done in range(0, count, msccl.COUNT):
             onto = NONE if base == NONE else base + done
-            part = source + done, onto, target + done, min(COUNT, count - done)
+            part = source + done, onto, target + done, min(msccl.COUNT, count - done)
             layout.place(layout.steps(number, src, dst, *part))
     sizes = {buffer: buffers.size(buffer) for buffer in "io"}
     gpus = zip(layout.scratch, layout.blocks, strict=True)
@@ -55,7 +39,7 @@ def into_blocks(moves: np.ndarray, buffers: Buffers, room: Room, *, paired: bool
 
 
 class _Layout:
-    def __init__(self, buffers: Buffers, room: Room, paired: bool) -> None:
+    def __init__(self, buffers: Buffers, room: Runtime, paired: bool) -> None:
         self.buffers, self.room, self.paired = buffers, room, paired
         self.blocks: list[list[Block]] = [[] for _ in range(buffers.ngpus)]
         self.scratch = [0] * buffers.ngpus
@@ -109,9 +93,9 @@ class _Layout:
         whole = "o" if self.buffers.collective is AllGather else "i"
         lap = min(2, address // self.buffers.chunks)
         offset = address - lap * self.buffers.chunks
-        if offset + count > OFFSET:
+        if offset + count > msccl.OFFSET:
             raise LimitError(
-                f"gpu {gpu} needs a buffer of more than {OFFSET:,} chunks, the limit of an offset"
+                f"gpu {gpu} needs a buffer of over {msccl.OFFSET:,} chunks, the limit of an offset"
             )
         if lap == 2:
             self.scratch[gpu] = max(self.scratch[gpu], offset + count)
@@ -126,13 +110,13 @@ class _Layout:
         else:
             ends = [(src, dst, -1), (dst, -1, src)]
         chan = self.open[src, dst][0].chan + 1 if src != dst and (src, dst) in self.open else 0
-        while max(self.load[src, chan], self.load[dst, chan]) == BLOCKS_PER_CHANNEL:
+        while max(self.load[src, chan], self.load[dst, chan]) == msccl.BLOCKS_PER_CHANNEL:
             chan += 1
         steps = f"at the limit of {self.room.steps_per_block} steps per block"
-        if chan >= CHANNELS:
+        if chan >= msccl.CHANNELS:
             raise LimitError(
                 f"the messages from gpu {src} to gpu {dst} need more than the limit of "
-                f"{CHANNELS} channels, {steps}"
+                f"{msccl.CHANNELS} channels, {steps}"
             )
         for gpu, send, recv in ends:
             if len(self.blocks[gpu]) == self.room.blocks_per_gpu:
@@ -160,10 +144,10 @@ class _Layout:
     def append(self, block: Block, step: Step, waits: list[tuple[int, int]]) -> None:
         gpu, steps = block.gpu, block.steps
         for tb, s in waits:
-            if tb > DEPID:
+            if tb > msccl.DEPID:
                 raise LimitError(
-                    f"gpu {gpu} needs to wait for thread block {tb}, past the limit of {DEPID} "
-                    "for a depid"
+                    f"gpu {gpu} needs to wait for thread block {tb}, past the limit of "
+                    f"{msccl.DEPID} for a depid"
                 )
             self.awaited[gpu, block.id, tb] = s
             others = self.blocks[gpu][tb].steps
@@ -173,7 +157,5 @@ class _Layout:
             steps.append(Step(gpu, block.id, len(steps), "nop", "i", -1, "o", -1, 0, tb, s))
         self.placed.append((block.id, len(steps)))
         # Without hasdep, the runtimes fuse a run of `re` and give them all the last one's cnt.
-        hasdep = int(step.type == "re")
-        steps.append(
-            step._replace(tb=block.id, s=len(steps), depid=depid, deps=deps, hasdep=hasdep)
-        )
+        hasdep, s = int(step.type == "re"), len(steps)
+        steps.append(step._replace(tb=block.id, s=s, depid=depid, deps=deps, hasdep=hasdep))

@@ -120,30 +120,14 @@ class Algo:
     gpus: list[Gpu]
 
     @property
-    def name(self) -> str:
-        return self.header.get("name", "")
-
-    @property
-    def proto(self) -> str:
-        return self.header.get("proto", "")
-
-    @property
-    def channels(self) -> int | None:
-        return self._number("nchannels")
-
-    @property
     def outofplace(self) -> bool:
-        return bool(self._number("outofplace"))
-
-    @property
-    def root(self) -> int | None:
-        return self._number("root") if self.buffers.collective is Broadcast else None
+        return bool(self.number("outofplace"))
 
     @property
     def blocks(self) -> list[Block]:
         return [block for gpu in self.gpus for block in gpu.blocks]
 
-    def _number(self, key: str) -> int | None:
+    def number(self, key: str) -> int | None:
         return int(self.header[key]) if key in self.header else None
 
 
@@ -181,29 +165,6 @@ class Accesses:
             if address not in writes:
                 self.readers[address].append(step)
         return earlier - {-1}
-
-
-def to_xml(algo: Algo, comment: str) -> str:
-    pairs = " ".join(f'{key}="{value}"' for key, value in algo.header.items())
-    return "\n".join([f"<algo {pairs}>", f"  <!-- {comment} -->", *_gpus(algo), "</algo>\n"])
-
-
-def _gpus(algo: Algo) -> Iterator[str]:
-    for number, gpu in enumerate(algo.gpus):
-        sizes = " ".join(f'{buffer}_chunks="{size}"' for buffer, size in gpu.sizes.items())
-        yield f'  <gpu id="{number}" {sizes}>'
-        for tb in gpu.blocks:
-            yield f'    <tb id="{tb.id}" send="{tb.send}" recv="{tb.recv}" chan="{tb.chan}">'
-            for step in tb.steps:
-                note = f' schedc_round="{step.schedc_round}"' if step.schedc_round else ""
-                yield (
-                    f'      <step s="{step.s}" type="{step.type}" '
-                    f'srcbuf="{step.srcbuf}" srcoff="{step.srcoff}" '
-                    f'dstbuf="{step.dstbuf}" dstoff="{step.dstoff}" cnt="{step.cnt}" '
-                    f'depid="{step.depid}" deps="{step.deps}" hasdep="{step.hasdep}"{note}/>'
-                )
-            yield "    </tb>"
-        yield "  </gpu>"
 
 
 # The three runtimes that read the format, and what their parsers take.
@@ -254,12 +215,12 @@ def _objections(algo: Algo, runtime: Runtime) -> Iterator[str]:
     for key in runtime.attributes:
         if key not in header:
             yield f"<algo> lacks the attribute {key}"
-    if algo.proto not in PROTOCOLS:
-        yield f"proto is {algo.proto[:40]!r}, not one of {', '.join(PROTOCOLS)}"
+    if (proto := header.get("proto", "")) not in PROTOCOLS:
+        yield f"proto is {proto[:40]!r}, not one of {', '.join(PROTOCOLS)}"
     if header["coll"] in runtime.unknown_colls:
         yield f'it does not know coll="{header["coll"]}"'
-    if (algo.channels or 0) > CHANNELS:
-        yield f"nchannels is {algo.channels}, and the limit is {CHANNELS}"
+    if (channels := algo.number("nchannels") or 0) > CHANNELS:
+        yield f"nchannels is {channels}, and the limit is {CHANNELS}"
     if len(algo.gpus) > GPUS:
         yield f"there are {len(algo.gpus):,} gpus, and the limit is {GPUS:,}"
     for number, gpu in enumerate(algo.gpus):

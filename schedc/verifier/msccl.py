@@ -11,22 +11,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from schedc.ir.device.msccl import (
-    DEPID,
-    OFFSET,
-    READS,
-    RECEIVES,
-    RUNTIMES,
-    SENDS,
-    WRITES,
-    Accesses,
-    Algo,
-    Block,
-    Buffers,
-    Order,
-    Step,
-    objection,
-)
+from schedc.ir.device import msccl
+from schedc.ir.device.msccl import Accesses, Algo, Block, Buffers, Order, Step
 from schedc.support.errors import SchedcError
 from schedc.verifier.verdict import Counterexample, Verdict
 
@@ -71,7 +57,7 @@ def in_both_placements(in_place: Verdict, apart: Verdict) -> Verdict:
 
 def _readers(algo: Algo, syntax: str | None) -> str | None:
     """Which runtimes would load the file, unless all would."""
-    reasons = {runtime.name: syntax or objection(algo, runtime) for runtime in RUNTIMES}
+    reasons = {each.name: syntax or msccl.objection(algo, each) for each in msccl.RUNTIMES}
     objectors: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         if reason:
@@ -100,7 +86,8 @@ def _order_of(algo: Algo) -> Order:
                 room[send] = receive
         return _run(steps, dependency, sender, room, capacity)
 
-    sequence, stall = run(SIMPLE_FIFO_MESSAGES if algo.proto == "Simple" else FIFO_MESSAGES)
+    is_simple = algo.header.get("proto") == "Simple"
+    sequence, stall = run(SIMPLE_FIFO_MESSAGES if is_simple else FIFO_MESSAGES)
     if not stall:
         return Order(steps, dependency, sender, sequence)
     # A cycle that no FIFO would break is the plainer thing to report.
@@ -174,10 +161,8 @@ def _fifos(blocks: list[Block], steps: list[Step]) -> list[tuple[list[int], list
     fifos: dict[tuple[int, int, int], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     first = 0
     for block in blocks:
-        for types, end, src, dst in (
-            (SENDS, 0, block.gpu, block.send),
-            (RECEIVES, 1, block.recv, block.gpu),
-        ):
+        ends = (msccl.SENDS, block.gpu, block.send), (msccl.RECEIVES, block.recv, block.gpu)
+        for end, (types, src, dst) in enumerate(ends):
             if numbers := [first + step.s for step in block.steps if step.type in types]:
                 if rival := fifos[src, dst, block.chan][end]:
                     raise SchedcError(
@@ -307,12 +292,12 @@ _APART = 'give the first hasdep="1", which keeps them apart'
 
 def _check_pitfalls(algo: Algo) -> None:
     """Raise if every runtime loads the file, and then runs it otherwise than it reads."""
+    channels = algo.number("nchannels")
     for block in algo.blocks:
-        has_peer = block.send >= 0 or block.recv >= 0
-        if has_peer and algo.channels is not None and block.chan >= algo.channels:
+        if max(block.send, block.recv) >= 0 and channels is not None and block.chan >= channels:
             raise SchedcError(
                 f"{block} uses channel {block.chan}, but the runtimes connect only those below "
-                f'nchannels={algo.channels}; write nchannels="{block.chan + 1}" or more'
+                f'nchannels={channels}; write nchannels="{block.chan + 1}" or more'
             )
         for step in block.steps:
             _check_widths(step)
@@ -334,16 +319,16 @@ def _one_sided_peer(algo: Algo) -> str | None:
 
 
 def _check_widths(step: Step) -> None:
-    if step.depid > DEPID:
+    if step.depid > msccl.DEPID:
         raise SchedcError(
             f"{step} has depid={step.depid}, but the runtimes keep depid in 8 bits and would wait "
-            f"on something else; give the blocks that are waited for ids up to {DEPID}"
+            f"on something else; give the blocks that are waited for ids up to {msccl.DEPID}"
         )
-    for key, offset, types in ("srcoff", step.srcoff, READS), ("dstoff", step.dstoff, WRITES):
-        if step.type in types and offset > OFFSET:
+    for key, types in ("srcoff", msccl.READS), ("dstoff", msccl.WRITES):
+        if step.type in types and (offset := getattr(step, key)) > msccl.OFFSET:
             raise SchedcError(
                 f"{step} has {key}={offset}, but the runtimes keep offsets in 16 bits and would "
-                f"use another chunk; use fewer chunks, so that offsets stay up to {OFFSET:,}"
+                f"use another chunk; use fewer chunks, so that offsets stay up to {msccl.OFFSET:,}"
             )
 
 

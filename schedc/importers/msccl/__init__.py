@@ -32,7 +32,8 @@ def to_module(algo: Algo, order: Order, spec: Spec | None, topology: Topology | 
     groups, chunks = _fitting_groups(algo, spec, topology), algo.buffers.chunks
     table = _table(_timed(_flow(order, algo.buffers)), chunks, groups)
     program = Program("msccl", topology.size, chunks, table, mesh=True, routed=True)
-    return from_program(spec, topology, program, f"msccl:{algo.name}" if algo.name else "msccl")
+    name = algo.header.get("name")
+    return from_program(spec, topology, program, f"msccl:{name}" if name else "msccl")
 
 
 def _default_spec(algo: Algo) -> Spec:
@@ -41,7 +42,7 @@ def _default_spec(algo: Algo) -> Spec:
         return algo.buffers.collective(shape)
     receivers = {tb.gpu for tb in algo.blocks if any(step.type in RECEIVES for step in tb.steps)}
     root = min(set(range(algo.buffers.ngpus)) - receivers, default=0)
-    return Broadcast(shape, root=root if algo.root is None else algo.root)
+    return Broadcast(shape, root=int(algo.header.get("root", root)))
 
 
 def _default_topology(algo: Algo) -> Topology:
@@ -60,8 +61,8 @@ def _fitting_groups(algo: Algo, spec: Spec, topology: Topology) -> np.ndarray:
     buffers, name = algo.buffers, algo.buffers.collective.__name__
     if not isinstance(spec, buffers.collective):
         raise SchedcError(f"the file's collective is {name}, but spec is {spec}; pass such a spec")
-    if isinstance(spec, Broadcast) and algo.root not in (None, spec.root):
-        raise SchedcError(f"the file's root is {algo.root}, but that of spec is {spec.root}")
+    if isinstance(spec, Broadcast) and (root := algo.number("root")) not in (None, spec.root):
+        raise SchedcError(f"the file's root is {root}, but that of spec is {spec.root}")
     axes = spec.axes_in(topology)
     if (members := topology.group_size(axes)) != buffers.ngpus:
         raise SchedcError(
@@ -125,12 +126,9 @@ def _flow(order: Order, buffers: Buffers) -> Flow:
 
 def _timed(flow: Flow) -> Flow:
     """Messages travel at whole rounds, and local sums at the ticks between them."""
-    uses = [0] * (len(flow.values) + 1)
-    for _, _, source, base, _ in flow.values:
-        uses[source] += 1
-        uses[base] += 1
-    for value, _ in flow.outputs:
-        uses[value] += 1
+    operands = [operand for value in flow.values for operand in value[2:4] if operand != NONE]
+    operands += (value for value, _ in flow.outputs)
+    uses = np.bincount(operands, minlength=len(flow.values)).tolist()
     values = flow.values.copy()
     for value, (number, chip, source, base, name) in enumerate(values):
         if source == NONE:

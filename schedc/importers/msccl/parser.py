@@ -6,19 +6,8 @@ import re
 from sys import intern
 from xml.parsers import expat
 
-from schedc.ir.device.msccl import (
-    COLLECTIVES,
-    READS,
-    RECEIVES,
-    SENDS,
-    TYPES,
-    WRITES,
-    Algo,
-    Block,
-    Buffers,
-    Gpu,
-    Step,
-)
+from schedc.ir.device import msccl
+from schedc.ir.device.msccl import Algo, Block, Buffers, Gpu, Step
 from schedc.ir.specs import Broadcast, Spec
 from schedc.support import limits
 from schedc.support.errors import ParseError, SchedcError, line_of, unknown
@@ -111,7 +100,7 @@ def parse(text: str, custom: type[Spec] | None = None) -> Algo:
 
 
 def _scan(text: str, reader: _Reader | None) -> None:
-    """Show the reader each element, less its namespace. No tree is built."""
+    """Show the reader each element. No tree is built."""
     body = text.lstrip("\ufeff \t\r\n")  # XML itself allows nothing before its declaration.
     if not body:
         raise SchedcError("the file is empty")
@@ -126,8 +115,8 @@ def _scan(text: str, reader: _Reader | None) -> None:
 
     parser.EntityDeclHandler = refuse_entity
     if reader:
-        parser.StartElementHandler = lambda tag, given: reader.open(_local(tag), given, line())
-        parser.EndElementHandler = lambda tag: reader.close(_local(tag))
+        parser.StartElementHandler = lambda tag, given: reader.open(tag, given, line())
+        parser.EndElementHandler = lambda tag: reader.close()
     problem = "malformed XML"
     try:
         parser.Parse(body, False)
@@ -138,10 +127,6 @@ def _scan(text: str, reader: _Reader | None) -> None:
     except expat.ExpatError as error:
         number, message = error.lineno + skipped, f"{problem} ({expat.ErrorString(error.code)})"
         raise ParseError(message, number, error.offset + 1, line_of(text, number)) from None
-
-
-def _local(tag: str) -> str:
-    return tag.rpartition("}")[2]
 
 
 class _Reader:
@@ -159,6 +144,7 @@ class _Reader:
         self.steps = self.moved = 0
 
     def open(self, tag: str, attributes: dict[str, str], line: int) -> None:
+        tag = tag.rpartition("}")[2]  # Less its namespace.
         if self.ignored or (self.depth and tag not in _NESTING):
             self.ignored += 1
             return
@@ -180,12 +166,12 @@ class _Reader:
             raise SchedcError(f"{self.where(line)}: {error}") from None
         self.depth += 1
 
-    def close(self, tag: str) -> None:
+    def close(self) -> None:
         if self.ignored:
             self.ignored -= 1
             return
         self.depth -= 1
-        if tag == "gpu":
+        if (tag := _NESTING[self.depth]) == "gpu":
             blocks = self.gpus[self.gpu].blocks
             blocks.sort(key=lambda block: block.id)
             for number, block in enumerate(blocks):
@@ -236,8 +222,8 @@ class _Reader:
         block, kind = self.block, intern(attributes["type"])
         if kind == "ra":
             raise SchedcError('type "ra" is parsed by MSCCL but never run; use re or rrc')
-        if kind not in TYPES:
-            raise unknown("step type", kind, TYPES)
+        if kind not in msccl.TYPES:
+            raise unknown("step type", kind, msccl.TYPES)
         step = Step(
             *(block.gpu, block.id, _number(attributes, "s"), kind),
             *(attributes["srcbuf"], _number(attributes, "srcoff", -_LARGEST)),
@@ -250,16 +236,16 @@ class _Reader:
         )
         if step.s != len(block.steps):
             raise SchedcError(f"it says s={step.s}; number steps 0, 1, 2, ..., counting nops")
-        if kind in SENDS and block.send < 0:
+        if kind in msccl.SENDS and block.send < 0:
             raise SchedcError(f"{kind} sends, but its tb has send=-1; name the peer there")
-        if kind in RECEIVES and block.recv < 0:
+        if kind in msccl.RECEIVES and block.recv < 0:
             raise SchedcError(f"{kind} receives, but its tb has recv=-1; name the peer there")
-        if kind in READS:
+        if kind in msccl.READS:
             self.check_range("src", step.srcbuf, step.srcoff, step.cnt)
-        if kind in WRITES:
+        if kind in msccl.WRITES:
             self.check_range("dst", step.dstbuf, step.dstoff, step.cnt)
         self.steps += 1
-        if kind in WRITES or kind in RECEIVES:
+        if kind in msccl.WRITES or kind in msccl.RECEIVES:
             self.moved += step.cnt
         limits.enforce("steps", self.steps, 2 * _CHUNKS)
         limits.enforce("chunks moved", self.moved, _CHUNKS)
@@ -277,11 +263,11 @@ class _Reader:
 
 def _algo(attributes: dict[str, str], custom: type[Spec] | None) -> Algo:
     coll = attributes["coll"]
-    collective = custom if coll == "custom" else COLLECTIVES.get(coll)
+    collective = custom if coll == "custom" else msccl.COLLECTIVES.get(coll)
     if collective is None and coll == "custom":
         raise SchedcError('coll="custom" does not say what is computed; pass spec= to say it')
     if collective is None:
-        raise unknown("collective", coll, COLLECTIVES)
+        raise unknown("collective", coll, msccl.COLLECTIVES)
     ngpus, chunks = _number(attributes, "ngpus", 1), _number(attributes, "nchunksperloop", 1)
     limits.enforce("gpus", ngpus, limits.CHIPS)
     limits.enforce("chunks on all gpus", ngpus * chunks, _CHUNKS)
