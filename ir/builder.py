@@ -26,7 +26,8 @@ class Builder:
         self.keeps: list[Keep] = []
 
     def add(self, op: ops.Op) -> str:
-        op = replace(op, name=str(len(self.ops)))
+        if op.name != (name := str(len(self.ops))):
+            op = replace(op, name=name)
         self.types[op.name] = infer(self.module, op, self.types, self.ops)
         self.ops[op.name] = op
         return op.name
@@ -83,7 +84,8 @@ class Builder:
         """Append a body's ops through `rule`, as `rewrite` describes. Returns their new names."""
         renamed: dict[str, str] = {}
         for op in body.ops:
-            op = replace(op, args=tuple(renamed[arg] for arg in op.args))
+            if op.args != (args := tuple(renamed[arg] for arg in op.args)):
+                op = replace(op, args=args)
             renamed[op.name] = (rule and rule(self, op)) or self.add(op)
         return renamed
 
@@ -110,10 +112,11 @@ def rewrite(module: Module, rule: Rule | None = None) -> Body:
 
 
 def map_stages(module: Module, change: Callable[[Module], Body]) -> Module:
-    """The module with each of its bodies changed."""
+    """The module with each of its bodies changed; if none is, the same one, which has its types."""
     *early, last = map(change, module.stages())
     steps = (until for until, _ in module.warmup)
-    return replace(module, body=last, warmup=tuple(zip(steps, early, strict=True)))
+    changed = replace(module, body=last, warmup=tuple(zip(steps, early, strict=True)))
+    return module if changed == module else changed
 
 
 def rewrite_stages(module: Module, rule: Rule) -> Module:

@@ -135,7 +135,7 @@ def check_body(module: Module) -> None:
     for spec, name in zip(module.specs, body.outputs, strict=True):
         result = Type(spec.result_dtype, math.prod(spec.result_shape(module.topology)))
         require(types[name] == result, f"%{name} is {types[name]}, but {spec} gives {result}")
-    require(len({keep[:2] for keep in body.keeps}) == len(body.keeps), "state is kept twice")
+    require(len(body.kept) == len(body.keeps), "state is kept twice")
     for kind, index, name in body.keeps:
         state = module.state_type(kind, index)
         require(state, f"the compression keeps no {kind} for spec {index}")

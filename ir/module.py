@@ -47,10 +47,15 @@ class Body:
     def collectives(self) -> list[Collective]:
         return [op for op in self.ops if isinstance(op, Collective)]
 
-    @property
+    @cached_property
     def results(self) -> tuple[str, ...]:
         """The values that leave the body: outputs, then kept state."""
         return (*self.outputs, *(keep.value for keep in self.keeps))
+
+    @cached_property
+    def kept(self) -> dict[tuple[str, int], str]:
+        """The value that is kept for each kind of state and each spec."""
+        return {(kind, index): value for kind, index, value in self.keeps}
 
     @property
     def live(self) -> tuple[Op, ...]:

@@ -42,27 +42,18 @@ class Program:
     name: str
     members: int
     slots: int
-    table: np.ndarray
+    table: np.ndarray | Any
+    """An array, once made. The type says `Any` since any rows of numbers may be given."""
     shifts: Shifts | None = None
     mesh: bool = False
     routed: bool = False
 
-    def __init__(
-        self,
-        name: str,
-        members: int,
-        slots: int,
-        table: ArrayLike,
-        shifts: Shifts | None = None,
-        mesh: bool = False,
-        routed: bool = False,
-    ) -> None:
-        rows = np.asarray(table, np.int64).reshape(-1, 7)
+    def __post_init__(self) -> None:
+        rows = np.asarray(self.table, np.int64).reshape(-1, 7)
         limits.enforce("sends", len(rows), limits.SENDS)
         rows = rows[np.argsort(rows[:, ROUND], kind="stable")]
         rows.flags.writeable = False
-        fields = {"name": name, "members": members, "slots": slots, "table": rows}
-        self.__dict__.update(fields, shifts=shifts, mesh=mesh, routed=routed)
+        object.__setattr__(self, "table", rows)
         self._check()
 
     @property

@@ -12,19 +12,13 @@ from schedc.compiler import compile
 from schedc.functions import verify_equivalent, verify_function, verify_safe
 from schedc.ir import dtypes, specs
 from schedc.ir.codec import Codec, Compressor, resolve
+from schedc.ir.reference import COMBINERS
 from schedc.schedule import Schedule, verify
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
 
 RUN_BYTES = 2**28
 """Past this many bytes of buffers, the proof has to do."""
-
-_COMBINERS: dict[str, Any] = {
-    "sum": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "prod": np.multiply,
-}
 
 
 def assert_correct(
@@ -166,11 +160,8 @@ def _agree(found: np.ndarray, wanted: np.ndarray, share: float = 1) -> bool:
 
 def _require_type(method: str, array: Any, dtype: str, *shape: int) -> None:
     source = "payload_bytes says" if method == "encode" else "it must give"
-    found = f"{array.dtype}{list(array.shape)}"
-    _require(
-        found == f"{dtype}{list(shape)}",
-        f"{method} gives {found}, but {source} {dtype}{list(shape)}",
-    )
+    found, wanted = f"{array.dtype}{list(array.shape)}", f"{dtype}{list(shape)}"
+    _require(found == wanted, f"{method} gives {found}, but {source} {wanted}")
 
 
 def _require(holds: Any, otherwise: str) -> None:
@@ -206,7 +197,7 @@ def reference(spec: specs.Spec, topology: Topology, inputs: np.ndarray) -> np.nd
         match spec:
             case specs.Reduction():
                 wide = np.float64 if spec.dtype in dtypes.FLOATS else spec.working_dtype
-                total = _COMBINERS[spec.combiner].reduce(block.astype(wide), dtype=wide)
+                total = COMBINERS[spec.combiner].reduce(block.astype(wide), dtype=wide)
                 total = total / n if spec.op == "mean" else total
                 scatters = isinstance(spec, specs.ReduceScatter)
                 outputs[rows] = np.split(total, n) if scatters else total

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
@@ -20,10 +19,7 @@ ATTEMPTS = 200
 
 def mutate(module: Module, rng: Random) -> Module:
     """A well-formed module with one edit. One that offers nothing to edit is only renamed."""
-    edits: list[Callable[[Module, Random], Module]] = [
-        edit_op,
-        *([edit_table] if module.programs else []),
-    ]
+    edits = [edit_op, edit_table] if module.programs else [edit_op]
     edit = rng.choice(edits)
     for attempt in range(ATTEMPTS):
         with suppress(SchedcError):
@@ -41,9 +37,8 @@ def edit_table(module: Module, rng: Random) -> Module:
     table, row, step = program.table.copy(), rng.randrange(len(program.table)), rng.choice((-1, 1))
     entry = table[row]
     length = entry[STOP] - entry[START]
-    match rng.choice(
-        ("drop", "double", "flags", "round", "end", "chunk", "source", "to", "length")
-    ):
+    kinds = "drop", "double", "flags", "round", "end", "chunk", "source", "to", "length"
+    match rng.choice(kinds):
         case "drop":
             table = np.delete(table, row, axis=0)
         case "double":
@@ -71,10 +66,9 @@ def edit_op(module: Module, rng: Random) -> Module:
     body = module.body
     number = rng.randrange(len(body.ops) + len(body.results))
     if number < len(body.ops):
-        edited = _edited(module, body.ops[number], rng)
-        return replace(
-            module, body=replace(body, ops=(*body.ops[:number], edited, *body.ops[number + 1 :]))
-        )
+        edited = list(body.ops)
+        edited[number] = _edited(module, edited[number], rng)
+        return replace(module, body=replace(body, ops=tuple(edited)))
     results = list(body.results)
     number -= len(body.ops)
     results[number] = _lookalike(module, results[number], None, rng)
@@ -83,17 +77,6 @@ def edit_op(module: Module, rng: Random) -> Module:
     if number >= count and rng.randrange(2):
         del keeps[number - count]
     return replace(module, body=replace(body, outputs=tuple(results[:count]), keeps=tuple(keeps)))
-
-
-def without_hints(module: Module) -> Module:
-    """The same schedule, less all that the verifier must be able to do without."""
-    plain = [
-        replace(op, axes=()) if isinstance(op, ops.Fold)
-        else replace(op, after=None, phase=None) if isinstance(op, ops.Collective)
-        else op
-        for op in module.body.ops
-    ]  # fmt: skip
-    return replace(module, algorithm="custom", body=replace(module.body, ops=tuple(plain)))
 
 
 def _edited(module: Module, op: ops.Op, rng: Random) -> ops.Op:
@@ -108,10 +91,8 @@ def _edited(module: Module, op: ops.Op, rng: Random) -> ops.Op:
     if isinstance(op, ops.Reducing | ops.Fold):
         options.append({"op": rng.choice(ops.COMBINERS)})
     if isinstance(op, ops.Collective) and op.program:
-        options += [
-            {"after": (op.after or 0) + step},
-            {"program": rng.choice(module.programs).name},
-        ]
+        options.append({"after": (op.after or 0) + step})
+        options.append({"program": rng.choice(module.programs).name})
     match op:
         case ops.Slice():
             step *= rng.choice((1, op.stop - op.start))

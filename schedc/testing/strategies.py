@@ -64,9 +64,8 @@ def specs(
         if draw(st.booleans()):
             order = draw(st.permutations(topology.names))
             fields["axes"] = order[: draw(st.integers(1, len(order)))]
-        sizes = sorted(
-            set(topology.group_sizes(tuple(fields.get("axes", topology.names))).tolist())
-        )
+        axes = tuple(fields.get("axes", topology.names))
+        sizes = sorted(set(topology.group_sizes(axes).tolist()))
         choices = choices[:4] if sizes[1:] else [*choices, kinds.ReduceScatter, kinds.AllToAll]
     cls = draw(st.sampled_from(choices))
     shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 7, 12, 25, 0]), max_size=2))

@@ -54,7 +54,6 @@ class _End(NamedTuple):
 
 def bundles(module: Module) -> Iterator[tuple[Module, list[int]]]:
     """Modules of one spec, each with the specs whose claims follow from its own."""
-    kept = {keep.spec: keep.value for keep in module.body.keeps}
     other_state = any(keep.kind != "residual" for keep in module.body.keeps)
     has_factors = any(isinstance(op, ops.Expand) for op in module.body.ops)
     if len(module.specs) < FEWEST or other_state or has_factors:
@@ -64,8 +63,8 @@ def bundles(module: Module) -> Iterator[tuple[Module, list[int]]]:
         spec = module.specs[index]
         rows_in, rows_out = rows_of(spec, module.topology)
         ends = [entry, _exit(module, module.body.outputs[index], rows_out)]
-        if index in kept:
-            ends.append(_exit(module, kept[index], rows_in))
+        if kept := module.body.kept.get(("residual", index)):
+            ends.append(_exit(module, kept, rows_in))
         if all(end.column == entry.column for end in ends):
             whole = replace(spec, shape=(module.types[entry.value].size,))
             alike[whole, tuple(end._replace(column=0) for end in ends)].append(index)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -88,12 +88,11 @@ def claims_of(module: Module) -> list[Claim]:
     live = module.body.live
     headrooms = _headrooms(live)
     claims = [_output_claim(module, i, headrooms.get(i, 1)) for i in range(len(module.specs))]
-    for op in live:
-        if isinstance(op, ops.Expand):
-            claims += _factor_claims(module, op)
+    products = {op.name: op for op in live if isinstance(op, ops.Expand)}
+    claims += [claim for op in products.values() for claim in _factor_claims(module, op)]
     for kind, index, value in module.body.keeps:
         if kind == "basis":
-            _check_warm_start(module, index, module.body[value], live)
+            _check_warm_start(module, index, module.body[value], products)
     return claims
 
 
@@ -127,25 +126,24 @@ def _output_claim(module: Module, index: int, headroom: int) -> Claim:
         op, partial = spec.combiner, spec.partial_dtype
     partial = dtypes.widened(spec.dtype) if module.compression else partial
     members = module.topology.groups(spec.axes_in(module.topology)).shape[1]
-    kept = {kind: value for kind, number, value in body.keeps if number == index}
     return Claim(
         title=f"output {index}" if module.listed else "the output",
         index=index,
         value=body.outputs[index],
         wanted=collective_of(spec, module.topology, ""),
-        source=_momentum(module, index, kept.get("momentum")) or f"input {index}",
+        source=_momentum(module, index) or f"input {index}",
         size=spec.size,
         arithmetic=Arithmetic(op, partial, spec.result_dtype, members),
         mean=isinstance(spec, specs.Reduction) and spec.op == "mean",
         old=f"residual {index}" if module.state_type("residual", index) else None,
-        kept=kept.get("residual"),
+        kept=body.kept.get(("residual", index)),
         headroom=headroom,
     )
 
 
-def _momentum(module: Module, index: int, kept: str | None) -> str | None:
+def _momentum(module: Module, index: int) -> str | None:
     """Under momentum correction, u = decay * u + input stands in for the input."""
-    if kept is None:
+    if (kept := module.body.kept.get(("momentum", index))) is None:
         return None
     body, codec = module.body, module.compression and module.compression.codec
     assert isinstance(codec, Codec)
@@ -162,7 +160,7 @@ def _momentum(module: Module, index: int, kept: str | None) -> str | None:
 def _factor_claims(module: Module, op: ops.Expand) -> Iterator[Claim]:
     """The two AllReduces inside PowerSGD: P from the sum of M Q, and Q as the sum of M' P."""
     body, (matrix, left, right) = module.body, op.args
-    kernels = [k for k in body.ops if isinstance(k, ops.Apply) and k.args[0] == matrix]
+    kernels = [k for k in body.users[matrix] if isinstance(k, ops.Apply) and k.args[0] == matrix]
     kernels = [k for k in kernels if k.rank == op.rank]
     project = [k for k in kernels if k.function == "project" and _is_basis(body[k.args[1]])]
     coproject = [k for k in kernels if k.function == "coproject" and k.args[1] == left]
@@ -178,12 +176,15 @@ def _factor_claims(module: Module, op: ops.Expand) -> Iterator[Claim]:
         yield Claim(title, index, value, wanted, label(source), size, exact)
 
 
-def _check_warm_start(module: Module, index: int, kept: ops.Op, live: Iterable[ops.Op]) -> None:
+def _check_warm_start(
+    module: Module, index: int, kept: ops.Op, live: dict[str, ops.Expand]
+) -> None:
     """The basis stays identical if it is made from itself and from a Q that is proved identical."""
     axes = module.specs[index].axes_in(module.topology)
     shared = {axis for axis in axes if module.topology.length(axis) > 1}
-    factors = [op.args[2] for op in live if isinstance(op, ops.Expand) and shared <= set(op.axes)]
-    fresh = _applies(kept, "warm_start") and kept.args[0] in factors
+    users = module.body.users[kept.args[0]] if _applies(kept, "warm_start") else []
+    products = [live[op.name] for op in users if op.name in live]
+    fresh = any(op.args[2] == kept.args[0] and shared <= set(op.axes) for op in products)
     if not (fresh and label(module.body[kept.args[1]]) == f"basis {index}"):
         raise _refuted("replicas", f"the kept basis %{kept.name} may differ between chips", index)
 

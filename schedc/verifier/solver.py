@@ -23,6 +23,8 @@ class Solver:
         self.timeout = timeout
         self.deadline = time.monotonic() + self.timeout
         self.proved: list[Obligation] = []
+        self._unsat: set[str] = set()
+        """The problems of those. Tensors of one shape pose the same ones."""
 
     def check_clock(self) -> None:
         if time.monotonic() >= self.deadline:
@@ -32,15 +34,21 @@ class Solver:
         self, claim: str, logic: str, premises: Iterable[str], goals: Iterable[str]
     ) -> dict[str, int] | None:
         """None if the premises imply all the goals; otherwise the integers of a counter-model."""
-        import z3
-
         self.check_clock()
         problem = "\n".join([*premises, f"(assert (not {conjunction(goals)}))", ""])
         script = f"; {' '.join(claim.split())}\n(set-logic {logic})\n{problem}"
-        obligation = Obligation(claim, script + "(check-sat)\n")
-        if len(self.proved) >= MANY and len(problem) < SHORT and self._soon_unsat(problem):
-            self.proved.append(obligation)
-            return None
+        is_routine = len(self.proved) >= MANY and len(problem) < SHORT
+        is_settled = is_routine and (problem in self._unsat or self._soon_unsat(problem))
+        if not is_settled and (model := self._model(claim, script)) is not None:
+            return model
+        self.proved.append(Obligation(claim, script + "(check-sat)\n"))
+        if is_routine:
+            self._unsat.add(problem)
+        return None
+
+    def _model(self, claim: str, script: str) -> dict[str, int] | None:
+        import z3
+
         solver = z3.Solver(ctx=self._context)
         if math.isfinite(self.timeout):
             left = self.deadline - time.monotonic()
@@ -51,7 +59,6 @@ class Solver:
         except z3.Z3Exception as error:
             raise UndecidedError(f"z3 failed on the claim that {claim}: {error}") from error
         if answer == z3.unsat:
-            self.proved.append(obligation)
             return None
         if answer == z3.sat:
             model = solver.model()

@@ -10,14 +10,16 @@ import argparse
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
 
 import schedc
 from schedc import Schedule, Topology
+from schedc.ir import ops
 from schedc.testing.assertions import reference
-from schedc.testing.mutation import mutate, without_hints
+from schedc.testing.mutation import mutate
 
 MUTANTS_EACH = 10
 REFUTED_ANYWAY = ("race", "missing link", "order")
@@ -34,6 +36,18 @@ TOPOLOGIES = [
     Topology.torus((2, 4)).without_links([(0, 1)]),
     Topology.from_graph(nx.bull_graph()),
 ]
+
+
+def without_hints(module):
+    """The same schedule, less all that the verifier must be able to do without."""
+
+    def plain(op):
+        if isinstance(op, ops.Collective):
+            return replace(op, after=None, phase=None)
+        return replace(op, axes=()) if isinstance(op, ops.Fold) else op
+
+    body = replace(module.body, ops=tuple(map(plain, module.body.ops)))
+    return replace(module, algorithm="custom", body=body)
 
 
 def random_schedule(rng):

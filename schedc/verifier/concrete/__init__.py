@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from schedc.ir.module import Module
 from schedc.verifier import claims
 from schedc.verifier.claims import Claim
-from schedc.verifier.concrete.element_history import Tracer
-from schedc.verifier.concrete.expression_trees import Atom, Weight, weighted_sum
+from schedc.verifier.concrete.element_history import Atom, Tracer, Weight, weighted_sum
 from schedc.verifier.precision import Arithmetic, objection
 from schedc.verifier.tables.lemmas import Lemmas, live_groups
 from schedc.verifier.verdict import UndecidedError

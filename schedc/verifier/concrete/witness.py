@@ -20,8 +20,7 @@ from schedc.support.errors import listing
 from schedc.verifier import claims
 from schedc.verifier.claims import Claim
 from schedc.verifier.concrete import Finding
-from schedc.verifier.concrete.element_history import Reading, Tracer
-from schedc.verifier.concrete.expression_trees import Atom, Weight
+from schedc.verifier.concrete.element_history import Atom, Reading, Tracer, Weight
 from schedc.verifier.tables.lemmas import MOST_FAULTS, Lemmas, duty_at
 from schedc.verifier.verdict import Counterexample
 
