@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from schedc.driver.request import as_topology
 from schedc.importers.hlo import Program, read_program
 from schedc.importers.hlo.program import Branch, Loop, walk
 from schedc.pricing import report
@@ -23,7 +22,7 @@ from schedc.support.errors import (
     unknown,
     whole_number,
 )
-from schedc.topology.topology import Topology
+from schedc.topology.topology import Topology, as_topology
 
 __all__ = ["Pricing", "price"]
 
@@ -83,7 +82,7 @@ def price(
     Args:
         program: What `jax.jit(f).lower(...).compile()` returns, its `as_text()`, the path of such
             text, or the folder that `--xla_dump_to` wrote.
-        topology: A `Topology` with a chip for each device, or a TPU name such as "v5p:4x4x4".
+        topology: A `Topology` with a chip for each device, or text such as "v5p:4x4x4".
         mesh: The program's `jax.sharding.Mesh`, or its axes, like `{"data": 4, "fsdp": 16}`.
             Devices without TPU coordinates are taken to lie where `jax.make_mesh` would put them.
         taken: How often a conditional takes its slowest branch, such as 0.01. Give one share for
@@ -132,13 +131,13 @@ def _shares(name: str, given: Any, branches: int) -> Shares:
 
 def _beside(first: Topology, other: Topology | str) -> Topology:
     one = as_topology(other)
-    if not (isinstance(other, str) and first.slices > 1 and one.size < first.size):
+    if not (isinstance(other, str) and one.tpu_name and first.slices > 1 and one.size < first.size):
         return one
-    usual = Topology.tpu(first.tpu_name or other, first.slices)
+    usual = Topology.tpu(first.tpu_name or one.tpu_name, first.slices)
     network = {
         f"dcn_{name}": getattr(first, name)[0]
         for name in ("bandwidth", "latency")
         if getattr(first, name)[0] != getattr(usual, name)[0]
     }
     model = "switch" if first.has_switches else "ring"
-    return Topology.tpu(other, first.slices, dcn=model, **network)
+    return Topology.tpu(one.tpu_name, first.slices, dcn=model, **network)

@@ -41,14 +41,10 @@ def lines(module: Module, frames: Iterable[Frame], chips: Sequence[int]) -> Iter
             sent[send.src].append(send)
             first = send.start if send.to is None else send.to
             unwritten[send.dst, first : first + send.stop - send.start] = False
-        rows = [
-            (
-                f"chip {chip}",
-                _values(_row(module, frame.buffers, chip), unwritten[chip], width),
-                _sends(sent[chip]),
-            )
-            for chip in chips
-        ]
+        rows = []
+        for chip in chips:
+            held = _values(_row(module, frame.buffers, chip), unwritten[chip], width)
+            rows.append((f"chip {chip}", held, _sends(sent[chip])))
         yield from table(rows, "<<<") + _others(module, chips)
 
 

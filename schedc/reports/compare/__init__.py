@@ -33,11 +33,8 @@ CONTENDER = 1.01
 class Point(NamedTuple):
     seconds: float
     bytes_per_chip: int
+    algorithm: str
     module: Module
-
-    @property
-    def algorithm(self) -> str:
-        return self.module.algorithm
 
 
 Row = tuple[Point | None, ...]
@@ -128,31 +125,28 @@ def compare(
 ) -> Comparison:
     """Price these algorithms, or else all. Only those that users registered are proved."""
     sizes = tuple(spec.nbytes for spec in specs)
+    hopeless = set() if algorithms else _hopeless(topology, specs)
+    algorithms = algorithms or list(ALGORITHMS)
 
     def priced(algorithm: str, compression: Compression | None = None) -> Curve:
-        progress(
-            f"pricing {algorithm}" + (f" with {compression.codec.name}" if compression else "")
-        )
+        if algorithm in hopeless:
+            reason = "not priced, since it cannot lead at any payload; name it to have it priced"
+            return Curve(algorithm, sizes, ((None,) * len(sizes),), reason)
+        progress(f"pricing {algorithm}{f' with {compression.codec.name}' if compression else ''}")
         row: list[Point | None] = []
         reason = ""
         for spec in specs:
             try:
                 request = from_specs([spec], topology, algorithm, compression)
                 choice = search.proved(search.lowered(request, algorithm))
-                cost = choice.cost
-                row.append(Point(cost.seconds, cost.bytes_per_chip, choice.module))
+                cost, module = choice.cost, choice.module
+                row.append(Point(cost.seconds, cost.bytes_per_chip, module.algorithm, module))
             except SchedcError as error:
                 row.append(None)
                 reason = reason or str(error).partition("\n")[0]
         return Curve(algorithm, sizes, (tuple(row),), reason)
 
-    def ruled_out(algorithm: str) -> Curve:
-        reason = "not priced, since it cannot lead at any payload; name it to have it priced"
-        return Curve(algorithm, sizes, ((None,) * len(sizes),), reason)
-
-    hopeless = set() if algorithms else _hopeless(topology, specs)
-    algorithms = algorithms or list(ALGORITHMS)
-    dense = tuple((ruled_out if name in hopeless else priced)(name) for name in algorithms)
+    dense = tuple(map(priced, algorithms))
     best = _best_of("dense", dense)
     if not all(best.points):
         raise SchedcError(f"none of these algorithms applies on the {topology} ({best.reason})")
@@ -184,8 +178,7 @@ def _best_of(name: str, curves: Sequence[Curve]) -> Curve:
     return best if all(best.points) else Curve(name, best.sizes, best.rows, reasons)
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """`codec` is "dense" for none."""
 
     payload: int
@@ -204,7 +197,14 @@ def by_backend(
 ) -> Iterator[Case]:
     """At one payload, or else at all, with every kernel planned."""
     effort: Effort = "all" if everywhere else "enough"
-    curves = comparison.codecs if every_codec else _one_codec(comparison, codecs, payload)
+
+    def rank(curve: Curve) -> tuple[bool, bool, float]:
+        """int8 or else bf16, which a kernel can encode; failing those, the fastest."""
+        name = codecs[curve.name].codec.name
+        return name != "int8", name != "bf16", float(curve.at([payload])[0])
+
+    curves = [curve for curve in comparison.codecs if any(curve.points)]
+    curves = curves if every_codec else sorted(curves, key=rank)[:1]
     dense: dict[int, Advice] = {}
     for curve in comparison.dense, *curves:
         for spec, point in zip(comparison.specs, curve.points, strict=True):
@@ -215,18 +215,6 @@ def by_backend(
                 advice = advise(request, effort, lowered=point.module, dense=known)
                 dense.setdefault(spec.nbytes, advice)
                 yield Case(spec.nbytes, curve.name, advice)
-
-
-def _one_codec(
-    comparison: Comparison, codecs: dict[str, Compression], payload: int
-) -> Sequence[Curve]:
-    """int8 or else bf16, which a kernel can encode; failing those, the fastest."""
-
-    def rank(curve: Curve) -> tuple[bool, bool, float]:
-        name = codecs[curve.name].codec.name
-        return name != "int8", name != "bf16", float(curve.at([payload])[0])
-
-    return sorted((curve for curve in comparison.codecs if any(curve.points)), key=rank)[:1]
 
 
 @dataclass(frozen=True)
@@ -263,10 +251,8 @@ def training(cases: Sequence[Case], payload: int, compute: float, every: Sequenc
 
     def step(method: str, every: int) -> StepTime:
         communication = times[method] / every
-        seconds = compute + communication
-        return StepTime(
-            method, every, communication, seconds, 1 - seconds / usual if usual else 0.0
-        )
+        saved = 1 - (compute + communication) / usual if usual else 0.0
+        return StepTime(method, every, communication, compute + communication, saved)
 
     local = dict.fromkeys(["dense", best])
     steps = [step(method, 1) for method in times]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 import numpy as np
 
 from schedc.ir.specs import Reduction
 from schedc.reports import record
-from schedc.reports.compare import TIE, Case, Comparison, Curve, Point, Range, StepTime, Training
+from schedc.reports.compare import TIE, Case, Comparison, Curve, Point, Range, Training
 from schedc.reports.text import BACKENDS_REMARK, unpriced
 from schedc.reports.tree import Block, Bullets, Facts, Section, Table, as_text
 from schedc.reports.wording import seconds, size
@@ -44,14 +44,10 @@ def text(comparison: Comparison, training: Training | None, cases: Sequence[Case
     )
 
 
-def data(
-    comparison: Comparison, training: Training | None, cases: Sequence[Case] = ()
-) -> dict[str, Any]:
+def data(comparison: Comparison, training: Training | None, cases: list[Case]) -> dict[str, Any]:
     def points(curve: Curve) -> dict[str, Any]:
-        columns = {
-            name: [point and getattr(point, name) for point in curve.points]
-            for name in ("seconds", "bytes_per_chip", "algorithm")
-        }
+        names = "seconds", "bytes_per_chip", "algorithm"
+        columns = {name: [p and getattr(p, name) for p in curve.points] for name in names}
         return {"name": curve.name, **columns, "reason": curve.reason or None}
 
     spec = comparison.specs[0]
@@ -112,9 +108,8 @@ def _crossovers(comparison: Comparison) -> Facts:
     rows = [(r.name, f"is fastest {ranges(comparison, [r])}") for r in comparison.fastest()]
     for codec in (codec for codec in comparison.codecs if any(codec.points)):
         where = ranges(comparison, comparison.pays(codec))
-        rows.append(
-            (codec.name, f"shortens the schedule {where}" if where else "never shortens it")
-        )
+        words = f"shortens the schedule {where}" if where else "never shortens it"
+        rows.append((codec.name, words))
     return Facts(rows)
 
 
@@ -136,10 +131,9 @@ def _backends(cases: Sequence[Case]) -> Section:
 def _training(training: Training) -> Section:
     dense, *others = training.steps
     rows = [("", "communication", "step", "saved")]
-    rows += [
-        (_method(step), seconds(step.communication), seconds(step.seconds), f"{step.saved:.1%}")
-        for step in training.steps
-    ]
+    for method, every, communication, time, saved in map(astuple, training.steps):
+        name = method if every == 1 else f"local SGD, H = {every}, {method}"
+        rows.append((name, seconds(communication), seconds(time), f"{saved:.1%}"))
     share = dense.communication / dense.seconds if dense.seconds else 0.0
     answers = [f"Communication is {share:.1%} of a dense step, and no method can save more."]
     if best := next((step for step in others if step.method == training.best != "dense"), None):
@@ -147,17 +141,9 @@ def _training(training: Training) -> Section:
         answers.append(f"Compression pays: at best, {best.method} saves{little} {best.saved:.1%}.")
     elif any(step.every == 1 for step in others):
         answers.append("Compression does not pay: no codec is clearly faster than dense.")
-    answers += [
-        f"Local SGD at H = {step.every} saves {step.saved:.1%}."
-        for step in others
-        if step.method == dense.method
-    ]
+    local = (step for step in others if step.method == dense.method)
+    answers += [f"Local SGD at H = {step.every} saves {step.saved:.1%}." for step in local]
     answers.append("This is time per step: the steps needed to converge are not modelled.")
-    heading = (
-        f"A step with {seconds(training.compute)} of compute and {size(training.payload)} per chip"
-    )
+    compute, payload = seconds(training.compute), size(training.payload)
+    heading = f"A step with {compute} of compute and {payload} per chip"
     return Section(heading, [Table(rows, "<>>>"), " ".join(answers)], "without overlap")
-
-
-def _method(step: StepTime) -> str:
-    return step.method if step.every == 1 else f"local SGD, H = {step.every}, {step.method}"
