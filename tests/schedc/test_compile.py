@@ -80,7 +80,7 @@ def test_bad_arguments_are_explained(keywords, words):
         schedc.compile(AllReduce((8,)), RING, **keywords)
 
 
-@pytest.mark.parametrize(("spec", "topology"), [((8,), RING), ([], RING), (AllReduce((8,)), "4x4")])
+@pytest.mark.parametrize(("spec", "topology"), [((8,), RING), ([], RING), (AllReduce((8,)), "v5p")])
 def test_other_things_than_specs_and_topologies_are_refused(spec, topology):
     with pytest.raises(SchedcError, match=r"spec|TPU name"):
         schedc.compile(spec, topology)
