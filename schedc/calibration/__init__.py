@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -15,16 +14,29 @@ from schedc.cost import xla
 from schedc.cost.estimate import Estimate
 from schedc.ir.specs import AllReduce
 from schedc.reports.wording import flop_rate, rate, seconds, size, table, times
-from schedc.topology.profile import AxisRates, Curve, Profile, Slowdown, Timing
+from schedc.topology.profile import AxisRates, Profile, Slowdown
 from schedc.topology.topology import Topology
 
 TINY, FIRST, GROWTH = 64, 2**14, 4
+_OPS = "permute", "two permutes", "swap", "all_reduce"
 SLOW = 0.1
 """Seconds for one message, past which no larger one is tried."""
+_SHARING = 1.5
+"""Two permutes that take this much longer than one share a port."""
 _BLOCK, _PASSES = 128, 2.5
 """`_quantise` reads and writes an array of 32 bits, and one of 8."""
 _MATRICES = {"cpu": (512, "float32"), "tpu": (8192, "bfloat16")}
 """Large enough to hide their memory traffic, and in the type that models use there."""
+
+
+class Rung(NamedTuple):
+    """Arrays of one size: in one permute, in two to either side, swapped by pairs, and summed."""
+
+    nbytes: int
+    one: Seconds
+    two: Seconds
+    swap: Seconds
+    reduction: Seconds
 
 
 def measure(
@@ -34,7 +46,7 @@ def measure(
 
     The last of an axis's timings is an AllReduce to which nothing is fitted.
     """
-    clock, timings = Clock(mesh), []
+    clock = Clock(mesh)
     names = [name for name in topology.names if topology.length(name) > 1]
     progress("memory")
     swept = most_bytes // (4 * _BLOCK) * 4 * _BLOCK
@@ -42,36 +54,25 @@ def measure(
     progress("matmuls")
     side, dtype = _MATRICES.get(mesh.devices.flat[0].platform, _MATRICES["tpu"])
     flops = 2 * side**3 / clock.seconds(partial(_square, side, dtype), 4 * side**2).mean
+    timings: list[dict[str, Any]] = []
 
-    def along(name: str) -> Ladder:
-        def timed(op: str, step: Step, nbytes: int, arrays: int = 1) -> Seconds:
-            progress(
-                f"axis {name} ({names.index(name) + 1} of {len(names)}): {op}, {nbytes:,} bytes"
-            )
-            seconds = clock.seconds(step, nbytes, arrays)
-            timings.append(Timing(name, op, nbytes, seconds.mean))
-            return seconds
+    def timed(name: str, op: str, nbytes: int) -> Seconds:
+        progress(f"axis {name} ({names.index(name) + 1} of {len(names)}): {op}, {nbytes:,} bytes")
+        taken = clock.seconds(_step(topology, name, op), nbytes, 2 if op == "two permutes" else 1)
+        timings.append({"axis": name, "op": op, "bytes": nbytes, "seconds": taken.mean})
+        return taken
 
-        def reduce(xs: list[jax.Array]) -> list[jax.Array]:
-            return [lax.psum(xs[0], name)]
-
-        def rung(nbytes: int) -> Rung:
-            return Rung(
-                nbytes,
-                timed("permute", _shifts(topology, name), nbytes),
-                timed("two permutes", _shifts(topology, name), nbytes, 2),
-                timed("swap", _swaps(topology, name), nbytes),
-                timed("all_reduce", reduce, nbytes),
-            )
-
-        tiny, rungs = rung(TINY), [rung(min(FIRST, most_bytes))]
-        while rungs[-1].one.best < SLOW and rungs[-1].nbytes < most_bytes:
-            rungs.append(rung(min(rungs[-1].nbytes * GROWTH, most_bytes)))
-        timed("all_reduce", reduce, rungs[-1].nbytes // 32 * 12)
-        return Ladder(tiny, rungs)
-
-    ladders = {name: along(name) for name in names}
-    return replace(profile(topology, ladders, hbm, described(mesh), tuple(timings)), flops=flops)
+    ladders: dict[str, list[Rung]] = {name: [] for name in names}
+    for name, rungs in ladders.items():
+        nbytes = TINY
+        while len(rungs) < 2 or (rungs[-1].one.best < SLOW and rungs[-1].nbytes < most_bytes):
+            rungs.append(Rung(nbytes, *(timed(name, op, nbytes) for op in _OPS)))
+            nbytes = min(max(nbytes * GROWTH, FIRST), most_bytes)
+        timed(name, "all_reduce", rungs[-1].nbytes // 32 * 12)
+    fitted = _fitted(topology, ladders, hbm)
+    return replace(
+        fitted, devices=described([*mesh.devices.flat]), timings=(*timings,), flops=flops
+    )
 
 
 def _square(side: int, dtype: str, xs: list[jax.Array]) -> list[jax.Array]:
@@ -87,102 +88,64 @@ def _quantise(xs: list[jax.Array]) -> list[jax.Array]:
     return [(codes * scales).ravel()]
 
 
-def _shifts(topology: Topology, name: str) -> Step:
+def _step(topology: Topology, name: str, op: str) -> Step:
     """The first array goes to the next chip along the axis, and a second to the one before."""
+    if op == "all_reduce":
+        return lambda xs: [lax.psum(xs[0], name)]
     length = topology.length(name)
     senders = range(length if topology.wrap[topology.axis(name)] else length - 1)
     onward = [(chip, (chip + 1) % length) for chip in senders]
+    if op == "swap":
+        onward = [(chip, chip ^ 1) for chip in range(length // 2 * 2)]
     ways = onward, [(b, a) for a, b in onward]
     return lambda xs: [lax.ppermute(x, name, pairs) for x, pairs in zip(xs, ways, strict=False)]
 
 
-def _swaps(topology: Topology, name: str) -> Step:
-    pairs = [(chip, chip ^ 1) for chip in range(topology.length(name) // 2 * 2)]
-    return lambda xs: [lax.ppermute(xs[0], name, pairs)]
+def _fitted(topology: Topology, ladders: dict[str, list[Rung]], hbm: float) -> Profile:
+    """A tiny permute takes latency + permute_overhead, and two at once take one permute_overhead
+    more. A tiny AllReduce gives collective_overhead, and the largest permute the bandwidth. If two
+    of those at once, to either side, take twice as long as one, the chip has one port for both.
 
-
-# A chain of tiny permutes takes latency + permute_overhead a step, and with two at once, one
-# permute_overhead more. A tiny AllReduce gives collective_overhead, and the largest permute gives
-# the bandwidth. If two of those at once, to either side, take twice as long as one, the chip has
-# one port for both. All of that comes from the best times; what the mean times add to it is the
-# slowdowns.
-
-
-_SHARING = 1.5
-
-
-class Rung(NamedTuple):
-    """Arrays of one size: in one permute, in two to either side, swapped by pairs, and summed."""
-
-    nbytes: int
-    one: Seconds
-    two: Seconds
-    swap: Seconds
-    reduction: Seconds
-
-
-class Ladder(NamedTuple):
-    tiny: Rung
-    rungs: list[Rung]
-
-
-def profile(
-    topology: Topology,
-    ladders: Mapping[str, Ladder],
-    hbm: float,
-    devices: str,
-    timings: tuple[Timing, ...],
-) -> Profile:
-    tinies = {name: ladder.tiny for name, ladder in ladders.items()}
-    permute = min(min(max(t.two.best - t.one.best, 0.0), t.one.best) for t in tinies.values())
-    axes = {
-        name: _rates(topology.length(name), ladder, permute, hbm)
-        for name, ladder in ladders.items()
-    }
-    fixed = (t.reduction.best - axes[n].latency * _hops(topology, n) for n, t in tinies.items())
-    linear = Profile(devices, axes, max(min(fixed), 0.0), permute, hbm, timings)
+    All of that comes from the best times; what the mean times add to it is the slowdowns.
+    """
+    tinies = (rungs[0] for rungs in ladders.values())
+    permute = min(min(max(t.two.best - t.one.best, 0.0), t.one.best) for t in tinies)
+    axes, overheads = {}, []
+    for name, (tiny, *_, large) in ladders.items():
+        length, fixed, one = topology.length(name), tiny.one.best, large.one.best
+        # The model adds the fixed costs and the memory traffic, so the link's time leaves them out.
+        on_the_link = max(one - fixed - 2 * large.nbytes / hbm, one / 4)
+        one_port = length > 2 and large.two.best > _SHARING * one
+        axes[name] = AxisRates(length, large.nbytes / on_the_link, fixed - permute, one_port)
+        overheads.append(tiny.reduction.best - axes[name].latency * _hops(topology, name))
+    linear = Profile("", axes, max(min(overheads), 0.0), permute, hbm)
     at_best = topology.with_profile(linear)
+
+    def slowdown(name: str, rung: Rung) -> Slowdown:
+        rates, nbytes = axes[name], rung.nbytes
+        # In a ring of two, both permutes take the same link.
+        shared = rates.one_port or (rates.length == 2 and at_best.wrap[at_best.axis(name)])
+        each, link = permute + 2 * nbytes / hbm, nbytes / rates.bandwidth
+        modelled = _all_reduce(at_best, name, nbytes)
+        summing = modelled.busy["links"]
+        return Slowdown(
+            nbytes,
+            _factor(rung.one.mean, rates.latency + each, link),
+            _factor(rung.two.mean, rates.latency + 2 * each, 2 * link if shared else link),
+            _factor(rung.swap.mean, rates.latency + each, link),
+            _factor(rung.reduction.mean, modelled.seconds - summing, summing),
+        )
+
     slowed = {
-        name: replace(rates, slowdowns=_slowdowns(at_best, name, ladders[name], rates, hbm))
-        for name, rates in axes.items()
+        name: replace(axes[name], slowdowns=tuple(slowdown(name, rung) for rung in rungs[1:]))
+        for name, rungs in ladders.items()
     }
     return replace(linear, axes=slowed)
 
 
-def all_reduce(topology: Topology, name: str, nbytes: int) -> Estimate:
+def _all_reduce(topology: Topology, name: str, nbytes: int) -> Estimate:
     """The model of the collective that calibration times."""
     return xla.of_specs([AllReduce((nbytes // 4,), axes=(name,))], topology)
-
-
-def _rates(length: int, ladder: Ladder, permute: float, hbm: float) -> AxisRates:
-    fixed, (nbytes, one, two, *_) = ladder.tiny.one.best, ladder.rungs[-1]
-    # The model adds the fixed costs and the memory traffic, so they are no part of the link's time.
-    on_the_link = max(one.best - fixed - 2 * nbytes / hbm, one.best / 4)
-    one_port = length > 2 and two.best > _SHARING * one.best
-    return AxisRates(length, nbytes / on_the_link, fixed - permute, one_port)
-
-
-def _slowdowns(at_best: Topology, name: str, ladder: Ladder, rates: AxisRates, hbm: float) -> Curve:
-    # In a ring of two, both permutes take the same link.
-    shared = rates.one_port or (rates.length == 2 and at_best.wrap[at_best.axis(name)])
-
-    def of_permutes(seconds: Seconds, nbytes: int, count: int = 1) -> float:
-        each = at_best.fixed_costs.permute + 2 * nbytes / hbm
-        links = nbytes / rates.bandwidth * (count if shared else 1)
-        return _factor(seconds.mean, rates.latency + count * each, links)
-
-    def row(rung: Rung) -> Slowdown:
-        modelled = all_reduce(at_best, name, rung.nbytes)
-        links = modelled.busy["links"]
-        return Slowdown(
-            rung.nbytes,
-            of_permutes(rung.one, rung.nbytes),
-            of_permutes(rung.two, rung.nbytes, 2),
-            of_permutes(rung.swap, rung.nbytes),
-            _factor(rung.reduction.mean, modelled.seconds - links, links),
-        )
-
-    return tuple(map(row, ladder.rungs))
 
 
 def _factor(measured: float, rest: float, links: float) -> float:
@@ -198,43 +161,23 @@ def _hops(topology: Topology, name: str) -> int:
 
 
 def summary(profile: Profile, topology: Topology) -> str:
-    fixed = (
+    measured = topology.with_profile(profile)
+    axes = [["axis", "length", "bandwidth", "latency", "", "AllReduce of", "measured", "modelled"]]
+    slowdowns = [["axis", "size", "one ppermute", "two at once", "a swap", "AllReduce"]]
+    for name, rates in profile.axes.items():
+        *_, check = (timing for timing in profile.timings if timing["axis"] == name)
+        modelled = _all_reduce(measured, name, check["bytes"]).seconds
+        link = rate(rates.bandwidth), seconds(rates.latency), "one port" if rates.one_port else ""
+        checked = size(check["bytes"]), seconds(check["seconds"]), seconds(modelled)
+        axes.append([name, str(rates.length), *link, *checked])
+        slowdowns += [[name, size(row.bytes), *map(times, row[1:])] for row in rates.slowdowns]
+    lines = [
+        f"Measured on {profile.devices}",
+        *table(axes, "<>>><>>>"),
         f"  A collective costs {seconds(profile.collective_overhead)} and a ppermute "
         f"{seconds(profile.permute_overhead)}. Memory runs at {rate(profile.hbm or 0)}, and "
-        f"matmuls at {flop_rate(profile.flops or 0)}."
-    )
-    return "\n".join(
-        [
-            f"Measured on {profile.devices}",
-            *_axes(profile, topology.with_profile(profile)),
-            fixed,
-            "",
-            "Mean time on the links, over what the bytes need",
-            *_slowdown_lines(profile),
-        ]
-    )
-
-
-def _axes(profile: Profile, measured: Topology) -> list[str]:
-    rows = [["axis", "length", "bandwidth", "latency", "", "AllReduce of", "measured", "modelled"]]
-    for name, rates in profile.axes.items():
-        *_, check = (timing for timing in profile.timings if timing.axis == name)
-        modelled = all_reduce(measured, name, check.bytes).seconds
-        rows.append(
-            [
-                *(name, str(rates.length), rate(rates.bandwidth), seconds(rates.latency)),
-                "one port" if rates.one_port else "",
-                *(size(check.bytes), seconds(check.seconds), seconds(modelled)),
-            ]
-        )
-    return table(rows, "<>>><>>>")
-
-
-def _slowdown_lines(profile: Profile) -> list[str]:
-    head = ["axis", "size", "one ppermute", "two at once", "a swap", "AllReduce"]
-    rows = [
-        [name, size(nbytes), *map(times, factors)]
-        for name, rates in profile.axes.items()
-        for nbytes, *factors in rates.slowdowns
+        f"matmuls at {flop_rate(profile.flops or 0)}.",
+        "\nMean time on the links, over what the bytes need",
+        *table(slowdowns, "<>>>>>"),
     ]
-    return table([head, *rows], "<>>>>>")
+    return "\n".join(lines)

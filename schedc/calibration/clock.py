@@ -7,7 +7,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from schedc.backends.ppermute import mesh_artifact
+from schedc.reports.wording import counted
 from schedc.support.errors import SchedcError
-from schedc.topology.devices import has_coordinates
 from schedc.topology.topology import Topology
 
 Progress = Callable[[str], None]
@@ -56,33 +56,29 @@ def find(topology: Topology | None) -> tuple[Topology, jax.sharding.Mesh]:
         )
     if topology.size < 2:
         raise SchedcError(
-            f"there is nothing to measure between {_described(devices[:1])}; run this on a slice "
+            f"there is nothing to measure between {described(devices[:1])}; run this on a slice "
             "or a box of GPUs, or in several processes with --coordinator"
         )
     if topology.size > len(devices) or (jax.process_count() > 1 and topology.size < len(devices)):
         raise SchedcError(
-            f"the {topology} has {topology.size} chips, but JAX finds {_described(devices)}; "
+            f"the {topology} has {topology.size} chips, but JAX finds {described(devices)}; "
             "leave out -t to measure those"
         )
     return topology, mesh_artifact(topology).make_mesh(devices)
-
-
-def described(mesh: jax.sharding.Mesh) -> str:
-    return _described(list(mesh.devices.flat))
 
 
 def are_virtual(mesh: jax.sharding.Mesh) -> bool:
     return not mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
 
 
-def _described(devices: list[Any]) -> str:
+def described(devices: Sequence[Any]) -> str:
     processes = len({device.process_index for device in devices})
-    count = f"{len(devices)} {devices[0].device_kind} device{'s' if len(devices) > 1 else ''}"
+    count = counted(len(devices), f"{devices[0].device_kind} device")
     return f"{count} in {processes} process{'es' if processes > 1 else ''}"
 
 
 def _wiring(devices: list[Any]) -> Topology:
-    if all(map(has_coordinates, devices)) and devices[0].platform == "tpu":
+    if devices[0].platform == "tpu":
         return Topology.from_devices(devices)
     boxes = jax.process_count()
     if boxes in (1, len(devices)) or len(devices) % boxes:

@@ -16,7 +16,7 @@ _many = options.section("In many processes; start it once in each", into="group"
 @click.command("calibrate", cls=options.Command)
 @option("-o", "--output", required=True, metavar="FILE", help="The profile, as JSON.")
 @option("--max-size", type=options.size, help="The largest message: 64MiB, or 16MiB on CPUs.")
-@_many("--coordinator", envvar="JAX_COORDINATOR_ADDRESS", help="HOST:PORT of process 0.")
+@_many("--coordinator", envvar="JAX_COORDINATOR_ADDRESS", metavar="HOST:PORT", help="Process 0's.")
 @_many("--processes", type=int, envvar="JAX_NUM_PROCESSES", metavar="N", help="How many there are.")
 @_many("--process-id", type=int, envvar="JAX_PROCESS_ID", metavar="I", help="This one's, from 0.")
 @topologies.declare("The axes to measure along; by default, those of the devices", required=False)
@@ -35,7 +35,7 @@ def command(output: str, max_size: int | None, group: Given, wiring: Given) -> N
     if group:
         clock.join(**group, progress=complain)
     topology, mesh = clock.find(wanted)
-    complain(f"measuring {clock.described(mesh)}")
+    complain(f"measuring {clock.described([*mesh.devices.flat])}")
     if clock.are_virtual(mesh):
         complain("warning: these devices share one CPU, so the profile describes no network")
     usual = MOST_BYTES_ON_CPU if mesh.devices.flat[0].platform == "cpu" else MOST_BYTES

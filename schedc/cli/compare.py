@@ -33,7 +33,7 @@ _what, _step = options.section("What to compare"), options.section("A step of tr
     "--sizes",
     type=each(options.size),
     repeatable=True,
-    help="Payloads per chip; by default, 1KiB to 1GiB in steps of 16 times.",
+    help="Payloads per chip, such as 4KiB,1MiB; by default, 1KiB to 1GiB in steps of 16 times.",
 )
 @_what(
     "--algorithms",

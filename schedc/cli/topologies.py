@@ -35,7 +35,7 @@ def declare(title: str = "Topology", *, required: bool = True) -> options.Decora
             type=each(rate),
             help="One way per link or port, such as 90GB/s; one value, or one per axis.",
         ),
-        option("--latency", type=each(duration), help="Per hop, such as 1us; or one per axis."),
+        option("--latency", type=each(duration), help="Per hop, such as 1us; likewise."),
         option("--overhead", type=duration, help="The fixed cost of a collective."),
         option("--hbm", type=rate, help="A chip's memory bandwidth."),
         option("--slices", type=int, metavar="N", help="TPU slices, joined over DCN."),
@@ -81,7 +81,8 @@ def build(wiring: Given) -> Topology:
         (["dcn"], is_sliced, "needs --slices of 2 or more"),
         (NETWORK, has_network, "needs --slices or boxes of 2 or more"),
         (["switch"], is_file, "names a node of a graph file; for one switch, use -t switch:8"),
-        (["wrap", "no_wrap"], has_ends, "is for a torus; a switch has no ends, nor has a file"),
+        (["wrap", "no_wrap"], has_ends, "is for a torus or a TPU name, not a switch or a file"),
+        (["names"], not is_file, "is for axes, and a file lists its links"),
     ):
         if not apply and (given := [name for name in names if name in wiring]):
             raise SchedcError(f"--{given[0].replace('_', '-')} {need}")

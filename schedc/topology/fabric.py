@@ -168,7 +168,7 @@ class Fabric:
     def wiring(self) -> Wiring:
         """The ports, trunks and direct wires that the links share."""
         if not self.has_switches:
-            return Wiring.direct(self.links)
+            return Wiring(self.links, self.links)
         wires, hub = self._wires()
         return wiring_of(wires, self.size, self.failed_links, hub)
 

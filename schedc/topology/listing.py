@@ -51,15 +51,16 @@ class Listing(NamedTuple):
         if self.by_number and all(chip.isdecimal() and len(chip) < 20 for chip in chips):
             chips.sort(key=int)
         number = {node: i for i, node in enumerate([*chips, *switches])}
-        edges, reader = [], rates.RateReader(given)
-        for where, source, target, one_way, attributes in self.links:
-            if missing := [node for node in (source, target) if node not in number]:
-                raise SchedcError(f"{where}: node {missing[0]!r} is not among the nodes; list it")
-            bandwidth, latency = reader.read(where, attributes)
-            edges.append((number[source], number[target], bandwidth, latency))
-            if not one_way:
-                edges.append((number[target], number[source], bandwidth, latency))
-        reader.warn(file or "the graph", of_gaps=file is not None)
+        for link in self.links:
+            if missing := [node for node in (link.source, link.target) if node not in number]:
+                problem = f"node {missing[0]!r} is not among the nodes; list it"
+                raise SchedcError(f"{link.where}: {problem}")
+        stated = rates.of_links([(link.where, link.attributes) for link in self.links], given, file)
+        edges = []
+        for link, rate in zip(self.links, stated, strict=True):
+            a, b = number[link.source], number[link.target]
+            ways = [(a, b)] if link.one_way else [(a, b), (b, a)]
+            edges += [(*ends, rate["bandwidth"], rate["latency"]) for ends in ways]
         return presets.graph(len(chips), edges, len(switches))
 
 

@@ -61,8 +61,8 @@ ALIASES = {"v5litepod": "v5e", "tpu7": "tpu7x", "7x": "tpu7x", "v7x": "tpu7x"}
 CUBE = 4
 LONGEST = 256
 """Slices from 64 chips up are made of cubes of 4x4x4, and no axis is longer than this."""
-_OVERHEADS = ("overhead", "collective_overhead", "permute_overhead")
-SWITCH_KEYWORDS = ("names", "bandwidth", "latency", *_OVERHEADS, "hbm", "flops")
+FIGURES = ("overhead", "collective_overhead", "permute_overhead", "hbm", "flops")
+SWITCH_KEYWORDS = ("names", "bandwidth", "latency", *FIGURES)
 DCN_MODELS = ("switch", "ring")
 
 

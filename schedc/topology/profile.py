@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from schedc.support import files
@@ -33,11 +32,19 @@ Curve = tuple[Slowdown, ...]
 """Those of one axis, by ascending size. Empty where none were measured."""
 
 
-def read_curve(rows: Iterable[Sequence[Any]]) -> Curve:
-    curve = tuple(_slowdown(sequence("a slowdown", row)) for row in rows)
-    if any(first.bytes >= second.bytes for first, second in pairwise(curve)):
-        raise SchedcError("slowdowns must be listed by ascending bytes")
-    return curve
+def read_curve(rows: Any) -> Curve:
+    curve: list[Slowdown] = []
+    for row in sequence("slowdowns", rows):
+        if len(row := sequence("a slowdown", row)) != len(Slowdown._fields):
+            raise SchedcError(f"a slowdown is [{', '.join(Slowdown._fields)}], not {row!r:.60}")
+        nbytes = whole_number("the bytes of a slowdown", row[0], 1)
+        factors = [real_number("a slowdown", factor) for factor in row[1:]]
+        if min(factors) < 1:
+            raise SchedcError(f"a slowdown must be at least 1, not {min(factors)}")
+        if curve and curve[-1].bytes >= nbytes:
+            raise SchedcError("slowdowns must be listed by ascending bytes")
+        curve.append(Slowdown(nbytes, *factors))
+    return tuple(curve)
 
 
 def read_curves(curves: Sequence[Any], dims: Sequence[int]) -> tuple[Curve, ...]:
@@ -49,20 +56,7 @@ def read_curves(curves: Sequence[Any], dims: Sequence[int]) -> tuple[Curve, ...]
 
 def only_swaps(factor: Any) -> Curve:
     """What a stored `swap_slowdown` means."""
-    return () if factor is None else (Slowdown(1, 1.0, 1.0, _factor("swap_slowdown", factor)),)
-
-
-def _slowdown(row: Sequence[Any]) -> Slowdown:
-    if len(row) != len(Slowdown._fields):
-        raise SchedcError(f"a slowdown is [{', '.join(Slowdown._fields)}], not {list(row)!r:.60}")
-    nbytes = whole_number("the bytes of a slowdown", row[0], 1)
-    return Slowdown(nbytes, *(_factor("a slowdown", factor) for factor in row[1:]))
-
-
-def _factor(what: str, value: Any) -> float:
-    if real_number(what, value) < 1:
-        raise SchedcError(f"{what} must be at least 1, not {value!r}")
-    return float(value)
+    return () if factor is None else read_curve([(1, 1, 1, factor, 1)])
 
 
 VERSION = 1
@@ -89,25 +83,16 @@ class AxisRates:
 
 
 @dataclass(frozen=True)
-class Timing:
-    """One measurement. It is written for people, and not read back."""
-
-    axis: str
-    op: str
-    bytes: int
-    seconds: float
-
-
-@dataclass(frozen=True)
 class Profile:
-    """`devices` says in words what was measured. The rest is as on a `Topology`."""
+    """`devices` says in words what was measured. `timings` are written for people, and not read
+    back. The rest is as on a `Topology`."""
 
     devices: str
     axes: Mapping[str, AxisRates]
     collective_overhead: float
     permute_overhead: float
     hbm: float | None
-    timings: tuple[Timing, ...] = ()
+    timings: tuple[dict[str, Any], ...] = ()
     flops: float | None = None
 
     def along(self, names: Sequence[str], dims: Sequence[int]) -> dict[int, AxisRates]:
@@ -171,7 +156,7 @@ def _rates(name: str, given: Any, swaps: Curve) -> AxisRates:
         real_number(f"the bandwidth of axis {name!r}", fields["bandwidth"]),
         real_number(f"the latency of axis {name!r}", fields["latency"], zero=True),
         instance(f"one_port of axis {name!r}", fields.get("one_port", False), bool, "true"),
-        read_curve(sequence("slowdowns", fields.get("slowdowns", ()))) or swaps,
+        read_curve(fields.get("slowdowns", ())) or swaps,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ def measure(name: str) -> Measure | None:
     return Measure("bandwidth", unit) if is_rate else None
 
 
+@lru_cache(maxsize=256)
 def _scale(kind: str, unit: str) -> Decimal | None:
     if kind == "latency":
         return units.in_seconds(unit)
@@ -77,68 +78,58 @@ def _plain_digits(kind: str, text: str) -> str:
     return text.replace(",", ".")
 
 
-class RateReader:
-    """Reads the links of one graph, and then warns of whatever it had to assume.
+def of_links(
+    links: Sequence[tuple[str, Mapping[Any, Any]]], given: Mapping[str, float], file: str | None
+) -> list[dict[str, float]]:
+    """The rates of each link, from where it stands and its attributes. `given` are the user's, for
+    links that state none. Warns of what it assumes; in a `file`, also where only some state one."""
+    doubts: dict[str, str] = {}
+    filled = [(where, _filled(attributes)) for where, attributes in links]
+    stated = [_stated(where, attributes, doubts) for where, attributes in filled]
+    for kind in DEFAULTS:
+        lacking = [link for link, rates in zip(filled, stated, strict=True) if kind not in rates]
+        unread = {k: v for _, each in lacking[::-1] for k, v in each.items() if _may_be(kind, k, v)}
+        if kind in given and not lacking:
+            doubts[kind] = f"every link states its {kind}, so the one given is not used"
+        elif kind not in given and (unread or (file and 0 < len(lacking) < len(links))):
+            shown = ", ".join(f"{k}={str(v)[:30]!r}" for k, v in [*unread.items()][:4])
+            others = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
+            doubts[kind] = (
+                f"no {kind} is stated at {lacking[0][0]}{others}, so {_SHOWN[kind]} is assumed"
+                + (f" (not read as one: {shown})" if unread else "")
+                + f"; state a {kind} for each link, or give one for those without"
+            )
+    for doubt in doubts.values():
+        warn(f"{file or 'the graph'}: {doubt}")
+    return [{**DEFAULTS, **given, **rates} for rates in stated]
 
-    `given` are the user's rates for links that state none.
-    """
 
-    def __init__(self, given: Mapping[str, float]) -> None:
-        self._given, self._links = given, 0
-        self._lacking: dict[str, list[str]] = {kind: [] for kind in DEFAULTS}
-        self._unread: dict[str, dict[str, Any]] = {kind: {} for kind in DEFAULTS}
-        self._doubts: dict[str, str] = {}
+def _filled(attributes: Mapping[Any, Any]) -> dict[str, Any]:
+    filled = {str(k): v for k, v in attributes.items() if not (v is None or str(v) == "")}
+    return {k: v for k, v in filled.items() if not (k in _RESTATED and "LinkSpeedRaw" in filled)}
 
-    def read(self, where: str, attributes: Mapping[Any, Any]) -> tuple[float, float]:
-        """The bandwidth and the latency of a link."""
-        filled = {str(k): v for k, v in attributes.items() if not (v is None or str(v) == "")}
-        if "LinkSpeedRaw" in filled:
-            filled = {k: v for k, v in filled.items() if k not in _RESTATED}
-        rates: dict[str, float] = {}
-        for name in sorted(filled, key=_certainty):
-            kind, unit, own = measure(name) or Measure("bandwidth", "")
-            try:
-                number, unit = quantity(kind, filled[name], unit)
-            except SchedcError as error:
-                if own:
-                    raise SchedcError(f"{where}: {error}") from None
-                continue
-            if unit or measure(name):
-                if not (own or unit or kind in rates):
-                    self._doubts[name] = (
-                        f"{name!r} has no unit, and is read as the {kind} in {_BARE[kind]}; "
-                        f"write its unit, or call it {kind!r}"
-                    )
-                if rates.setdefault(kind, number) != number:
-                    self._doubts[name] = f"{name!r} is left out, as its link has another {kind}"
-                del filled[name]
-        self._links += 1
-        for kind in DEFAULTS.keys() - rates.keys():
-            self._lacking[kind].append(where)
-            for name, value in filled.items():
-                if _may_be(kind, name, value):
-                    self._unread[kind].setdefault(name, value)
-            rates[kind] = self._given.get(kind, DEFAULTS[kind])
-        return rates["bandwidth"], rates["latency"]
 
-    def warn(self, source: str, *, of_gaps: bool) -> None:
-        """With `of_gaps`, also of links that lack a rate that others have."""
-        doubts = list(self._doubts.values())
-        for kind in DEFAULTS:
-            lacking, unread = self._lacking[kind], self._unread[kind]
-            if kind in self._given:
-                if not lacking:
-                    doubts.append(f"every link states its {kind}, so the one given is not used")
-            elif unread or (of_gaps and 0 < len(lacking) < self._links):
-                shown = ", ".join(f"{k}={str(v)[:30]!r}" for k, v in [*unread.items()][:4])
-                others = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
-                doubts.append(
-                    f"no {kind} is stated at {lacking[0]}{others}, so {_SHOWN[kind]} is assumed"
-                    + (f" (not read as one: {shown})" if unread else "")
-                    + f"; state a {kind} for each link, or give one for those without"
-                )
-        for doubt in doubts:
-            warn(f"{source}: {doubt}")
+def _stated(where: str, attributes: dict[str, Any], doubts: dict[str, str]) -> dict[str, float]:
+    """The rates among a link's attributes. What is doubtful about a name goes into `doubts`."""
+    rates: dict[str, float] = {}
+    for name in sorted(attributes, key=_certainty):
+        kind, unit, own = measure(name) or Measure("bandwidth", "")
+        try:
+            number, unit = quantity(kind, attributes[name], unit)
+        except SchedcError as error:
+            if own:
+                raise SchedcError(f"{where}: {error}") from None
+            continue
+        if not (unit or measure(name)):
+            continue
+        if not (unit or own or kind in rates):
+            doubts[repr(name)] = (
+                f"{name!r} has no unit, and is read as the {kind} in {_BARE[kind]}; "
+                f"write its unit, or call it {kind!r}"
+            )
+        if rates.setdefault(kind, number) != number:
+            doubts[repr(name)] = f"{name!r} is left out, as its link has another {kind}"
+    return rates
 
 
 def _certainty(name: str) -> int:

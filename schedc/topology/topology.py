@@ -188,9 +188,9 @@ class Topology(Fabric):
         """An edge list, node-link JSON, GraphML, GML, `nvidia-smi topo -m` or astra-sim's YAML.
 
         `switches` names nodes that are switches. The rates are for links that state none. Other
-        keywords are those of `torus`.
+        keywords are those of `torus`, but for `wrap` and `names`.
         """
-        presets.require_keywords(overrides, presets.SWITCH_KEYWORDS)
+        presets.require_keywords(overrides, presets.FIGURES)
         given = {"bandwidth": bandwidth, "latency": latency}
         rates = {
             k: real_number(k, v, zero=k == "latency") for k, v in given.items() if v is not None

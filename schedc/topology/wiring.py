@@ -47,20 +47,21 @@ class Hub(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Wiring:
     """The nodes of `wires` are the chips and then the switches. `links` have an even share of the
-    wires as their bandwidth, and `of_links` has a row for each."""
+    wires as their bandwidth. Only where there are switches is anything `shared`."""
 
     links: Links
     wires: Links
-    of_links: Resources
+    shared: Resources | None = None
     hub: Hub | None = None
 
-    @staticmethod
-    def direct(links: Links) -> Wiring:
+    @cached_property
+    def of_links(self) -> Resources:
+        """A row for each link."""
         from scipy.sparse import identity
 
-        shares = identity(len(links), format="csr")
-        return Wiring(
-            links, links, Resources(shares, links.bandwidth, links.latency, links.src * 0)
+        links = self.links
+        return self.shared or Resources(
+            identity(len(links), format="csr"), links.bandwidth, links.latency, links.src * 0
         )
 
     @cached_property
@@ -72,6 +73,8 @@ class Wiring:
     @cached_property
     def levels(self) -> np.ndarray:
         """How many wires each node is from the nearest chip; infinite for a stray switch."""
+        if self.wires.size == self.links.size:
+            return np.zeros(self.wires.size)  # This spares importing scipy.
         return self.wires.shortest(np.arange(self.links.size), directed=False, min_only=True)
 
     def resources(self, src: ArrayLike, dst: ArrayLike) -> Resources:

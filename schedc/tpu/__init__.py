@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from schedc.importers.hlo import groups
 from schedc.importers.hlo.collectives import KINDS, spelling_of
-from schedc.importers.hlo.text import Instruction, parse, result_arrays
+from schedc.importers.hlo.text import parse, result_arrays
 from schedc.ir import dtypes
 from schedc.ir.device.kernel import OUTBOX
 from schedc.schedule import Schedule
@@ -19,54 +20,36 @@ from schedc.topology import presets
 from schedc.topology.topology import Topology
 from schedc.tpu.process import ask_compiler
 
+__all__ = ["Report", "compile_for_tpu"]
+
 _PERMUTE = "collective-permute"
+_IN_HLO = {"float32": "f32", "bfloat16": "bf16", "int32": "s32"}
 
 
-@dataclass(frozen=True)
-class Transfer:
-    """A collective op. `nbytes` is the size of its result on one chip; for a send, of its data."""
+class Transfer(NamedTuple):
+    """A collective op. `nbytes` is the size of its result on one chip; for a send, of its data.
+    Only a permute has `pairs`, and counts the permutes `in_flight` as it starts, itself too."""
 
     kind: str
     dtype: str
     nbytes: int
-    pairs: tuple[tuple[int, int], ...] = ()
+    asynchronous: bool
+    pairs: list[list[int]]
+    in_flight: int
 
 
 def read_transfers(text: str) -> list[Transfer]:
-    wanted = {*KINDS, "send"}
-    listed = parse(text).instructions()
-    return [_transfer(each) for each in listed if each.opcode.removesuffix("-start") in wanted]
-
-
-def permutes_in_flight(text: str) -> int:
-    """The most permutes that have started and not finished at any point of the schedule."""
-    now = most = 0
+    transfers, under_way = [], 0
     for instruction in parse(text).instructions():
-        if instruction.opcode.startswith(_PERMUTE):
-            now += not instruction.opcode.endswith("-done")
-            most = max(most, now)
-            now -= not instruction.opcode.endswith("-start")
-    return most
-
-
-def asynchronous_bytes(text: str) -> int:
-    """The messages of the permutes that are split into a start and a done."""
-    listed = parse(text).instructions()
-    return sum(_transfer(each).nbytes for each in listed if each.opcode == f"{_PERMUTE}-start")
-
-
-def has_loops(text: str) -> bool:
-    return " while(" in text
-
-
-def _transfer(instruction: Instruction) -> Transfer:
-    kind, arrays = instruction.opcode.removesuffix("-start"), result_arrays(instruction)
-    pairs = groups.numbers(spelling_of(instruction)).tolist() if kind == _PERMUTE else []
-    nbytes = sum(array.nbytes for array in arrays)
-    return Transfer(kind, arrays[0].dtype, nbytes, tuple((a, b) for a, b in pairs))
-
-
-_IN_HLO = {"float32": "f32", "bfloat16": "bf16", "int32": "s32"}
+        opcode, kind = instruction.opcode, instruction.opcode.removesuffix("-start")
+        if kind in KINDS or kind == "send":
+            arrays, is_permute = result_arrays(instruction), kind == _PERMUTE
+            result = arrays[0].dtype, sum(array.nbytes for array in arrays)
+            pairs = groups.numbers(spelling_of(instruction)).tolist() if is_permute else []
+            in_flight = under_way + 1 if is_permute else 0
+            transfers.append(Transfer(kind, *result, opcode != kind, pairs, in_flight))
+        under_way += (opcode == f"{_PERMUTE}-start") - (opcode == f"{_PERMUTE}-done")
+    return transfers
 
 
 @dataclass(frozen=True)
@@ -116,29 +99,24 @@ def compile_for_tpu(schedule: Schedule, *, native: bool = False) -> Report:
     """Compile the emitted JAX for the slice that the schedule's topology names. Needs libtpu."""
     instance("schedule", schedule, Schedule, "what schedc.compile or schedc.load returns")
     module = schedule._module
-    topology, name = module.topology, module.topology.tpu_name
+    topology, name, slices = module.topology, module.topology.tpu_name, module.topology.slices
     chips = topology.dims[: len(topology.dims) - (topology.cores > 1)]
     if not name or presets.shape_of(name) not in (chips, chips[1:]):
         raise SchedcError(
             f"{topology} is no TPU slice; compile for one by its name, such as v5p:4x4x4"
         )
-    if (
-        topology.generation == "v5e"
-        and topology.failed_chips
-        and topology.size >= 32 * topology.slices
-    ):
+    if topology.generation == "v5e" and topology.failed_chips and topology.size >= 32 * slices:
         raise SchedcError(
             f"{topology} cannot be compiled for a TPU: a v5e slice of 32 or more chips has limited "
             "routing, and the compiler refuses a mesh that lacks a chip. Cloud TPU hands out no "
             "such slice; use this one to model a failure, or compile for the whole slice"
         )
-    slices = topology.slices
     artifact = schedule._artifact(native=native)
     request = {"source": artifact.source, "name": name, "slices": slices, "listed": module.listed}
     answer = ask_compiler(request | {"fused": module.fused}, x64=artifact.x64)
 
-    transfers = read_transfers(answer["hlo"])
-    volumes: Counter[str] = Counter()
+    hlo, volumes = answer["hlo"], Counter[str]()
+    transfers = read_transfers(hlo)
     for transfer in transfers:
         volumes[transfer.dtype] += transfer.nbytes
     for kernel in () if native else schedule._kernels.programs:
@@ -150,24 +128,25 @@ def compile_for_tpu(schedule: Schedule, *, native: bool = False) -> Report:
         for spec in module.specs
     )
     payload = max(1, sum(map(max, (spec.nbytes for spec in module.specs), results)))
-    pairs = {pair for transfer in transfers for pair in transfer.pairs}
+    pairs = [pair for transfer in transfers for pair in transfer.pairs]
+    asynchronous = sum(t.nbytes for t in transfers if t.asynchronous and t.kind == _PERMUTE)
     return Report(
         slice=f"{slices} slices of {name}" if slices > 1 else name,
         collectives=dict(Counter(transfer.kind for transfer in transfers)),
-        permutes_in_flight=permutes_in_flight(answer["hlo"]),
-        neighbours_only=_are_neighbours(name, np.array(answer["places"]), sorted(pairs)),
+        permutes_in_flight=max((transfer.in_flight for transfer in transfers), default=0),
+        neighbours_only=_are_neighbours(name, np.array(answer["places"]), pairs),
         wire_types=tuple(dtype for dtype, _ in volumes.most_common()),
         traffic=answer["accessed"] / payload,
-        net_traffic=(answer["accessed"] - 2 * asynchronous_bytes(answer["hlo"])) / payload,
+        net_traffic=(answer["accessed"] - 2 * asynchronous) / payload,
         scratch=answer["scratch"] / payload,
-        has_loops=has_loops(answer["hlo"]),
+        has_loops=" while(" in hlo,
         compile_seconds=answer["seconds"],
-        hlo=answer["hlo"],
-        kernels=answer["hlo"].count('custom_call_target="tpu_custom_call"'),
+        hlo=hlo,
+        kernels=hlo.count('custom_call_target="tpu_custom_call"'),
     )
 
 
-def _are_neighbours(name: str, places: np.ndarray, pairs: list[tuple[int, int]]) -> bool:
+def _are_neighbours(name: str, places: np.ndarray, pairs: list[list[int]]) -> bool:
     """By the devices' own (slice, x, y, z), on the wiring of a healthy slice of this name."""
     wired = Topology.tpu(name)
     chips = np.ravel_multi_index(tuple(places.T[1 : 1 + len(wired.dims)]), wired.dims)
@@ -175,6 +154,3 @@ def _are_neighbours(name: str, places: np.ndarray, pairs: list[tuple[int, int]])
     # The two cores of a chip need no link.
     inside = (places[src, 0] == places[dst, 0]) & (chips[src] != chips[dst])
     return bool((wired.links.find(chips[src[inside]], chips[dst[inside]]) >= 0).all())
-
-
-__all__ = ["Report", "compile_for_tpu"]

@@ -8,7 +8,7 @@ from itertools import permutations
 
 import numpy as np
 
-from schedc.support.errors import ParseError, SchedcError, line_of, unknown, warn
+from schedc.support.errors import SchedcError, unknown, warn
 from schedc.topology import presets
 from schedc.topology.links import Edge
 from schedc.topology.presets import Preset
@@ -45,16 +45,10 @@ def _columns(text: str) -> list[list[str]]:
         import yaml
     except ImportError:
         raise SchedcError("reading astra-sim's YAML needs PyYAML; pip install pyyaml") from None
-
     try:
         data = yaml.load(re.sub(r"[^\S\n]", " ", text), yaml.BaseLoader)  # It makes only text.
-    except yaml.MarkedYAMLError as error:
-        line, column = error.problem_mark.line + 1, error.problem_mark.column + 1
-        raise ParseError(
-            f"malformed YAML ({error.problem})", line, column, line_of(text, line)
-        ) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SchedcError(f"malformed YAML ({str(error)[:200]})") from None
+    except (yaml.YAMLError, RecursionError) as error:  # It shows the line, with a caret.
+        raise SchedcError(f"malformed YAML: {error}") from None
     fields = {key.lower(): value for key, value in data.items()} if isinstance(data, dict) else {}
     columns = []
     for key in _KEYS:

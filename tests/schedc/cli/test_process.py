@@ -80,3 +80,15 @@ def test_a_program_that_calls_the_command_keeps_its_own_ctrl_c():
     before = signal.getsignal(signal.SIGINT)
     ok("--version")
     assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_a_command_imports_neither_the_others_nor_scipy_to_verify_a_ring():
+    program = """
+import atexit, sys
+from schedc import cli
+atexit.register(lambda: print(*sys.modules))
+cli.main(["verify", "ring.sched"])
+"""
+    imported = subprocess.run([sys.executable, "-c", program], check=True, **PIPES).stdout.split()
+    assert "schedc.cli.verify" in imported
+    assert {"schedc.cli.price", "scipy", "networkx", "jax"}.isdisjoint(imported)
