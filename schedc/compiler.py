@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
 from schedc.driver import fused, kernel_search, search
 from schedc.driver.cache import remembered
-from schedc.driver.kernels import Kernels
-from schedc.driver.request import make_compression, make_request, with_square_view
+from schedc.driver.request import make_compression, make_request, request_of, with_square_view
 from schedc.driver.targets import Backend
-from schedc.ir.builder import from_specs
 from schedc.ir.codec import Compressor
 from schedc.ir.module import Body, Module
 from schedc.ir.region import BACKENDS
@@ -89,13 +87,16 @@ def compile_request(
         choice = lower(request, algorithm, lambda name: show(f"trying {name}"))
         schedule = Schedule(choice.module, choice)
         if dump is not None:
-            _dump(choice, schedule._kernels, dump)
+            texts = [(f"{name}.sched", to_text(module)) for name, module in choice.stages]
+            if schedule._kernels.programs:
+                texts.append(("device.txt", schedule._kernels.text()))
+            _dump(dump, texts)
         show("proving")
         schedule._require_proof("compile", timeout)
         if request.compression is None:
             return schedule, None
         show("comparing with no compression")
-        return schedule, _advice_if_larger(choice, algorithm, schedule._kernels)
+        return schedule, _advice_if_larger(schedule, algorithm)
 
 
 def _compile_fused(
@@ -110,7 +111,7 @@ def _compile_fused(
         show("searching")
         schedule = FusedSchedule(fused.lowered(request, algorithm, backend))
         if dump is not None:
-            files.write(_folder(dump) / "00-fuse.sched", str(schedule))
+            _dump(dump, [("fuse.sched", str(schedule))])
         show("proving")
         # Only a proof is kept, and it holds for that very text under that JAX.
         key = metadata.version("jax") + schedule._fusion.artifact.source
@@ -128,43 +129,39 @@ def _lowered(
     try:
         return search.lowered(request, algorithm, progress)
     except DoesNotApplyError as error:
-        others = ", ".join(search.applicable(request)) or "none"
+        others = []
+        for name in ALGORITHMS:
+            with suppress(SchedcError):
+                others.append(search.proved(search.lower_with(request, name)).module.algorithm)
         raise SchedcError(
             f"{algorithm} does not apply on the {request.topology}: {error}; "
-            f"algorithms that do: {others}"
+            f"algorithms that do: {', '.join(others) or 'none'}"
         ) from None
 
 
-def _folder(folder: files.PathLike) -> Path:
+def _dump(folder: files.PathLike, texts: list[tuple[str, str]]) -> None:
     path = files.as_path(folder)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SchedcError(f"cannot make the folder {path}: {error.strerror}") from error
-    return path
+    for number, (name, text) in enumerate(texts):
+        files.write(path / f"{number:02}-{name}", text)
 
 
-def _dump(choice: search.Choice, kernels: Kernels, folder: files.PathLike) -> None:
-    path = _folder(folder)
-    for number, (name, module) in enumerate(choice.stages):
-        files.write(path / f"{number:02}-{name}.sched", to_text(module))
-    if kernels.programs:
-        files.write(path / f"{len(choice.stages):02}-device.txt", kernels.text())
-
-
-def _advice_if_larger(choice: search.Choice, algorithm: str, kernels: Kernels) -> str | None:
-    module, sent = choice.module, choice.cost.bytes_per_chip
-    topology = module.topology
+def _advice_if_larger(schedule: Schedule, algorithm: str) -> str | None:
+    module, codec, sent = schedule._module, schedule.compression, schedule.cost.bytes_per_chip
     if sent <= advice.least_bytes(module):
         return None
-    request = from_specs(module.specs, topology, algorithm, listed=module.listed)
+    request = request_of(module, dense=True)
     dense = _lowered(request, algorithm).cost.bytes_per_chip
-    if module.compression and sent > dense > 0 and advice.is_loss(module, kernels):
-        gathers = not getattr(module.compression.codec, "recompress", True)
-        remedy = "a sparser codec, recompress=true" if gathers else "a sparser codec"
-        return (
-            f"{module.compression.codec} sends {sent / dense:.3g} times the bytes of no "
-            f"compression on {len(topology.chips)} chips ({sent:,} against {dense:,} per chip); "
-            f"choose {remedy} or larger tensors, or drop compression"
-        )
-    return None
+    if not sent > dense > 0:
+        return None
+    if (usual := advice.advise(request).chosen) and schedule.estimate().seconds < usual.seconds:
+        return None
+    remedy = "" if getattr(codec, "recompress", True) else ", recompress=true"
+    return (
+        f"{codec} sends {sent / dense:.3g} times the bytes of no compression on "
+        f"{len(module.topology.chips)} chips ({sent:,} against {dense:,} per chip); "
+        f"choose a sparser codec{remedy} or larger tensors, or drop compression"
+    )

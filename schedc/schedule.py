@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from schedc.codecs.state import State, init_state, memory_types
 from schedc.cost import permutes, xla
 from schedc.cost.estimate import Estimate
 from schedc.cost.figures import Cost
-from schedc.cost.fused import FusedCost, floor, of_xla, padding_bytes
+from schedc.cost.fused import FusedCost, floor, of_xla
 from schedc.driver import fused, search, targets
 from schedc.driver.kernels import Kernels
 from schedc.driver.request import make_request
@@ -27,22 +27,21 @@ from schedc.driver.targets import NAMES, SUFFIXES, Backend, Target
 from schedc.driver.witnesses import with_tried_inputs
 from schedc.ir.analysis import explicit
 from schedc.ir.codec import Compressor
-from schedc.ir.device.fused import FusedProgram
 from schedc.ir.module import Module
-from schedc.ir.region import BACKENDS
 from schedc.ir.specs import Spec, require_spec
 from schedc.ir.text.printer import to_text
 from schedc.passes import pipeline
 from schedc.reports import page, record, text, tree
 from schedc.reports.subject import Subject
-from schedc.reports.wording import counted, printable, seconds, size, times
+from schedc.reports.wording import printable
 from schedc.support import files
-from schedc.support.errors import NotProvedError, SchedcError, instance, one_of, unknown
+from schedc.support.errors import NotProvedError, SchedcError, instance, one_of
 from schedc.topology.topology import Topology, as_topology
 from schedc.verifier import Verdict
 
 Amendment = Callable[[Verdict, float | None], Verdict]
 """From the verdict on a module and a timeout, the verdict on the file that it was read from."""
+_PRICED: tuple[Backend | Literal["xla"], ...] = "pallas", "ppermute", "xla"
 
 
 class Schedule:
@@ -110,14 +109,9 @@ class Schedule:
 
         By default, for the schedule's own backend. Raises if no kernel can do the collective.
         """
-        match self.backend if backend is None else backend:
-            case "pallas":
-                return self._for_pallas._kernels.estimate
-            case "ppermute":
-                return permutes.estimate(self._for_ppermute._module)
-            case "xla":
-                return xla.estimate(self._module)
-        raise unknown("backend", backend, ("pallas", "ppermute", "xla"))
+        wanted = self.backend if backend is None else backend
+        one_of("backend", wanted, _PRICED)
+        return self._by_xla() if wanted == "xla" else self._for(wanted)._estimate
 
     def run(self, inputs: Any) -> Any:
         """Interpret it in numpy, proved or not. Inputs and outputs have one row per chip."""
@@ -152,7 +146,7 @@ class Schedule:
             return self._native.emit("jax")
         if target == "pallas":
             targets.require_same_layout(self._module)
-            return self._for_pallas._artifact().source
+            return self._for("pallas")._artifact().source
         return targets.emit(self._module, target)
 
     def to_jax(self, mesh: Any = None, *, native: bool = False) -> Any:
@@ -206,7 +200,7 @@ class Schedule:
 
     def _subject(self) -> Subject:
         """One for each verdict, since it keeps what its reports have searched for."""
-        verdict = verify(self) if self._verdict is None else self._verdict
+        verdict = self._known_verdict()
         if self._explained is None or self._explained.verdict is not verdict:
             self._explained = Subject(self._module, self.cost, verdict, self._choice, self._kernels)
         return self._explained
@@ -216,13 +210,13 @@ class Schedule:
         verdict = self._kernels.verdict(verdict)
         return self._amend(verdict, timeout) if self._amend else verdict
 
+    def _known_verdict(self, timeout: float | None = None) -> Verdict:
+        return verify(self, timeout) if self._verdict is None else self._verdict
+
     def _require_proof(self, action: str, timeout: float | None = None) -> Verdict:
-        verdict = verify(self, timeout=timeout) if self._verdict is None else self._verdict
-        if not verdict:
-            raise NotProvedError(
-                f"cannot {action} a schedule that is not proved\n{verdict}", verdict
-            )
-        return verdict
+        if verdict := self._known_verdict(timeout):
+            return verdict
+        raise NotProvedError(f"cannot {action} a schedule that is not proved\n{verdict}", verdict)
 
     def _resuming(self, state: Any) -> Schedule:
         """Itself; but a stored state of PowerSGD's "first" view keeps that view."""
@@ -258,18 +252,20 @@ class Schedule:
     def _kernels(self) -> Kernels:
         return Kernels(self._module)
 
-    @cached_property
-    def _for_pallas(self) -> Schedule:
-        return self._for("pallas")
+    @property
+    def _estimate(self) -> Estimate:
+        is_kernel = self.backend == "pallas"
+        return self._kernels.estimate if is_kernel else permutes.estimate(self._module)
 
-    @cached_property
-    def _for_ppermute(self) -> Schedule:
-        return self._for("ppermute")
+    def _by_xla(self) -> Estimate:
+        return xla.estimate(self._module)
 
     def _for(self, backend: str) -> Schedule:
-        if backend == self.backend:
-            return self
-        choice = targets.for_backend(self._module, self._choice, backend)
+        return self if backend == self.backend else self._for_other_backend
+
+    @cached_property
+    def _for_other_backend(self) -> Schedule:
+        choice = targets.for_other_backend(self._module, self._choice)
         return Schedule(choice.module, choice)
 
     @cached_property
@@ -281,9 +277,8 @@ class Schedule:
         self._require_proof("emit")
         if native:
             return self._native._artifact()
-        return (
-            self._kernels.artifact if self.backend == "pallas" else ppermute.artifact(self._module)
-        )
+        is_kernel = self.backend == "pallas"
+        return self._kernels.artifact if is_kernel else ppermute.artifact(self._module)
 
 
 class FusedSchedule(Schedule):
@@ -296,13 +291,6 @@ class FusedSchedule(Schedule):
     @cached_property
     def cost(self) -> FusedCost:  # type: ignore[override]
         return FusedCost(self.estimate().seconds, max(floor(self._fusion.job).busy.values()))
-
-    def estimate(self, backend: Backend | Literal["xla"] | None = None) -> Estimate:
-        if backend == "xla":
-            return of_xla(replace(self._fusion.job, int8=0))
-        if backend not in (None, *BACKENDS):
-            raise unknown("backend", backend, (*BACKENDS, "xla"))
-        return self._for(backend or self.backend)._fusion.estimate
 
     def run(self, inputs: Any) -> Any:
         """The result for the pair `(x, w)`, in numpy. Each array has one row per chip."""
@@ -337,39 +325,20 @@ class FusedSchedule(Schedule):
         return tree.joined(map(tree.as_html, self._sections()))
 
     def _sections(self) -> list[tree.Section]:
-        verdict = verify(self) if self._verdict is None else self._verdict
-        head = [
-            tree.Section(self._module.title, [tree.Facts(text.setting(self._module))]),
-            tree.Section("Verdict", [line.strip() for line in str(verdict).splitlines()]),
-        ]
-        if verdict.counterexample:
-            return head
-        least, estimates = floor(self._fusion.job), self._estimates()
-        rows = [("", "time", "over the floor", "limited by")]
-        for name, estimate in {"floor": least, **estimates}.items():
-            ratio = times(estimate.seconds / least.seconds)
-            rows.append((name, seconds(estimate.seconds), ratio, estimate.limited_by))
-        if self.backend == "pallas":
-            head.append(tree.Section("Kernel", [tree.Facts(_tiling_facts(self._fusion.program))]))
-        return [*head, tree.Section("Backends", [tree.Table(rows, "<>><")], text.BACKENDS_REMARK)]
+        verdict = self._known_verdict()
+        rest = [] if verdict.counterexample else text.fused(self._fusion, self._estimates())
+        return [*text.head(self._module, verdict), *rest]
+
+    def _record(self) -> dict[str, Any]:
+        return record.fused(self._module, self._known_verdict(), self._estimates())
 
     def _estimates(self) -> dict[str, Estimate]:
-        """Of the backends that can serve it."""
-        found = {}
-        for backend in "pallas", "ppermute", "xla":
+        """The floor, and the backends that can serve it."""
+        found = {"floor": floor(self._fusion.job)}
+        for backend in _PRICED:
             with suppress(SchedcError):
                 found[backend] = self.estimate(backend)
         return found
-
-    def _record(self) -> dict[str, Any]:
-        verdict, tiling = self._verdict or verify(self), self._module.tiling
-        estimates = {"floor": floor(self._fusion.job), **self._estimates()}
-        return {
-            **record.request(self._module),
-            "verdict": record.verdict(verdict),
-            "tiling": tiling and asdict(tiling),
-            "backends": {name: asdict(estimate) for name, estimate in estimates.items()},
-        }
 
     def _page(self) -> str:
         raise SchedcError("a fused schedule has no rounds to play on a page; explain it as text")
@@ -377,29 +346,21 @@ class FusedSchedule(Schedule):
     def _judged(self, timeout: float | None) -> Verdict:
         return self._fusion.verdict(timeout)
 
-    def _for(self, backend: str) -> FusedSchedule:
-        if backend == self.backend:
-            return self
-        request = replace(self._module, compression=None)
-        return FusedSchedule(fused.lowered(request, "auto", backend))
+    @property
+    def _estimate(self) -> Estimate:
+        return self._fusion.estimate
+
+    def _by_xla(self) -> Estimate:
+        return of_xla(replace(self._fusion.job, int8=0))
+
+    @cached_property
+    def _for_other_backend(self) -> Schedule:
+        other = "ppermute" if self.backend == "pallas" else "pallas"
+        return FusedSchedule(fused.lowered(replace(self._module, compression=None), "auto", other))
 
     def _artifact(self, *, native: bool = False) -> Artifact:
         self._require_proof("emit")
         return self._fusion.native if native else self._fusion.artifact
-
-
-def _tiling_facts(program: FusedProgram) -> list[tuple[str, str]]:
-    job, tiling = program.job, program.tiling
-    stripes = f"{job.stripes(tiling)} of {tiling.width} columns, {tiling.slots} in VMEM at once"
-    facts = [
-        ("panels", f"{job.panels(tiling)} of {tiling.rows} x {job.band(tiling)} from each chip"),
-        ("stripes", f"{stripes}, in {counted(len(program.layouts), 'order')} of the axes"),
-        ("a product", f"{tiling.group * tiling.rows} tokens"),
-        ("a message", f"up to {size(tiling.piece * job.buffers(tiling, 1)['pool'].block_bytes)}"),
-    ]
-    if padding := padding_bytes(job, tiling):
-        facts.append(("padding", f"XLA moves {size(padding)} to make whole tiles"))
-    return facts
 
 
 def verify(schedule: Schedule, timeout: float | None = None) -> Verdict:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from schedc.codecs import Int8, Int8Lanes
 from schedc.codecs.powersgd import PowerSGD
 from schedc.ir import specs
 from schedc.ir.builder import from_specs
@@ -21,11 +22,9 @@ def make_request(
     spec: Spec | Sequence[Spec], topology: Topology, compression: Compression | None = None
 ) -> Module:
     """The checked module that the passes start from."""
-    listed = isinstance(spec, list | tuple)
-    given = list(spec) if isinstance(spec, list | tuple) else [spec]
-    if not given:
+    checked = [*map(specs.require_spec, spec if isinstance(spec, list | tuple) else [spec])]
+    if not checked:
         raise SchedcError("the list of specs is empty; give at least one")
-    checked = [specs.require_spec(item) for item in given]
     for item in checked:
         topology.require_connected(item.axes_in(topology))
         if compression:
@@ -37,9 +36,17 @@ def make_request(
                 f"compress_axes={compression.axes} names no axis that the collective runs along "
                 f"({', '.join(sorted(reached))}); name one, or drop compression"
             )
-    request = from_specs(checked, topology, "auto", compression, listed)
+    request = from_specs(checked, topology, "auto", compression, isinstance(spec, list | tuple))
     check(request)
     return request
+
+
+def request_of(module: Module, *, dense: bool = False) -> Module:
+    """What was asked for, before any pass or backend had its say; if `dense`, without a codec."""
+    compression = None if dense else module.compression
+    if compression and isinstance(compression.codec, Int8Lanes):
+        compression = replace(compression, codec=Int8())
+    return from_specs(module.specs, module.topology, "auto", compression, module.listed)
 
 
 def with_square_view(request: Module) -> Module:

@@ -222,13 +222,3 @@ def _readings(module: Module, op: ops.Collective) -> list[Request]:
 def _per_tensor(op: ops.Collective) -> Codec | None:
     codec = op.codec if isinstance(op, ops.Reducing) else None
     return codec if codec and codec.per_tensor else None
-
-
-def applicable(request: Module) -> list[str]:
-    """The algorithms that have an answer."""
-    names = []
-    for name in ALGORITHMS:
-        with suppress(SchedcError):
-            proved(lower_with(request, name))
-            names.append(name)
-    return names

@@ -8,17 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from schedc.backends import interpreter
+from schedc.driver.request import request_of
 from schedc.ir import dtypes
-from schedc.ir.builder import from_specs
 from schedc.ir.module import Module
 from schedc.support.errors import SchedcError
 from schedc.verifier import Verdict
-
-_EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "complex64": 2.0**-23}
-_DOUBLE = 2.0**-52
 
 
 def with_tried_inputs(module: Module, verdict: Verdict) -> Verdict:
@@ -44,7 +42,7 @@ def _first_that_shows(module: Module, proposed: Callable[[], Any]) -> Any:
 
 def _shows(module: Module, inputs: Any) -> bool:
     """Whether `run` differs from the bare collectives by more than another order of sums would."""
-    bare = from_specs(module.specs, module.topology, module.algorithm, listed=module.listed)
+    bare = request_of(module, dense=True)
     with np.errstate(all="ignore"):
         found, wanted = (interpreter.step(each, inputs)[0] for each in (module, bare))
         pairs = zip(found, wanted, strict=True) if module.listed else [(found, wanted)]
@@ -54,6 +52,6 @@ def _shows(module: Module, inputs: Any) -> bool:
 def _differ(found: np.ndarray, wanted: np.ndarray) -> bool:
     if wanted.dtype.name not in dtypes.FLOATS + dtypes.COMPLEX:
         return not np.array_equal(found, wanted)
-    rounding = min(_EPSILON.get(wanted.dtype.name, _DOUBLE) * 2 * math.sqrt(len(wanted)), 0.25)
+    rounding = min(float(ml_dtypes.finfo(wanted.dtype).eps) * 2 * math.sqrt(len(wanted)), 0.25)
     wide = np.result_type(np.float32, "f4" if wanted.itemsize == 2 else wanted.dtype)
     return not np.allclose(found.astype(wide), wanted.astype(wide), rounding, 0, equal_nan=True)

@@ -20,8 +20,8 @@ from schedc.cost.cores import core_of
 from schedc.cost.estimate import Estimate, Limit
 from schedc.driver import kernel_search, search, tuner
 from schedc.driver.kernels import Kernels
+from schedc.driver.request import request_of
 from schedc.ir import dtypes
-from schedc.ir.builder import from_specs
 from schedc.ir.device.wire import DTYPES
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Compression, Module
@@ -210,9 +210,8 @@ def advise(
     already has: ppermute code to show, what `auto` makes, a kernel, and the advice without a codec.
     """
     if request.compression and not dense:
-        plain = request_of(replace(request, compression=None))
-        dense = advise(plain, "least" if effort == "least" else "enough")
-    rivals = dense.options if dense else [priced("xla", request, partial(_xla, request))]
+        dense = advise(request_of(request, dense=True), "least" if effort == "least" else "enough")
+    rivals = dense.options if dense else [_xla(request)]
     topology, blank = request.topology, Option("pallas", None, "", bool(request.compression))
     eligible = kernel or topology.generation or (topology.hbm and not topology.has_switches)
     kernel = kernel or _kernel(request, effort if eligible or effort != "enough" else "least")
@@ -232,23 +231,16 @@ def advise(
 
 def without_kernels(request: Module) -> Option | None:
     """The choice between XLA's collective and ppermute code, for a request without a codec."""
-    usual = priced("xla", request, partial(_xla, request))
+    usual = _xla(request)
     if _floor(request) >= usual.to_beat:
         return usual
     return choose([usual, _fastest_permutes(request, usual, "enough") or usual])
 
 
-def is_loss(module: Module, kernels: Kernels) -> bool:
-    """Whether a compressed schedule is no faster than the code to use without its codec."""
-    own = kernels.estimate if module.backend == "pallas" else permutes.estimate(module)
-    dense = advise(request_of(replace(module, compression=None))).chosen
-    return dense is None or own.seconds >= dense.seconds
-
-
-def priced(backend: str, request: Module, price: Callable[[], tuple[Estimate, str]]) -> Option:
+def priced(backend: str, request: Module, price: Callable[[], Estimate], about: str) -> Option:
     compressed = backend != "xla" and bool(request.compression)
     try:
-        return Option(backend, *price(), compressed)
+        return Option(backend, price(), about, compressed)
     except kernel_search.NoKernelError as error:
         return Option(backend, None, error.reason, compressed)
     except SchedcError as error:
@@ -304,24 +296,16 @@ def least_bytes(request: Module) -> float:
 
 def _as_permutes(module: Module, about: str = "") -> Option:
     about = about or f"the same request, by {module.algorithm}"
-    option = priced("ppermute", module, lambda: (permutes.estimate(module), about))
+    option = priced("ppermute", module, lambda: permutes.estimate(module), about)
     return replace(option, algorithm=module.algorithm)
 
 
-def request_of(module: Module) -> Module:
-    """What was asked for, before any pass or backend had its say."""
-    compression = module.compression
-    if compression and isinstance(compression.codec, Int8Lanes):
-        compression = replace(compression, codec=Int8())
-    return from_specs(module.specs, module.topology, "auto", compression, module.listed)
-
-
-def _xla(module: Module) -> tuple[Estimate, str]:
-    if module.topology.has_failures:
-        raise SchedcError("its collectives do not go round failed chips or links")
-    if any(getattr(spec, "op", None) == "prod" for spec in module.specs):
-        raise SchedcError("jax.lax has no collective for a product")
-    return xla.estimate(module), "jax.lax, which does not compress"
+def _xla(request: Module) -> Option:
+    if request.topology.has_failures:
+        return Option("xla", None, "its collectives do not go round failed chips or links")
+    if any(getattr(spec, "op", None) == "prod" for spec in request.specs):
+        return Option("xla", None, "jax.lax has no collective for a product")
+    return priced("xla", request, lambda: xla.estimate(request), "jax.lax, which does not compress")
 
 
 def _is_open(options: Sequence[Option]) -> bool:
@@ -339,11 +323,11 @@ def _kernel(module: Module, effort: Effort) -> Option:
     refusal = not_planned(request, effort)
 
     def planned(work: int = 0) -> Option:
-        def price() -> tuple[Estimate, str]:
-            about = "the same request" + ("" if work else ", before tuning")
-            return Kernels(kernel_search.lowered(request, effort=work).module).estimate, about
+        def price() -> Estimate:
+            return Kernels(kernel_search.lowered(request, effort=work).module).estimate
 
-        option = priced("pallas", request, price)
+        about = "the same request" if work else "the same request, before tuning"
+        option = priced("pallas", request, price, about)
         return option if work else _rough(option, 1.0, partial(planned, tuner.EFFORT))
 
     formula = by_formula(request)

@@ -39,6 +39,15 @@ def explanation(subject: Subject) -> dict[str, Any]:
     }
 
 
+def fused(module: Module, judged: Verdict, estimates: dict[str, Estimate]) -> dict[str, Any]:
+    return {
+        **request(module),
+        "verdict": verdict(judged),
+        "tiling": module.tiling and asdict(module.tiling),
+        "backends": {name: asdict(estimate) for name, estimate in estimates.items()},
+    }
+
+
 def backends(advice: Advice) -> dict[str, Any]:
     rows = {o.backend: {**_estimate(o.estimate), "about": o.about} for o in advice.shown}
     return {**rows, "use": advice.use, "compress": advice.pays, "advice": str(advice)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,10 +15,11 @@ from schedc.cost.estimate import Estimate
 from schedc.cost.figures import Cost
 from schedc.driver import kernel_search, search
 from schedc.driver.kernels import Kernels
+from schedc.driver.request import request_of
 from schedc.driver.search import Candidate, Choice, Stages
 from schedc.ir import ops
 from schedc.ir.analysis.timeline import finish_rounds, scheduled
-from schedc.ir.module import Compression, Module
+from schedc.ir.module import Module
 from schedc.ir.program import DST, SRC
 from schedc.planners import ALGORITHMS, REGISTERED, packed
 from schedc.reports import advice
@@ -161,7 +162,8 @@ class Subject:
         module, kernel, dense = self.module, None, None
         planned = module.algorithm in {*ALGORITHMS, packed.NAME}.difference(REGISTERED)
         if self.kernel or not planned:
-            kernel = advice.priced("pallas", module, self._own_kernel)
+            about = "this schedule" if self.kernel else "these rounds"
+            kernel = advice.priced("pallas", module, self._own_kernel, about)
         if module.compression and self.best_dense:
             plain = self.best_dense.module
             dense = advice.advise(plain, lowered=plain, auto=plain)
@@ -171,20 +173,20 @@ class Subject:
             module, "kernel", lowered=lowered, auto=auto, kernel=kernel, dense=dense
         )
 
-    def _own_kernel(self) -> tuple[Estimate, str]:
+    def _own_kernel(self) -> Estimate:
         """Rounds that schedc did not plan are priced as a kernel of their own, or not at all."""
         module = self.module
         if self.kernel:
-            return self.kernel, "this schedule"
+            return self.kernel
         if not module.topology.generation:
             raise SchedcError('these rounds are planned only for a TPU; estimate("pallas") does it')
         if reason := advice.not_planned(module, "kernel"):
             raise SchedcError(reason)
         if module.algorithm in REGISTERED:
-            own = kernel_search.lowered(advice.request_of(module), module.algorithm, effort=0)
+            own = kernel_search.lowered(request_of(module), module.algorithm, effort=0)
         else:
             own = kernel_search.own_rounds(module)
-        return Kernels(own.module).estimate, "these rounds"
+        return Kernels(own.module).estimate
 
     @cached_property
     def sent(self) -> Sent | None:
@@ -245,12 +247,12 @@ class Subject:
         """What `auto` makes of the same request, as ppermute code, if anything can deliver it."""
         if self.choice and self.choice.candidates and not self.kernel:
             return self.choice
-        return self._search(self.module.compression)
+        return self._search("auto")
 
     @cached_property
     def best_dense(self) -> Choice | None:
         """The same without compression."""
-        return self._search(None) if self.module.compression else self.best
+        return self._search("auto", dense=True) if self.module.compression else self.best
 
     @property
     def stages(self) -> Stages:
@@ -258,7 +260,7 @@ class Subject:
         module, choice = self.module, self.choice
         if not choice and module.algorithm in ALGORITHMS:
             is_best = self.best and self.best.module.algorithm == module.algorithm
-            choice = self.best if is_best else self._search(module.compression, module.algorithm)
+            choice = self.best if is_best else self._search(module.algorithm)
         return choice.stages if choice and choice.module == module else ()
 
     @cached_property
@@ -271,8 +273,8 @@ class Subject:
             return False
         return True
 
-    def _search(self, compression: Compression | None, algorithm: str = "auto") -> Choice | None:
+    def _search(self, algorithm: str, *, dense: bool = False) -> Choice | None:
         with suppress(SchedcError):
-            request = advice.request_of(replace(self.module, compression=compression))
+            request = request_of(self.module, dense=dense)
             return search.lowered(request, algorithm) if self._connected else None
         return None

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from schedc.cost.estimate import Estimate
+from schedc.cost.fused import padding_bytes
+from schedc.driver.fused import Fusion
 from schedc.driver.search import Candidate
 from schedc.ir.device.kernel import Kernel
 from schedc.ir.module import Module
@@ -12,6 +15,7 @@ from schedc.reports.advice import NAMES, Advice
 from schedc.reports.subject import Subject, phases
 from schedc.reports.tree import Bar, Bars, Block, Facts, Section, Table, as_text, markup
 from schedc.reports.wording import counted, described, seconds, size, span, times
+from schedc.verifier import Verdict
 
 MOST_ROWS, MOST_KERNELS = 16, 4
 BACKENDS_REMARK = "modelled, with memory traffic and fixed costs"
@@ -20,13 +24,10 @@ _PARTS = {"links": "on the links", "encoding": "encoding and decoding", "overhea
 
 def explain(subject: Subject) -> str:
     module = subject.module
-    # `schedc verify` gives the list of obligations.
-    verdict = str(replace(subject.verdict, obligations=())).splitlines()
     others = [(other.algorithm, _standing(other, subject)) for other in subject.runners_up]
     return as_text(
         [
-            Section(module.title, [Facts(setting(module))]),
-            Section("Verdict", [line.strip() for line in verdict]),
+            *head(module, subject.verdict),
             Section("Phases", [phase_table(module)]) if module.body.collectives else None,
             cost(subject),
             payoff(subject),
@@ -34,6 +35,34 @@ def explain(subject: Subject) -> str:
             Section("Runners-up", [Facts(others)]) if others else None,
         ]
     )
+
+
+def head(module: Module, verdict: Verdict) -> list[Section]:
+    """`schedc verify` gives the list of obligations."""
+    lines = [line.strip() for line in str(replace(verdict, obligations=())).splitlines()]
+    return [Section(module.title, [Facts(setting(module))]), Section("Verdict", lines)]
+
+
+def fused(fusion: Fusion, estimates: dict[str, Estimate]) -> list[Section]:
+    """The tiling of a fused matmul's kernel, and each of the `estimates` against the "floor"."""
+    rows = [("", "time", "over the floor", "limited by")]
+    for name, estimate in estimates.items():
+        ratio = times(estimate.seconds / estimates["floor"].seconds)
+        rows.append((name, seconds(estimate.seconds), ratio, estimate.limited_by))
+    backends = Section("Backends", [Table(rows, "<>><")], BACKENDS_REMARK)
+    if not (tiling := fusion.module.tiling):
+        return [backends]
+    job, orders = fusion.job, counted(len(fusion.program.layouts), "order")
+    stripes = f"{job.stripes(tiling)} of {tiling.width} columns, {tiling.slots} in VMEM at once"
+    facts = [
+        ("panels", f"{job.panels(tiling)} of {tiling.rows} x {job.band(tiling)} from each chip"),
+        ("stripes", f"{stripes}, in {orders} of the axes"),
+        ("a product", f"{tiling.group * tiling.rows} tokens"),
+        ("a message", f"up to {size(tiling.piece * job.buffers(tiling, 1)['pool'].block_bytes)}"),
+    ]
+    if padding := padding_bytes(job, tiling):
+        facts.append(("padding", f"XLA moves {size(padding)} to make whole tiles"))
+    return [Section("Kernel", [Facts(facts)]), backends]
 
 
 def setting(module: Module) -> list[tuple[str, str]]:
