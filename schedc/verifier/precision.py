@@ -68,17 +68,34 @@ def objection(allowed: Arithmetic, history: History) -> str | None:
 
 
 WHOLE = (*dtypes.INTEGERS, "bool")
-_PARTS = {"complex64": "float32", "complex128": "float64"}
-_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
+def is_whole(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint", "bool"))
+
+
+@lru_cache
+def range_of(dtype: str) -> tuple[int, int]:
+    """The least and the greatest value of a type of whole numbers."""
+    from ml_dtypes import iinfo
+
+    return (0, 1) if dtype == "bool" else (iinfo(dtype).min, iinfo(dtype).max)
+
+
+@lru_cache(maxsize=1024)
 def keeps(wide: str, narrow: str, times: int = 1) -> bool:
-    """Whether `wide` has every value of `narrow`; for whole numbers, every sum of `times` many."""
-    real = _PARTS.get(wide, wide)
-    if narrow in WHOLE and real in dtypes.FLOATS:
-        largest = 1 if narrow == "bool" else max(np.iinfo(narrow).max, -np.iinfo(narrow).min)
-        return largest * times <= 2 ** _SIGNIFICANT_BITS[real]
-    return holds(wide, narrow) or holds(real, narrow)
+    """Whether `wide` has every value of `narrow`; for whole numbers in a float, every sum of
+    `times` many. These may be any of JAX's types."""
+    from ml_dtypes import finfo
+
+    if is_whole(narrow):
+        low, high = range_of(narrow)
+        if is_whole(wide):
+            return range_of(wide)[0] <= low and high <= range_of(wide)[1]
+        return bool(max(-low, high) * times <= 2 ** (finfo(wide).nmant + 1))
+    if is_whole(wide) or ("complex" in narrow and "complex" not in wide):
+        return False
+    return bool(finfo(wide).nmant >= finfo(narrow).nmant and finfo(wide).nexp >= finfo(narrow).nexp)
 
 
 def _combines(allowed: Arithmetic, dtype: str, given: str) -> bool:
