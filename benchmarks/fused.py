@@ -52,7 +52,7 @@ def replayed(function, args, topology):
     trace, core, hop = events.trace, core_of(topology), topology.latency[0]
     dots = np.zeros((len(trace.steps), trace.chips))
     for at, step in enumerate(trace.steps):
-        if isinstance(step, steps.Fold) and len(step.operands) == 2:
+        if isinstance(step, steps.Fold) and len(trace.operands[at]) == 2:
             dots[at, trace.takers[at]] = matmul_cycles(core, *step.lengths) / core.clock
     dots = dots.cumsum(axis=0)
     free, counts, agenda, tickets = defaultdict(float), defaultdict(int), [], itertools.count()

@@ -1,7 +1,7 @@
 """What a traced function does on every chip, with loops run out and all indices worked out.
 
-A trace is one list of steps, each taken by some of the chips. Values are flat arrays of data, named
-by numbers and given once. Inside a kernel, chips go through their steps at their own pace.
+A trace is one list of steps, each taken by some of the chips. A value is a flat array of data, and
+has the number of the step that gives it. Inside a kernel, chips go at their own pace.
 """
 
 from __future__ import annotations
@@ -28,77 +28,14 @@ def on_chip(number: PerChip, chip: int) -> int:
     return number if type(number) is int else number.item(chip)
 
 
-class Span(NamedTuple):
-    """Rows of `length` neighbouring elements. `outer` has a count and a stride for each dimension
-    of rows, the slowest first."""
-
-    start: int
-    length: int
-    outer: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def rows(self) -> int:
-        return math.prod(count for count, _ in self.outer)
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.length if self.outer else self.length
-
-    @property
-    def hull(self) -> tuple[int, int]:
-        """The first element, and one past the last."""
-        if not self.outer:
-            return self.start, self.start + self.length
-        reach = [(count - 1) * stride for count, stride in self.outer]
-        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
-        return self.start + low, self.start + high + self.length
-
-    def starts(self) -> np.ndarray:
-        """Where each row begins."""
-        starts = np.array([self.start])
-        for count, stride in self.outer:
-            starts = (starts[:, None] + stride * np.arange(count)).ravel()
-        return starts
-
-    def elements(self) -> np.ndarray:
-        return (self.starts()[:, None] + np.arange(self.length)).ravel()
-
-    def element(self, index: int) -> int:
-        """Where the span's own element `index` lies."""
-        index, at = divmod(index, self.length)
-        for count, stride in reversed(self.outer):
-            index, digit = divmod(index, count)
-            at += digit * stride
-        return self.start + at
-
-    def index_of(self, element: int) -> int | None:
-        """The inverse of `element`, for a block of a row-major array. None outside it."""
-        rest, row = element - self.start, 0
-        for count, stride in self.outer:
-            digit, rest = divmod(rest, stride)
-            if not 0 <= digit < count:
-                return None
-            row = row * count + digit
-        return row * self.length + rest if 0 <= rest < self.length else None
-
-    def shared(self, other: Span) -> int | None:
-        """An element that both hold, if there is one."""
-        (low, high), (other_low, other_high) = self.hull, other.hull
-        if not (self.size and other.size and low < other_high and other_low < high):
-            return None
-        if period := math.gcd(*(stride for _, stride in self.outer + other.outer)):
-            gap = (other.start - self.start) % period
-            if self.length <= gap <= period - other.length:
-                return None
-        mine, theirs = self.starts(), np.sort(other.starts())
-        following = np.searchsorted(theirs, mine - other.length, side="right")
-        met = np.append(theirs, high)[following]
-        hits = np.flatnonzero(met < mine + self.length)
-        return int(max(met[hits[0]], mine[hits[0]])) if len(hits) else None
+def strides_of(shape: Sequence[int]) -> list[int]:
+    """How far apart neighbours along each dimension of a row-major array are."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 class Window(NamedTuple):
-    """A span for each chip. Strides are the same on all."""
+    """Rows of `length` neighbouring elements. `outer` has a count and a stride for each dimension
+    of rows, the slowest first. What lists or finds elements needs the window `on` one chip."""
 
     start: PerChip
     length: PerChip
@@ -127,27 +64,69 @@ class Window(NamedTuple):
 
     @property
     def size(self) -> PerChip:
-        return math.prod(count for count, _ in self.outer) * self.length
+        size = self.length
+        for count, _ in self.outer:
+            size = size * count
+        return size
 
-    def on(self, chip: int) -> Span:
-        start, length, outer = self
-        if outer:
-            outer = tuple((on_chip(count, chip), stride) for count, stride in outer)
-        return Span(on_chip(start, chip), on_chip(length, chip), outer)
+    @property
+    def hull(self) -> tuple[PerChip, PerChip]:
+        """The first element, and one past the last."""
+        low, high = self.start, self.start + self.length
+        for count, stride in self.outer:
+            reach = (count - 1) * stride
+            low, high = (low + reach, high) if stride < 0 else (low, high + reach)
+        return low, high
 
+    def on(self, chip: int) -> Window:
+        outer = tuple([(on_chip(count, chip), stride) for count, stride in self.outer])
+        return Window(on_chip(self.start, chip), on_chip(self.length, chip), outer)
 
-def strides_of(shape: Sequence[int]) -> list[int]:
-    """How far apart neighbours along each dimension of a row-major array are."""
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    def starts(self) -> np.ndarray:
+        """Where each row begins."""
+        starts = np.array([self.start])
+        for count, stride in self.outer:
+            starts = (starts[:, None] + stride * np.arange(count)).ravel()
+        return starts
+
+    def elements(self) -> np.ndarray:
+        return (self.starts()[:, None] + np.arange(self.length)).ravel()
+
+    def element(self, index: Any) -> Any:
+        """Where its own element `index` lies. That may be anything that acts as an integer."""
+        at = self.start
+        for count, stride in (self.length, 1), *reversed(self.outer):
+            index, digit = divmod(index, count)
+            at = digit * stride + at
+        return at
+
+    def index_of(self, element: Any) -> Any:
+        """The inverse of `element`, for a block of a row-major array. None outside it."""
+        rest, index = element - self.start, 0
+        for count, stride in *self.outer, (self.length, 1):
+            digit, rest = divmod(rest, stride)
+            if not 0 <= digit < count:
+                return None
+            index = digit + index * count
+        return index
+
+    def shared(self, other: Window) -> int | None:
+        """An element that both hold, if there is one."""
+        (low, high), (other_low, other_high) = self.hull, other.hull
+        if not (self.size and other.size and low < other_high and other_low < high):
+            return None
+        if period := math.gcd(*(stride for _, stride in self.outer + other.outer)):
+            gap = (other.start - self.start) % period
+            if self.length <= gap <= period - other.length:
+                return None
+        mine, theirs = self.starts(), np.sort(other.starts())
+        following = np.searchsorted(theirs, mine - other.length, side="right")
+        met = np.append(theirs, high)[following]
+        hits = np.flatnonzero(met < mine + self.length)
+        return int(max(met[hits[0]], mine[hits[0]])) if len(hits) else None
 
 
 Combiner = Literal["sum", "prod", "max", "min"]
-Operation = Literal[
-    Combiner, "sub", "neg", "div", "cast", "bitcast", "is_finite", "select", "other"
-]
-NativeKind = Literal[
-    "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "assemble"
-]
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +167,17 @@ class Pattern(NamedTuple):
     cuts: np.ndarray
     values: np.ndarray
 
+    def on(self, chip: int) -> list[tuple[int, int, Any]]:
+        """The start, the stop and the value of each stretch, as long as they can be."""
+        cuts, values = (table[chip % len(table)].tolist() for table in self)
+        found: list[tuple[int, int, Any]] = []
+        for start, stop, value in zip(cuts, cuts[1:], values, strict=False):
+            if found and found[-1][2] == value:
+                found[-1] = found[-1][0], stop, value
+            elif start < stop:
+                found.append((start, stop, value))
+        return found
+
 
 class Primitive(NamedTuple):
     """A function that is not looked into. Equal ones give equal results from equal operands."""
@@ -196,131 +186,85 @@ class Primitive(NamedTuple):
     parameters: Hashable = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Argument:
-    """Each chip has its own, unless it is a global array."""
+class Argument(NamedTuple):
+    """Each chip has its own, unless it is a global array. Arguments are the first steps."""
 
-    result: int
     number: int
-    size: int
-    dtype: str
     is_global: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Constant:
-    result: int
+class Constant(NamedTuple):
     pattern: Pattern
 
 
-@dataclass(frozen=True, slots=True)
-class Blank:
+class Blank(NamedTuple):
     """A value whose memory was never written. `doubt` says why it may have been after all."""
 
-    result: int
-    size: int
-    dtype: str
     doubt: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Opaque:
+class Opaque(NamedTuple):
     """A value of which nothing is known. `reason` says why."""
 
-    result: int
-    size: int
-    dtype: str
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Doubt:
+class Doubt(NamedTuple):
     """Its operand by JAX's rules, which the compiler is known to break on these chips."""
 
-    result: int
-    operand: int
     reason: str
     chips: np.ndarray
 
 
-@dataclass(frozen=True, slots=True)
-class Read:
-    result: int
-    operand: int
+class Read(NamedTuple):
     window: Window
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
-    """`base`, with `operand` in its window."""
+class Update(NamedTuple):
+    """The first operand, with the second in its window."""
 
-    result: int
-    base: int
     window: Window
-    operand: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Join:
-    result: int
-    operands: tuple[int, ...]
-    sizes: tuple[int, ...]
+    """The operands, end to end."""
 
 
-@dataclass(frozen=True, slots=True)
-class Choose:
+class Choose(NamedTuple):
     """Each element from the operand that the pattern names."""
 
-    result: int
-    operands: tuple[int, ...]
     pattern: Pattern
 
 
-@dataclass(frozen=True, slots=True)
-class Apply:
+class Apply(NamedTuple):
     """Arithmetic, element by element. Without `ordered`, XLA picks the order of the operands."""
 
-    result: int
-    operation: Operation
-    operands: tuple[int, ...]
-    dtype: str
+    operation: Combiner | Literal["sub", "neg", "div", "cast", "bitcast", "select"] | Primitive
     ordered: bool = True
-    other: Primitive | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Fold:
+class Fold(NamedTuple):
     """Combines `a[batch, row, k]` over k, or with two operands `a[batch, row, k] * b[batch, k, j]`.
 
     `lengths` are those of the rows, of k and of j.
     """
 
-    result: int
     combiner: Combiner
-    operands: tuple[int, ...]
-    lengths: tuple[int, int, int]
-    size: int
-    dtype: str
+    lengths: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(NamedTuple):
     """One result of a pure primitive, of which any element may depend on all of the operands."""
 
-    result: int
     primitive: Primitive
-    operands: tuple[int, ...]
-    size: int
-    dtype: str
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Encode:
-    """Each of `rows` equal parts of the operand, as `widths[i]` elements of result i."""
+class Encode(NamedTuple):
+    """Each of `rows` equal parts of the operand, as `widths[i]` elements of the payloads' array i.
+    The result has those arrays end to end."""
 
-    results: tuple[int, ...]
-    operand: int
     format: Hashable
     rows: int
     widths: tuple[int, ...]
@@ -328,45 +272,32 @@ class Encode:
     random: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Decode:
-    result: int
-    operands: tuple[int, ...]
+class Decode(NamedTuple):
     format: Hashable
     rows: int
-    length: int
 
 
-@dataclass(frozen=True, slots=True)
-class Permute:
+class Permute(NamedTuple):
     """Each chip gets the operand of its sender, or zeros if that is -1."""
 
-    result: int
-    operand: int
     senders: np.ndarray
-    dtype: str
     nbytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class Native:
-    """One of XLA's collectives, on flat values. `groups` has the members of each, in order.
+class Native(NamedTuple):
+    """One of XLA's collectives, with the `kind` of its spec. `groups` has a row of chips for each.
 
     "assemble" gathers without sending: the shards that leave a `shard_map` are one global array.
     """
 
-    result: int
-    operand: int
-    kind: NativeKind
-    groups: tuple[tuple[int, ...], ...]
-    dtype: str
+    kind: str
+    groups: np.ndarray
     nbytes: int
     combiner: Combiner = "sum"
     root: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Enter:
+class Enter(NamedTuple):
     """A kernel begins, or a scope within one. Its buffers are there from now on.
 
     The compiler deletes a kernel whose results are not used, unless it `has_effects`.
@@ -377,33 +308,27 @@ class Enter:
     has_effects: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Leave:
+class Leave(NamedTuple):
     buffers: tuple[Buffer, ...]
     kernel: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Barrier:
     """No chip goes on until all are here."""
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
-    result: int
+class Load(NamedTuple):
     buffer: Buffer
     window: Window
 
 
-@dataclass(frozen=True, slots=True)
-class Store:
+class Store(NamedTuple):
     buffer: Buffer
     window: Window
-    operand: int
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(NamedTuple):
     """A DMA starts. It adds its bytes to `received` on the chip `peer` as they land, and to `sent`
     here as they leave. A local one has no peer and no `sent`."""
 
@@ -414,15 +339,13 @@ class Copy:
     received: Semaphore
 
 
-@dataclass(frozen=True, slots=True)
-class Signal:
+class Signal(NamedTuple):
     semaphore: Semaphore
     peer: PerChip | None
     amount: PerChip
 
 
-@dataclass(frozen=True, slots=True)
-class Wait:
+class Wait(NamedTuple):
     """Until the semaphore holds `amount`, which is then taken from it."""
 
     semaphore: Semaphore
@@ -430,16 +353,18 @@ class Wait:
     ragged: Ragged = WHOLE_TILES
 
 
-Step = (
-    Argument | Constant | Blank | Opaque | Read | Update | Join | Choose | Apply | Encode | Decode
-    | Fold | Call | Permute | Native | Doubt
-    | Enter | Leave | Barrier | Load | Store | Copy | Signal | Wait
-)  # fmt: skip
+Source = Argument | Constant | Blank | Opaque
+Move = Read | Update | Join | Choose
+Exchange = Permute | Native
+Synchronisation = Copy | Signal | Wait
+InKernel = Enter | Leave | Barrier | Load | Store | Synchronisation
+Step = Source | Move | Doubt | Apply | Fold | Call | Encode | Decode | Exchange | InKernel
 
 
 @dataclass
 class Trace:
-    """`takers[i]` marks the chips that take step i, and `sources[i]` is its file and line.
+    """Step i is taken by the chips that `takers[i]` marks, at the file and line `sources[i]`. It
+    reads the values `operands[i]`, and gives one of `sizes[i]` elements of `dtypes[i]`.
 
     Chips are counted row by row through the mesh. `names` has their numbers in the topology. Where
     kernels run on several `cores`, each core counts as a chip, and neighbours share a name.
@@ -451,6 +376,9 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     takers: list[np.ndarray] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
+    operands: list[tuple[int, ...]] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
     cores: int = 1
     followed: set[Buffer] = field(default_factory=set)
@@ -467,18 +395,7 @@ class Trace:
         """What the cores of a chip share is held by the first."""
         return chip - chip % self.cores if buffer.is_shared else chip
 
-
-def operands(step: Step) -> tuple[int, ...]:
-    """The values that a step reads."""
-    if isinstance(step, Apply | Join | Choose | Decode | Fold | Call):
-        return step.operands
-    if isinstance(step, Store | Read | Encode | Permute | Native | Doubt):
-        return (step.operand,)
-    return (step.base, step.operand) if isinstance(step, Update) else ()
-
-
-def results(step: Step) -> tuple[int, ...]:
-    """The values that a step gives."""
-    if isinstance(step, Encode):
-        return step.results
-    return (step.result,) if hasattr(step, "result") else ()
+    def kernels(self) -> list[range]:
+        """The steps of each."""
+        ends = [at for at, s in enumerate(self.steps) if isinstance(s, Enter | Leave) and s.kernel]
+        return [range(first, last + 1) for first, last in zip(ends[::2], ends[1::2], strict=False)]

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedc.functions import timing
-from schedc.functions.programs import (
-    chip_names,
-    decided,
-    described,
-    read,
-    settings,
-    traced,
-    verify_equivalent,
-    verify_safe,
-)
+from schedc.functions import programs, timing
+from schedc.functions.programs import described, verify_equivalent, verify_safe
 from schedc.ir import dtypes
 from schedc.ir.codec import Codec, Compressor, resolve
 from schedc.ir.device.fused import Job
@@ -33,14 +24,13 @@ from schedc.support.errors import ParseError, SchedcError, instance
 from schedc.topology.fabric import part_of
 from schedc.topology.topology import Topology
 from schedc.verifier.functions import prove_collective
-from schedc.verifier.functions.results import Goal
+from schedc.verifier.functions.collectives import Goal
 from schedc.verifier.verdict import Counterexample, RefutedError, UndecidedError, Verdict
 
 __all__ = ["verify_equivalent", "verify_file", "verify_function", "verify_safe", "verify_source"]
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     """`head` has the topology, the specs and the compression, but no body."""
 
     head: Module
@@ -58,22 +48,6 @@ class Claim:
             raise SchedcError(f"in the module's CLAIM, {error}") from error
         return Claim(head, names.get("ROUTED") is True, names.get("init_state"))
 
-    @staticmethod
-    def of(function: Any) -> Claim | None:
-        """That of the module whose `per_device` this is."""
-        names = getattr(function, "__globals__", {})
-        return Claim.among(names) if names.get("per_device") is function else None
-
-
-def run_source(source: str, name: str) -> dict[str, Any]:
-    """The top-level names of a module, which is run. `name` is what its lines are blamed on."""
-    names: dict[str, Any] = {"__name__": "emitted", "__file__": name}
-    try:
-        exec(compile(source, name, "exec", dont_inherit=True), names)
-    except (Exception, SystemExit) as error:
-        raise SchedcError(f"{name} cannot be imported: {type(error).__name__}: {error}") from error
-    return names
-
 
 def _codings(codec: Codec, specs: Sequence[Spec], shape: tuple[int, ...]) -> Iterator[Any]:
     """The library's own code, with which a function's calls of a codec are compared: the ways in
@@ -81,7 +55,7 @@ def _codings(codec: Codec, specs: Sequence[Spec], shape: tuple[int, ...]) -> Ite
     import jax.numpy as jnp
     from jax.experimental.pallas import tpu as pltpu
 
-    from schedc.importers.jaxpr import Coding
+    from schedc.importers.jaxpr.control import Coding
 
     if len(shape) != 2:
         return
@@ -93,45 +67,6 @@ def _codings(codec: Codec, specs: Sequence[Spec], shape: tuple[int, ...]) -> Ite
     for variant in dict.fromkeys(replace(c, recompress=False) for c in [*chunks, codec]):
         encode = partial(lambda c, x, noise=None: c.encode(jnp, x, noise), variant)
         yield Coding(variant, rows, encode, partial(lambda c, x: c.decode(jnp, x, length), variant))
-
-
-@dataclass(frozen=True)
-class Request:
-    """`listed` says that the function takes and gives lists, with an array for each spec."""
-
-    specs: tuple[Spec, ...]
-    listed: bool
-    axes: Mapping[Any, int]
-    topology: Topology | None
-
-    @staticmethod
-    def of(spec: Any, axes: Mapping[Any, int], topology: Topology | None) -> Request:
-        listed = isinstance(spec, list | tuple)
-        specs = tuple(map(require_spec, spec if listed else [spec]))
-        if not specs:
-            raise SchedcError("the list of specs is empty; give at least one")
-        return Request(specs, listed, axes, topology)
-
-    def result_shape(self, spec: Spec) -> tuple[int, ...]:
-        return spec.result_shape(self._grid_for(spec))
-
-    def groups(self, spec: Spec) -> list[list[int]]:
-        """The members of each group, by their rows in the mesh."""
-        grid = self._grid_for(spec)
-        rows = grid.groups(spec.axes_in(grid))
-        return [np.searchsorted(grid.chips, row[row >= 0]).tolist() for row in rows]
-
-    def _grid_for(self, spec: Spec) -> Topology:
-        """A spec names axes of the mesh, or else of the topology."""
-        named = set(spec.axes or ())
-        if self.topology and named <= set(self.topology.names) and not named <= set(self.axes):
-            return self.topology
-        return self._mesh
-
-    @cached_property
-    def _mesh(self) -> Topology:
-        names = [str(name) for name in self.axes]
-        return Topology.torus(tuple(self.axes.values()), names=names)
 
 
 def verify_function(
@@ -176,45 +111,48 @@ def verify_function(
         )
     if check_vma is not None:
         instance("check_vma", check_vma, bool, "True")
-    solver, assumptions = settings(timeout, topology, routed, in_order)
-    request, claim = Request.of(spec, dict(mesh.shape), assumptions.topology), Claim.of(fn)
-    codec = None if compression is None else resolve(compression)
-    if codec is None and claim and claim.head.compression:
-        codec = claim.head.compression.codec
-    if claim and claim.routed:
-        assumptions = assumptions._replace(routed=True)
-    replicated = not all(isinstance(s, ReduceScatter | AllToAll) for s in request.specs)
-    types = [t for s in request.specs for t in (s.dtype, getattr(s, "accumulate", None))]
-    wide = any(dtype in ("float64", "complex128", "int64", "uint64") for dtype in types)
+    solver, assumptions = programs.settings(timeout, topology, routed, in_order)
+    listed = isinstance(spec, list | tuple)
+    if not (specs := tuple(map(require_spec, spec if isinstance(spec, list | tuple) else [spec]))):
+        raise SchedcError("the list of specs is empty; give at least one")
+    module = getattr(fn, "__globals__", {})
+    claim = Claim.among(module) if module.get("per_device") is fn else None
+    claimed = claim.head.compression if claim else None
+    codec = (claimed and claimed.codec) if compression is None else resolve(compression)
+    codings = partial(_codings, codec, specs) if isinstance(codec, Codec) else None
+    assumptions = assumptions._replace(routed=routed or bool(claim and claim.routed))
 
     def prove() -> Verdict:
-        names = chip_names(mesh, assumptions.topology)
-        asked = claim.head.compression if claim and claim.init_state else None
-        residuals = len(request.specs) if asked is not None and asked.error_feedback else None
-        goals = [
-            Goal(spec, request.groups(spec), number, residuals and residuals + number)
-            for number, spec in enumerate(request.specs)
-        ]
-        known = partial(_codings, codec, request.specs) if isinstance(codec, Codec) else None
-        verdicts = []
-        for jaxpr in _traced(fn, request, mesh, claim, check_vma, names[0]):
-            events = read(jaxpr, names, solver, "collective", codings=known)
+        names, state = programs.chip_names(mesh, assumptions.topology), _state(claim)
+        feedback = bool(state and claimed and claimed.error_feedback)
+        goals, verdicts = list(_goals(specs, mesh, assumptions.topology, feedback)), []
+        for jaxpr in _traced(fn, goals, listed, state, mesh, check_vma, names[0]):
+            events = programs.read(jaxpr, names, solver, "collective", codings=codings)
             verdicts.append(prove_collective(events, goals, solver, assumptions))
         verdict = min(verdicts, key=lambda verdict: bool(verdict.identical))
         if assumptions.topology is None or events.trace.cores > 1:
             return verdict
         return replace(verdict, seconds=timing.seconds(events, assumptions.topology))
 
-    with jax.enable_x64(wide or bool(jax.config.jax_enable_x64)):  # type: ignore[attr-defined, unused-ignore]
-        return decided(prove, assumptions, Verdict("unknown", False if replicated else None))
+    replicated = not all(isinstance(s, ReduceScatter | AllToAll) for s in specs)
+    types = {t for s in specs for t in (s.dtype, getattr(s, "accumulate", None))}
+    wide = not types.isdisjoint(("float64", "complex128", "int64", "uint64"))
+    with jax.enable_x64(wide or jax.numpy.result_type(float) == np.float64):
+        return programs.as_for_a_tpu(
+            prove, assumptions, Verdict("unknown", False if replicated else None)
+        )
 
 
 def verify_source(source: str, name: str = "<emitted>", **options: Any) -> tuple[Verdict, Claim]:
-    """Run an emitted module, and prove its `per_device` to be what its `CLAIM` says. Options are
-    those of `verify_function`."""
+    """Run an emitted module, and prove its `per_device` to be what its `CLAIM` says. `name` is
+    what its lines are blamed on. Options are those of `verify_function`."""
     import jax
 
-    names = run_source(source, name)
+    names: dict[str, Any] = {"__name__": "emitted", "__file__": name}
+    try:
+        exec(compile(source, name, "exec", dont_inherit=True), names)
+    except (Exception, SystemExit) as error:
+        raise SchedcError(f"{name} cannot be imported: {type(error).__name__}: {error}") from error
     claim, shape = Claim.among(names), names.get("MESH_SHAPE")
     if claim is None or not isinstance(shape, dict) or "per_device" not in names:
         raise SchedcError(
@@ -271,37 +209,60 @@ def verify_file(path: files.PathLike, **options: Any) -> tuple[Verdict, Claim]:
     return verify_source(files.read_text(path), os.fspath(path), **options)
 
 
+def _goals(
+    specs: Sequence[Spec], mesh: Any, topology: Topology | None, feedback: bool
+) -> Iterator[Goal]:
+    """A spec names axes of the mesh, or else of the topology. Members are rows of the mesh."""
+    grid = Topology.torus(tuple(mesh.shape.values()), names=list(map(str, mesh.shape)))
+    for number, spec in enumerate(specs):
+        named = set(spec.axes or ())
+        on = (
+            topology
+            if topology and named - set(mesh.shape) and named <= set(topology.names)
+            else grid
+        )
+        groups = [
+            np.searchsorted(on.chips, row[row >= 0]).tolist() for row in on.groups(spec.axes_in(on))
+        ]
+        yield Goal(
+            spec, spec.result_shape(on), groups, number, len(specs) + number if feedback else None
+        )
+
+
 def _traced(
-    fn: Callable[..., Any],
-    request: Request,
-    mesh: Any,
-    claim: Claim | None,
-    check_vma: bool | None,
-    chip: int,
+    fn: Any, goals: list[Goal], listed: bool, state: list[Any], mesh: Any, vma: Any, chip: int
 ) -> list[Any]:
     """A jaxpr for each setting of `check_vma` under which the function does something else."""
     import jax
 
-    from schedc.importers.jaxpr import outline, trace_per_chip
+    from schedc.importers.jaxpr import equations, trace_per_chip
 
-    specs = request.specs
-    inputs = [jax.ShapeDtypeStruct(spec.shape, dtypes.to_numpy(spec.dtype)) for spec in specs]
-    arguments = (inputs if request.listed else inputs[0], *_state(claim))
-    where = f"one chip's {specs[0].dtype}{list(specs[0].shape)} in a mesh of {dict(request.axes)}"
+    inputs = [
+        jax.ShapeDtypeStruct(goal.spec.shape, dtypes.to_numpy(goal.spec.dtype)) for goal in goals
+    ]
+    outputs = [
+        jax.ShapeDtypeStruct(goal.shape, dtypes.to_numpy(goal.spec.result_dtype)) for goal in goals
+    ]
+    given, result = (inputs, outputs) if listed else (inputs[0], outputs[0])
+    wanted = described((result, *state) if state else result)
+    where = f"one chip's {described(inputs[0])} in a mesh of {dict(mesh.shape)}"
     jaxprs, failures = [], []
-    for setting in (True, False) if check_vma is None else (check_vma,):
+    for setting in (True, False) if vma is None else (vma,):
+        trace = partial(trace_per_chip, fn, (given, *state), mesh, setting)
         try:
-            jaxpr, results = traced(
-                partial(trace_per_chip, fn, arguments, mesh, setting), "the function", where
-            )
+            jaxpr, results = programs.traced(trace, "the function", where)
         except (SchedcError, UndecidedError) as error:  # Most kernels run only without the check.
             failures.append(error)
-        else:
-            _check_results(results, arguments, request, chip)
-            jaxprs.append(jaxpr)
+            continue
+        as_list = listed and not state and isinstance(results, tuple)
+        if (found := described(list(results) if as_list else results)) != wanted:
+            message = f"the function gives {found}, but each chip should get {wanted}"
+            raise RefutedError(Counterexample("wrong result", message, chip))
+        jaxprs.append(jaxpr)
     if not jaxprs:
         raise failures[-1]
-    return jaxprs[:1] if jaxprs[1:] and outline(jaxprs[0]) == outline(jaxprs[1]) else jaxprs
+    are_alike = jaxprs[1:] and equations.outline(jaxprs[0]) == equations.outline(jaxprs[1])
+    return jaxprs[1:] if are_alike else jaxprs
 
 
 def _state(claim: Claim | None) -> list[Any]:
@@ -314,20 +275,3 @@ def _state(claim: Claim | None) -> list[Any]:
     if state.memory:
         raise UndecidedError("the kernels of PowerSGD and of momentum correction are not followed")
     return [jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state)]
-
-
-def _check_results(results: Any, arguments: tuple[Any, ...], request: Request, chip: int) -> None:
-    import jax
-
-    outputs = [
-        jax.ShapeDtypeStruct(request.result_shape(spec), dtypes.to_numpy(spec.result_dtype))
-        for spec in request.specs
-    ]
-    expected: Any = outputs if request.listed else outputs[0]
-    if arguments[1:]:
-        expected = expected, *arguments[1:]
-    elif request.listed and isinstance(results, tuple):
-        results = list(results)
-    if (found := described(results)) != described(expected):
-        message = f"the function gives {found}, but each chip should get {described(expected)}"
-        raise RefutedError(Counterexample("wrong result", message, chip))

@@ -16,12 +16,12 @@ from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import LANES, SUBLANES, Buffer, Trace
 from schedc.support.errors import SchedcError, instance, real_number
 from schedc.support.limits import collector_paused
-from schedc.topology.topology import Topology
+from schedc.topology.topology import Topology, as_topology
 from schedc.verifier.functions import Assumptions, DataInDoubtError, check_followed, prove_arrays
 from schedc.verifier.functions.diagnosis import Array
 from schedc.verifier.functions.events import Events
 from schedc.verifier.solver import Solver
-from schedc.verifier.verdict import Counterexample, RefutedError, UndecidedError, Verdict
+from schedc.verifier.verdict import Counterexample, RefutedError, UndecidedError, Verdict, decided
 
 CHIPS = 1024
 GENERATION = "v5p"
@@ -81,29 +81,24 @@ def verify_equivalent(
 def settings(timeout: Any, topology: Any, routed: Any, in_order: Any) -> tuple[Solver, Assumptions]:
     instance("in_order", in_order, bool, "True")
     instance("routed", routed, bool, "True")
-    if isinstance(topology, str):
-        topology = Topology.tpu(topology)
-    elif topology is not None:
-        instance("topology", topology, Topology, "schedc.Topology.torus((4, 4))")
+    topology = None if topology is None else as_topology(topology)
     unlimited = timeout is None or (isinstance(timeout, float) and timeout == math.inf)
     solver = Solver(math.inf if unlimited else real_number("timeout", timeout, zero=True))
     return solver, Assumptions(topology, routed, in_order)
 
 
-def decided(prove: Callable[[], Verdict], assumptions: Assumptions, unproved: Verdict) -> Verdict:
-    """Carries out a proof, as for a TPU, and turns the way in which it ends into a verdict."""
-    from schedc.importers.jaxpr import as_for_a_tpu
+def as_for_a_tpu(
+    prove: Callable[[], Verdict], assumptions: Assumptions, unproved: Verdict
+) -> Verdict:
+    """Carries out a proof, in which kernels are traced as for a TPU."""
+    from schedc.importers.jaxpr import versions
 
     topology = assumptions.topology
-    try:
-        with as_for_a_tpu((topology and topology.generation) or GENERATION), collector_paused():
-            return prove()
-    except RefutedError as refuted:
-        return replace(unproved, status="refuted", counterexample=refuted.counterexample)
-    except UndecidedError as undecided:
-        return replace(unproved, notes=(str(undecided),))
-    except RecursionError:
-        return replace(unproved, notes=("ops are nested past Python's limit of recursion",))
+    with (
+        versions.as_for_a_tpu((topology and topology.generation) or GENERATION),
+        collector_paused(),
+    ):
+        return decided(prove, unproved)
 
 
 def traced(trace: Callable[[], T], what: str, given: str) -> T:
@@ -129,22 +124,20 @@ def chip_names(mesh: Any, topology: Topology | None) -> tuple[int, ...]:
     return topology.chips[:chips] if topology else tuple(range(chips))
 
 
-def read(
-    closed: Any, names: tuple[int, ...], solver: Solver, purpose: Any, **options: Any
-) -> Events:
+def read(closed: Any, names: tuple[int, ...], solver: Solver, *how: Any, **options: Any) -> Events:
     from schedc.importers import jaxpr
 
     try:
-        trace = jaxpr.read(closed, names, solver.check_clock, purpose, **options)
-    except jaxpr.DependsOnDataError as error:
-        raise _NeedsValuesError(str(error)) from None
-    except jaxpr.UnreadableError as error:
-        raise UndecidedError(str(error)) from None
-    except jaxpr.IllFormedError as error:
+        return Events(
+            jaxpr.read(closed, names, solver.check_clock, *how, **options), solver.check_clock
+        )
+    except jaxpr.reader.UnreadableError as error:
+        needs_values = isinstance(error, jaxpr.reader.DependsOnDataError)
+        raise (_NeedsValuesError if needs_values else UndecidedError)(str(error)) from None
+    except jaxpr.reader.IllFormedError as error:
         check_followed(Events(error.trace, solver.check_clock))
         fault = Counterexample(error.kind, str(error), error.chip, source=error.source)
         raise RefutedError(fault) from None
-    return Events(trace, solver.check_clock)
 
 
 def described(tree: Any) -> str:
@@ -171,7 +164,7 @@ def _verify(
             raise SchedcError(f"{name} must be a function of global arrays, not {function!r:.80}")
     arguments = list(_arguments(functions[0], args))
     prove = partial(_prove, functions, args, arguments, solver, assumptions)
-    decide = partial(decided, prove, assumptions, Verdict("unknown"))
+    decide = partial(as_for_a_tpu, prove, assumptions, Verdict("unknown"))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         is_tracing = isinstance(jax.lax.full((), 0), jax.core.Tracer)
     if not is_tracing:
@@ -280,7 +273,7 @@ def _scoped(claim: str, known: dict[int, np.ndarray], arguments: Sequence[Array]
 
 
 def _vmem_notes(trace: Trace, mesh: Any) -> Iterator[str]:
-    from schedc.importers.jaxpr import vmem_of
+    from schedc.importers.jaxpr import versions
 
     held = peak = 0
     for step in trace.steps:
@@ -289,7 +282,7 @@ def _vmem_notes(trace: Trace, mesh: Any) -> Iterator[str]:
             held += nbytes if isinstance(step, steps.Enter) else -nbytes
             peak = max(peak, held)
     if peak:
-        chip, capacity = vmem_of(mesh)
+        chip, capacity = versions.vmem_of(mesh)
         share = "which does not fit in" if peak > capacity else "of"
         yield (
             f"a kernel holds up to {peak / 2**20:,.2f} MiB of VMEM, {share} the "

@@ -11,6 +11,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Generator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -27,26 +28,24 @@ def seconds(events: Events, topology: Topology) -> float:
     trace, queues = events.trace, Queues(topology.wiring)
     names, kernels = np.array(trace.names), _Kernels(events, topology)
     start = np.zeros(trace.chips)
-    ready: dict[int, np.ndarray] = {}
-    end, entry, inputs = 0.0, None, start
-    for at, step in enumerate(trace.steps):
-        if isinstance(step, steps.Enter) and step.kernel:
-            entry, inputs = at, np.full(trace.chips, kernels.now)
-        if entry is not None:
-            for operand in ready.keys() & steps.operands(step):
-                inputs = np.maximum(inputs, ready[operand])
-            if isinstance(step, steps.Leave) and step.kernel:
-                # What a kernel gives is there when its last chip has left.
-                start, entry = np.full(trace.chips, kernels.run(inputs)), None
-            continue
-        times = np.max([ready.get(value, start) for value in steps.operands(step)] or [start], 0)
-        if isinstance(step, steps.Permute):
+    entries, ready = {kernel.start: kernel for kernel in trace.kernels()}, dict[int, np.ndarray]()
+    end, at = 0.0, 0
+    while at < len(trace.steps):
+        step, taken = trace.steps[at], entries.get(at, range(at, at + 1))
+        given = [
+            ready.get(value, start) for n in taken for value in trace.operands[n] if value < at
+        ]
+        times = reduce(np.maximum, given or [start])
+        if at in entries:  # What a kernel gives is there when its last chip has left.
+            times = start = np.full(trace.chips, kernels.run(np.maximum(times, kernels.now)))
+        elif isinstance(step, steps.Permute):
             times = _permute(step.senders, step.nbytes, times, names, queues)
         elif isinstance(step, steps.Native):
             times = _native(step, np.full(trace.chips, end), names, queues, topology)
-        ready.update(dict.fromkeys(steps.results(step), times))
-        end = max(end, float(times.max()))
-    return max(end, kernels.now)
+        if at in entries or isinstance(step, steps.Exchange):
+            end = max(end, float(times.max()))
+        ready[at], at = times, taken.stop
+    return end
 
 
 def _permute(
@@ -64,7 +63,7 @@ def _native(
     step: steps.Native, ready: np.ndarray, names: np.ndarray, queues: Queues, topology: Topology
 ) -> np.ndarray:
     """Groups that are not those of some axes of the topology go round a ring of their members."""
-    groups = np.array(step.groups)
+    groups = step.groups
     members, points = groups.shape[1], np.unravel_index(names[groups[0]], topology.dims)
     axes = tuple(name for name, along in zip(topology.names, points, strict=True) if np.ptp(along))
     if members == 1:
@@ -125,7 +124,7 @@ class _Kernels:
                 self._at(self.entered + float(self.topology.links.latency.max(initial=0)), chip)
                 yield
             elif isinstance(event, Post):
-                owner, step = event.counter.owner, self.trace.steps[event.at]
+                owner, step = event.counter.owner, event.step
                 if isinstance(step, steps.Copy) and (event.kind == "leaves" or step.sent is None):
                     left = self._transfer(event, step)
                 hop = self._way(chip, owner)[1] if owner != chip else 0.0

@@ -2,57 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from schedc.importers.jaxpr import (
-    collectives,
-    control,
-    elementwise,
-    kernels,
-    layout,
-    refs,
-    versions,
-)
-from schedc.importers.jaxpr.control import Coding, Codings
-from schedc.importers.jaxpr.equations import Body, Equation, least_work, outline, within
-from schedc.importers.jaxpr.reader import (
-    CORE,
-    EQUATIONS,
-    DependsOnDataError,
-    IllFormedError,
-    Purpose,
-    Reader,
-    Rule,
-    UnreadableError,
-)
-from schedc.importers.jaxpr.versions import as_for_a_tpu, vmem_of
+from schedc.importers.jaxpr import collectives, kernels, versions  # noqa: F401  (They enter rules.)
+from schedc.importers.jaxpr.control import Codings
+from schedc.importers.jaxpr.equations import Body, least_work, within
+from schedc.importers.jaxpr.reader import CORE, EQUATIONS, Purpose, Reader
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Trace
-
-__all__ = [
-    "Coding",
-    "DependsOnDataError",
-    "IllFormedError",
-    "UnreadableError",
-    "as_for_a_tpu",
-    "mesh_of",
-    "outline",
-    "read",
-    "trace_global",
-    "trace_per_chip",
-    "vmem_of",
-]
-
-_RULES: dict[str, Rule] = {
-    name: rule
-    for module in (collectives, control, elementwise, kernels, layout, refs)
-    for name, rule in module.RULES.items()
-}
 
 
 def trace_per_chip(
@@ -111,35 +73,22 @@ def read(
     on_cores = (versions.on_cores(eqn) for outer in jaxpr.eqns for eqn in within(outer))
     if (cores := max((found[2] for found in on_cores if found), default=1)) > 1:
         axes[CORE], names = cores, tuple(np.repeat(names, cores).tolist())
-    rules = {**_RULES, "jit": control.jit_rule(codings)}
-    if per_chip := purpose == "collective":
-        rules["shard_map"] = _outermost_shard_map
     trusts_floats = any(array.dtype.kind not in "iub" for array in known.values())
-    reader = Reader(rules, axes, names, check_clock, purpose, trusts_floats)
+    reader = Reader(Trace(names, cores=cores), axes, check_clock, purpose, codings, trusts_floats)
     reader.check_limits(least_work(jaxpr.jaxpr) / EQUATIONS)
-    arguments = [
-        known[n][None]
-        if n in known
-        else reader.make(steps.Argument, n, a.size, str(a.dtype), not per_chip)
-        for n, a in enumerate(jaxpr.in_avals)
+    arguments: list[Any] = [
+        reader.record(steps.Argument(number, purpose != "collective"), (), aval.shape, aval.dtype)
+        for number, aval in enumerate(jaxpr.in_avals)
     ]
+    for number, array in known.items():
+        arguments[number] = array[None]
     # Chips that do not reach an equation compute it too, on whatever they hold.
     with np.errstate(all="ignore"):
         try:
             results = reader.run(Body(jaxpr, None), arguments)
+            reader.trace.results += [reader.data(result).value for result in results]
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             name = reader.equation.name if reader.equation else "the jaxpr"
             what = f"`{name}` has a form that is not followed ({error!r})"
             raise reader.unreadable(what) from error
-    if not per_chip:
-        reader.trace.results += map(reader.data, results, jaxpr.out_avals)
     return reader.trace
-
-
-def _outermost_shard_map(reader: Reader, equation: Equation, given: list[Any]) -> Sequence[Any]:
-    if reader.mesh is not None:
-        raise reader.unreadable("there is a shard_map inside the function; pass its body")
-    jaxpr, reader.mesh = equation.params["jaxpr"], equation.params["mesh"]
-    made = zip(reader.run(equation.body(jaxpr), given), jaxpr.outvars, strict=True)
-    reader.trace.results += [reader.data(value, v.aval) for value, v in made]
-    return [None] * len(equation.made)

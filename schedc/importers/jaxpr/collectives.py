@@ -8,18 +8,24 @@ from typing import Any
 import numpy as np
 
 from schedc.importers.jaxpr import versions
-from schedc.importers.jaxpr.equations import Equation, is_ref
-from schedc.importers.jaxpr.layout import permuted, read, small_table
-from schedc.importers.jaxpr.reader import CORE, TABLE_ELEMENTS, Data, Reader, Rule, as_table, filled
+from schedc.importers.jaxpr.equations import Equation, is_ref, rule
+from schedc.importers.jaxpr.layout import UFUNCS, permuted, read, reshaped
+from schedc.importers.jaxpr.reader import (
+    CORE,
+    TABLE_ELEMENTS,
+    Reader,
+    Shape,
+    as_table,
+    compact,
+    flat_table,
+    shape_of,
+    spread,
+)
 from schedc.ir.device import trace as steps
-from schedc.ir.device.trace import Combiner, NativeKind, Window
+from schedc.ir.device.trace import Combiner, Window
 
-_REDUCTIONS: dict[str, tuple[Combiner, np.ufunc]] = {
-    "psum": ("sum", np.add),
-    "psum_invariant": ("sum", np.add),
-    "pmax": ("max", np.maximum),
-    "pmin": ("min", np.minimum),
-}
+_GROUPS = "axis_name axis_index_groups"
+_COMBINERS: dict[str, Combiner] = {"pmax": "max", "pmin": "min"}
 
 
 def _axes(reader: Reader, names: Any) -> tuple[Any, ...]:
@@ -30,6 +36,7 @@ def _axes(reader: Reader, names: Any) -> tuple[Any, ...]:
     return axes
 
 
+@rule("axis_index", "axis_name")
 def _axis_index(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     name = equation.params["axis_name"]
     if reader.kernel and name == reader.kernel.core_axis:
@@ -54,51 +61,48 @@ def _rows(reader: Reader, axes: tuple[Any, ...]) -> np.ndarray:
     return grid.reshape(-1, math.prod(reader.axes[axis] for axis in axes))
 
 
-def shard_map(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    """Outside it every chip holds all of a global array, and its own copy of replicas."""
-    params, outer = equation.params, reader.mesh
-    jaxpr, _, variables = versions.opened(params["jaxpr"])
+@rule("shard_map", "jaxpr mesh in_specs out_specs check_vma newly_manual_axes")
+def _shard_map(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    """Outside it every chip holds all of a global array, and its own copy of replicas. But a
+    collective's results stay as each chip has them."""
+    params, outer, per_chip = equation.params, reader.mesh, reader.purpose == "collective"
+    if per_chip and outer is not None:
+        raise reader.unreadable("there is a shard_map inside the function; pass its body")
     if list(params["mesh"].shape.items()) != [a for a in reader.axes.items() if a[0] != CORE]:
         raise reader.unreadable("two `shard_map`s have different meshes")
-    if not reader.active.all() or any(map(is_ref, equation.given)):
+    if not reader.active.all() or any(is_ref(v.aval) for v in equation.eqn.invars):
         return None
-    shards = []
-    for value, aval, variable, spec in zip(
-        given, equation.given, variables, params["in_specs"], strict=True
-    ):
-        shape = variable.aval.shape
-        indices = [_index_along(reader, axes) for axes in _cuts(reader, spec, aval)]
+    shards, variables = [], versions.opened(params["jaxpr"])[2]
+    for value, variable, spec in zip(given, variables, params["in_specs"], strict=True):
+        whole, shape = shape_of(value), variable.aval.shape
+        indices = [_index_along(reader, axes) for axes in _cuts(reader, spec, len(whole))]
         starts = [reader.number(i, "a shard") * n for i, n in zip(indices, shape, strict=True)]
-        window = Window.box(aval.shape, starts, shape)
-        is_whole = shape == aval.shape
-        shards.append(value if is_whole else read(reader, value, aval, window, variable.aval))
+        window = Window.box(whole, starts, shape)
+        shards.append(value if shape == whole else read(reader, value, window, shape))
     reader.mesh = params["mesh"]
     made = reader.run(equation.body(params["jaxpr"]), shards)
     reader.mesh = outer
-    results = zip(made, jaxpr.outvars, equation.made, params["out_specs"], strict=True)
-    return [_assembled(reader, value, v.aval, aval, spec) for value, v, aval, spec in results]
+    results = zip(made, equation.made, params["out_specs"], strict=True)
+    return made if per_chip else [_assembled(reader, x, a.shape, spec) for x, a, spec in results]
 
 
-def _cuts(reader: Reader, spec: Any, aval: Any) -> list[tuple[Any, ...]]:
+def _cuts(reader: Reader, spec: Any, rank: int) -> list[tuple[Any, ...]]:
     """The axes of the mesh along which each dimension is cut."""
     if spec.unreduced or spec.reduced:
         raise reader.unreadable("a `shard_map` takes or gives an unreduced array")
-    return [_axes(reader, names or ()) for names in (*spec, *[()] * aval.ndim)[: aval.ndim]]
+    return [_axes(reader, names or ()) for names in (*spec, *[()] * rank)[:rank]]
 
 
-def _assembled(reader: Reader, value: Any, shard: Any, whole: Any, spec: Any) -> Any:
-    cuts = _cuts(reader, spec, whole)
+def _assembled(reader: Reader, shard: Any, whole: Shape, spec: Any) -> Any:
+    cuts = _cuts(reader, spec, len(whole))
     groups = _rows(reader, sum(cuts, ()))
     if groups.shape[1] == 1:
-        return value
+        return shard
     # From [members along each dimension, then the shard's own] to [member, own] for each.
-    shape = [*(math.prod(reader.axes[axis] for axis in axes) for axes in cuts), *shard.shape]
-    order = [axis + half for axis in range(whole.ndim) for half in (0, whole.ndim)]
-    if (table := _by_group(reader, value, shard, groups)) is not None:
-        table = table.reshape(len(table), *shape).transpose(0, *(axis + 1 for axis in order))
-        return table.reshape(len(table), *whole.shape)
-    gathered = _native(reader, "assemble", groups, reader.data(value, shard), shard)
-    return Data(permuted(reader, gathered, shape, order))
+    shape = [*(math.prod(reader.axes[axis] for axis in axes) for axes in cuts), *shape_of(shard)]
+    order = [axis + half for axis in range(len(whole)) for half in (0, len(whole))]
+    gathered = _native(reader, "assemble", groups, shard, whole)
+    return reshaped(reader, permuted(reader, gathered, shape, order), whole)
 
 
 def _groups(reader: Reader, equation: Equation) -> np.ndarray:
@@ -118,141 +122,93 @@ def _groups(reader: Reader, equation: Equation) -> np.ndarray:
     return rows[:, np.array(parts)].reshape(-1, len(parts[0]))
 
 
-def _ppermute(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    groups = _groups(reader, equation)
-    if equation.parsed is None:
-        if (np.diff(groups) < 0).any():
-            raise reader.unreadable(
-                "`ppermute` names its axes in another order than the mesh's, which versions of JAX "
-                "read differently; use the mesh's order"
-            )
-        for entry in equation.params["perm"]:
-            if np.shape(entry) != (2,) or np.asarray(entry).dtype.kind not in "iu":
-                raise reader.ill_formed(0, f"has a ppermute with {entry}, which is no two members")
-        pairs = np.array(equation.params["perm"], int).reshape(-1, 2)
-        members = groups.shape[1]
-        for index in pairs[(pairs >= members) | (pairs < -members)]:
-            raise reader.ill_formed(0, f"has a ppermute that names member {index} of {members}")
-        pairs %= members
-        if any(len(set(ends)) < len(ends) for ends in pairs.T.tolist()):
-            raise reader.unreadable("`ppermute` names a sender or a receiver twice")
-        equation.parsed = np.full(reader.chips, -1)
-        equation.parsed[groups[:, pairs[:, 1]]] = groups[:, pairs[:, 0]]
-    senders = equation.parsed
-    results: list[Any] = []
-    for value, aval in zip(given, equation.given, strict=True):
-        nbytes = aval.size * aval.dtype.itemsize
-        sent = reader.make(
-            steps.Permute, reader.data(value, aval), senders, str(aval.dtype), nbytes
+def _senders(reader: Reader, perm: Any, groups: np.ndarray) -> np.ndarray:
+    if (np.diff(groups) < 0).any():
+        raise reader.unreadable(
+            "`ppermute` names its axes in another order than the mesh's, which versions of JAX "
+            "read differently; use the mesh's order"
         )
-        table = as_table(value, aval)
-        if table is None or reader.chips * table[0].size > TABLE_ELEMENTS:
-            results.append(sent)
-        else:
-            arrives = filled(senders >= 0, aval.ndim)
-            results.append(np.where(arrives, table[senders % len(table)], np.zeros(1, aval.dtype)))
+    for entry in perm:
+        if len(entry) != 2 or not all(hasattr(end, "__index__") for end in entry):
+            raise reader.ill_formed(0, f"has a ppermute with {entry}, which is no two members")
+    pairs, members = np.array(perm, int).reshape(-1, 2), groups.shape[1]
+    for index in pairs[(pairs >= members) | (pairs < -members)]:
+        raise reader.ill_formed(0, f"has a ppermute that names member {index} of {members}")
+    if any(len(set(ends)) < len(ends) for ends in (pairs % members).T.tolist()):
+        raise reader.unreadable("`ppermute` names a sender or a receiver twice")
+    senders = np.full(reader.chips, -1)
+    senders[groups[:, pairs[:, 1]]] = groups[:, pairs[:, 0]]
+    return senders
+
+
+@rule("ppermute", "axis_name perm")
+def _ppermute(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    if equation.parsed is None or reader.kernel or not reader.active.all():
+        equation.parsed = _senders(reader, equation.params["perm"], _groups(reader, equation))
+    senders, results = equation.parsed, list[Any]()
+    for value in given:
+        shape, table = shape_of(value), as_table(value)
+        sent = steps.Permute(senders, math.prod(shape) * value.dtype.itemsize)
+        results.append(reader.record(sent, [value]))
+        if table is not None and reader.chips * compact(table)[0].size <= TABLE_ELEMENTS:
+            arrived = compact(table)[senders % len(table)]
+            arrived[senders < 0] = 0
+            results[-1] = spread(arrived, shape)
     return results
 
 
 def _native(
-    reader: Reader, kind: NativeKind, groups: np.ndarray, operand: int, aval: Any, *more: Any
-) -> int:
-    members, nbytes = tuple(map(tuple, groups.tolist())), aval.size * aval.dtype.itemsize
-    return reader.make(steps.Native, operand, kind, members, str(aval.dtype), nbytes, *more).value
+    reader: Reader, kind: str, groups: np.ndarray, value: Any, shape: Shape, *options: Any
+) -> Any:
+    """The result, at this shape. Where the operand is known, so are a reduction and a move."""
+    size, members = math.prod(shape_of(value)), groups.shape[1]
+    step = steps.Native(kind, groups, size * value.dtype.itemsize, *options)
+    is_small = reader.is_sure(value.dtype) and 0 < groups.size * members * size <= TABLE_ELEMENTS
+    table = flat_table(value) if is_small and kind not in ("reduce_scatter", "broadcast") else None
+    if table is None:
+        return reader.record(step, [value], shape)
+    if kind != "assemble":  # The messages are sent all the same.
+        reader.record(step, [value], shape)
+    group, member = np.divmod(np.argsort(groups, axis=None), members)
+    table = table[groups[group] % len(table)]  # Each chip's view of its group.
+    if kind == "all_reduce":
+        table = UFUNCS[step.combiner].reduce(table, 1, value.dtype)
+    elif kind == "all_to_all":
+        table = table.reshape(reader.chips, members, members, -1)[range(reader.chips), :, member]
+    return table.reshape(reader.chips, *shape)
 
 
-def _by_group(reader: Reader, value: Any, aval: Any, groups: np.ndarray) -> np.ndarray | None:
-    """For a table, each chip's view of its group: [chips, members, elements]."""
-    if not (
-        isinstance(aval.dtype, np.dtype) and (aval.dtype.kind in "iub" or reader.trusts_floats)
-    ):
-        return None
-    if groups.size * groups.shape[1] * aval.size > TABLE_ELEMENTS:
-        return None
-    if (table := small_table(value, aval)) is None:
-        return None
-    own = np.argsort(groups, axis=None) // groups.shape[1]
-    return table[groups[own] % len(table)]
-
-
+@rule("psum psum_invariant pmax pmin", "axes axis_index_groups")
 def _all_reduce(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    groups, (combiner, function) = _groups(reader, equation), _REDUCTIONS[equation.name]
-    results: list[Any] = []
-    for value, aval in zip(given, equation.given, strict=True):
-        if combiner == "sum" and aval.dtype == bool:
-            return None
-        total = _native(reader, "all_reduce", groups, reader.data(value, aval), aval, combiner)
-        if (table := _by_group(reader, value, aval, groups)) is None:
-            results.append(Data(total))
-        else:
-            results.append(function.reduce(table, 1, aval.dtype).reshape(reader.chips, *aval.shape))
-    return results
-
-
-def _members_first(reader: Reader, value: Any, aval: Any, axis: int, members: int) -> int:
-    """The operand as the parts of each member, end to end."""
-    shape = math.prod(aval.shape[:axis]), members, math.prod(aval.shape[axis:]) // members
-    return permuted(reader, reader.data(value, aval), shape, (1, 0, 2))
-
-
-def _members_along(reader: Reader, operand: int, made: Any, axis: int, members: int) -> Data:
-    shape = members, math.prod(made.shape[:axis]), math.prod(made.shape[axis:]) // members
-    return Data(permuted(reader, operand, shape, (1, 0, 2)))
-
-
-def _all_gather(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    groups, (aval,), (made,) = _groups(reader, equation), equation.given, equation.made
-    axis = equation.params["all_gather_dimension"]
-    gathered = _native(reader, "all_gather", groups, reader.data(given[0], aval), aval)
-    if aval.size and (table := _by_group(reader, given[0], aval, groups)) is not None:
-        table = table.reshape(reader.chips, groups.shape[1], math.prod(made.shape[:axis]), -1)
-        return [table.swapaxes(1, 2).reshape(reader.chips, *made.shape)]
-    return [_members_along(reader, gathered, made, axis, groups.shape[1])]
-
-
-def _reduce_scatter(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    groups, (aval,) = _groups(reader, equation), equation.given
-    axis = equation.params["scatter_dimension"]
-    if aval.dtype == bool:
+    groups, combiner = _groups(reader, equation), _COMBINERS.get(equation.name, "sum")
+    if combiner == "sum" and any(value.dtype == bool for value in given):
         return None
-    operand = _members_first(reader, given[0], aval, axis, groups.shape[1])
-    return [Data(_native(reader, "reduce_scatter", groups, operand, aval))]
+    return [_native(reader, "all_reduce", groups, x, shape_of(x), combiner) for x in given]
 
 
-def _all_to_all(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    groups, (aval,), (made,) = _groups(reader, equation), equation.given, equation.made
-    params, members = equation.params, groups.shape[1]
-    operand = _members_first(reader, given[0], aval, params["split_axis"], members)
-    arrived = _native(reader, "all_to_all", groups, operand, aval)
-    if aval.size and (table := _by_group(reader, given[0], aval, groups)) is not None:
-        member = np.argsort(groups, axis=None) % members
-        table = table.reshape(
-            reader.chips, members, math.prod(aval.shape[: params["split_axis"]]), members, -1
-        )
-        table = table[np.arange(reader.chips), :, :, member]
-        table = table.reshape(
-            reader.chips, members, math.prod(made.shape[: params["concat_axis"]]), -1
-        )
-        return [table.swapaxes(1, 2).reshape(reader.chips, *made.shape)]
-    return [_members_along(reader, arrived, made, params["concat_axis"], members)]
+@rule("all_gather all_gather_invariant", f"{_GROUPS} all_gather_dimension axis_size tiled")
+@rule("reduce_scatter", f"{_GROUPS} scatter_dimension axis_size tiled")
+@rule("all_to_all", f"{_GROUPS} split_axis concat_axis tiled")
+def _in_parts(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    """In a trace the members' parts lie end to end, and in JAX along any axis."""
+    (value,), shape, params = given, equation.made[0].shape, equation.params
+    groups, kind = _groups(reader, equation), equation.name.removesuffix("_invariant")
+    members, lengths = groups.shape[1], shape_of(value)
+    if kind == "reduce_scatter" and value.dtype == bool:
+        return None
+    if (axis := params.get("split_axis", params.get("scatter_dimension"))) is not None:
+        parts = math.prod(lengths[:axis]), members, math.prod(lengths[axis:]) // members
+        value = permuted(reader, value, parts, (1, 0, 2))
+    value = _native(reader, kind, groups, value, shape)
+    if (axis := params.get("concat_axis", params.get("all_gather_dimension"))) is not None:
+        parts = members, math.prod(shape[:axis]), math.prod(shape[axis:]) // members
+        value = permuted(reader, value, parts, (1, 0, 2))
+    return [reshaped(reader, value, shape)]
 
 
+@rule("pbroadcast", "axis_name source")
 def _broadcast(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    groups, (aval,), root = _groups(reader, equation), equation.given, equation.params["source"]
+    groups, (value,), root = _groups(reader, equation), given, equation.params["source"]
     if not 0 <= root < groups.shape[1]:
         return None
-    operand = reader.data(given[0], aval)
-    return [Data(_native(reader, "broadcast", groups, operand, aval, "sum", root))]
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(_REDUCTIONS, _all_reduce),
-    "shard_map": shard_map,
-    "axis_index": _axis_index,
-    "ppermute": _ppermute,
-    "all_gather": _all_gather,
-    "all_gather_invariant": _all_gather,
-    "reduce_scatter": _reduce_scatter,
-    "all_to_all": _all_to_all,
-    "pbroadcast": _broadcast,
-}
+    return [_native(reader, "broadcast", groups, value, shape_of(value), "sum", root)]

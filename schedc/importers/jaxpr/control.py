@@ -17,43 +17,68 @@ import jax
 import numpy as np
 
 from schedc.importers.jaxpr import versions
-from schedc.importers.jaxpr.equations import CALLS, Equation, called, outline
-from schedc.importers.jaxpr.reader import (
-    CORE,
-    TABLE_ELEMENTS,
-    Data,
-    Reader,
-    Rule,
-    as_table,
-    in_full,
-)
+from schedc.importers.jaxpr.equations import Equation, called, outline, rule, type_name
+from schedc.importers.jaxpr.layout import concatenated, read
+from schedc.importers.jaxpr.reader import CORE, Reader, as_table, is_table, shape_of
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Window, on_chip
 
 PASSES = 500_000
+ENCODE, DECODE = "schedc_encode", "schedc_decode"
 
-_IDENTITIES = (
-    *("pvary", "pcast", "reshard", "sharding_constraint", "layout_constraint", "mesh_cast"),
-    *("copy", "device_put", "name", "stop_gradient", "optimization_barrier"),
-    "with_memory_space_constraint",
+
+@rule("copy stop_gradient optimization_barrier")
+@rule("pvary pcast", "axes to")
+@rule("reshard mesh_cast", "dst_sharding concrete_mesh")
+@rule("sharding_constraint layout_constraint", "context_mesh layout unconstrained_dims")
+@rule("device_put", "copy_semantics devices srcs")
+@rule("name", "name")
+@rule("with_memory_space_constraint", "memory_space")
+def _identity(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    return given[: len(equation.made)]
+
+
+@rule("delay")
+@rule(
+    "debug_print debug_callback",
+    "callback effect partitioned fmt ordered in_tree static_args np_printoptions has_placeholders "
+    "logging_record",
 )
-_NO_OPS = ("debug_print", "debug_callback", "delay")
+def _nothing(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    return None if equation.made else []
 
 
-def call(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    return reader.run(equation.body(called(equation.eqn)), given)
+@rule(
+    "jit",
+    "jaxpr name inline keep_unused ctx_mesh compiler_options_kvs donated_invars in_layouts "
+    "in_shardings out_layouts out_shardings",
+)
+@rule("remat2 checkpoint", "jaxpr differentiated policy prevent_cse")
+@rule("closed_call core_call", "call_jaxpr name")
+@rule("custom_jvp_call", "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros")
+@rule("custom_vjp_call", "call_jaxpr bwd fwd_jaxpr_thunk num_consts out_trees symbolic_zeros")
+@rule("custom_vmap_call", "call rule in_tree out_tree")
+def _call(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    if equation.params.get("name") in (ENCODE, DECODE) and reader.purpose == "collective":
+        return _codec(reader, equation, given)
+    if equation.parsed is None:
+        equation.parsed = equation.body(called(equation.eqn))
+    return reader.run(equation.parsed, given)
 
 
+@rule("schedc_collective", "function model types")
 def _deferred(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """A call of `schedc.jax` on a TPU's mesh, which waits for the devices before it is traced."""
     if equation.parsed is None:
         axes = [axis for axis in reader.axes.items() if axis[0] != CORE]
         function = partial(equation.params["function"], None)
+        avals = [v.aval for v in equation.eqn.invars]
         with equation.eqn.ctx.manager:
-            equation.parsed = jax.make_jaxpr(function, axis_env=axes)(*equation.given)
+            equation.parsed = jax.make_jaxpr(function, axis_env=axes)(*avals)
     return reader.run(equation.body(equation.parsed), given)
 
 
+@rule("platform_index", "platforms")
 def _platform(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     """Of code that differs by platform, that for a TPU is proved."""
     platforms = equation.params["platforms"]
@@ -73,6 +98,7 @@ def passes(reader: Reader, numbers: Iterable[int], expected: int) -> Iterator[in
         yield number
 
 
+@rule("multiple_of", "values")
 def _multiple_of(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """The compiler takes this on trust, and addresses something else if it is false."""
     factor, *others = equation.params["values"]
@@ -84,12 +110,13 @@ def _multiple_of(reader: Reader, equation: Equation, given: list[Any]) -> list[A
     return given
 
 
+@rule("cond", "branches branches_platforms")
 def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     branches = equation.params["branches"]
     index = reader.number(given[0], "a branch")
     if type(index) is int:
         return reader.run(equation.body(branches[min(max(index, 0), len(branches) - 1)]), given[1:])
-    index, entered = np.clip(index, 0, len(branches) - 1), reader.active
+    index, entered = np.minimum(np.maximum(index, 0), len(branches) - 1), reader.active
     taken = np.flatnonzero(np.bincount(index[entered])).tolist()
     results = []
     for number in taken:
@@ -98,11 +125,10 @@ def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
             reader.active = entered if len(taken) == 1 else entered & (index == number)
             results.append(reader.run(body, given[1:]))
     reader.active = entered
-    which: Any = np.searchsorted(taken, index) if equation.made else index
-    cases = zip(zip(*results, strict=True), equation.made, strict=True)
-    return [reader.merged(which, values, aval) for values, aval in cases]
+    return [reader.merged(np.searchsorted(taken, index), x) for x in zip(*results, strict=True)]
 
 
+@rule("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts")
 def _while(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     params, entered = equation.params, reader.active
     test, body = equation.body(params["cond_jaxpr"]), equation.body(params["body_jaxpr"])
@@ -119,9 +145,8 @@ def _while(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
             break
         active, new = reader.active, reader.run(body, given[first:last] + carry)
         if active is not entered:
-            reader.active, which = entered, active.astype(int)
-            cases = zip(carry, new, equation.made, strict=True)
-            new = [reader.merged(which, (old, value), aval) for old, value, aval in cases]
+            reader.active = entered
+            new = [reader.merged(active, cases) for cases in zip(carry, new, strict=True)]
             reader.active = active
         carry = new
     reader.active = entered
@@ -139,42 +164,29 @@ def _expected_passes(reader: Reader, equation: Equation, carry: list[Any]) -> in
     return left if type(left) is int else int(left[reader.active].max())
 
 
+@rule("scan", "jaxpr length reverse unroll num_carry num_consts ft_in ft_out")
 def _scan(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     params = equation.params
     body, length = equation.body(params["jaxpr"]), params["length"]
     first, carried = versions.scan_operands(params)
-    last = first + carried
-    carry, order = given[first:last], range(length)[:: -1 if params["reverse"] else 1]
-    scanned = list(zip(given[last:], equation.given[last:], strict=True))
-    scanned = [(x if (t := as_table(x, aval)) is None else t, aval) for x, aval in scanned]
-    stacks: list[list[Any]] = [[] for _ in equation.made[len(carry) :]]
+    carry, order = given[first : first + carried], range(length)[:: -1 if params["reverse"] else 1]
+    scanned = [x if (table := as_table(x)) is None else table for x in given[first + carried :]]
+    outputs = []
     for number in passes(reader, order, length):
-        rows = [_row(reader, value, aval, number) for value, aval in scanned]
-        made = reader.run(body, given[:first] + carry + rows)
-        carry = made[: len(carry)]
-        for stack, row in zip(stacks, made[len(carry) :], strict=True):
-            stack.append(row)
-    avals = params["jaxpr"].out_avals[len(carry) :]
-    ordered = (stack[:: order.step] for stack in stacks)
-    return carry + [_stacked(reader, *pair) for pair in zip(ordered, avals, strict=True)]
+        made = reader.run(body, given[:first] + carry + [_row(reader, x, number) for x in scanned])
+        carry = made[:carried]
+        outputs.append(made[carried:])
+    for number, aval in enumerate(equation.made[carried:]):
+        rows = [made[number] for made in outputs[:: order.step]]
+        carry.append(concatenated(reader, rows, aval.shape, aval.dtype, 0))
+    return carry
 
 
-def _row(reader: Reader, value: Any, aval: Any, number: int) -> Any:
-    if isinstance(value, np.ndarray):
-        return value[:, number % value.shape[1]]
-    size = math.prod(aval.shape[1:])
-    return reader.make(steps.Read, reader.data(value, aval), Window(number * size, size))
-
-
-def _stacked(reader: Reader, rows: list[Any], aval: Any) -> Any:
-    fits = rows and reader.chips * len(rows) * aval.size <= TABLE_ELEMENTS
-    if fits and all(isinstance(row, np.ndarray) for row in rows):
-        return np.stack(np.broadcast_arrays(*(in_full(row, aval.shape) for row in rows)), axis=1)
-    operands = tuple(reader.data(row, aval) for row in rows)
-    return reader.make(steps.Join, operands, (aval.size,) * len(rows))
-
-
-ENCODE, DECODE = "schedc_encode", "schedc_decode"
+def _row(reader: Reader, value: Any, number: int) -> Any:
+    if is_table(value):
+        return value[:, number]
+    size = math.prod(value.shape[1:])
+    return read(reader, value, Window(number * size, size), value.shape[1:])
 
 
 class Coding(NamedTuple):
@@ -190,48 +202,36 @@ Codings = Callable[[tuple[int, ...]], Iterable[Coding]]
 """The ways in which the requested codec encodes float32 of a shape."""
 
 
-def jit_rule(codings: Codings | None) -> Rule:
-    def rule(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-        if equation.params["name"] not in (ENCODE, DECODE) or reader.purpose != "collective":
-            return call(reader, equation, given)
-        if codings is None:
-            return reader.not_followed(
-                equation, given, "a codec is used; name it in `compression=`"
-            )
-        if equation.parsed is None:
-            equation.parsed = _recognised(equation, codings) or ()
-        if not equation.parsed:
-            what = f"`{equation.params['name']}` is not the code of the codec that was asked for"
-            return reader.not_followed(equation, given, what)
-        return _record(reader, equation, given, equation.parsed)
-
-    return rule
-
-
-def _record(reader: Reader, equation: Equation, given: list[Any], coding: Coding) -> list[Any]:
-    rows = coding.rows
-    if equation.params["name"] == DECODE:
-        parts = tuple(reader.data(*pair) for pair in zip(given, equation.given, strict=True))
-        return [
-            reader.make(steps.Decode, parts, coding.format, rows, equation.made[0].size // rows)
-        ]
-    operand = reader.data(given[0], equation.given[0])
-    results = tuple(reader.fresh() for _ in equation.made)
-    widths = tuple(aval.size // rows for aval in equation.made)
-    dtypes = tuple(str(aval.dtype) for aval in equation.made)
-    reader.record(
-        steps.Encode(results, operand, coding.format, rows, widths, dtypes, bool(given[1:]))
-    )
-    return [Data(result) for result in results]
+def _codec(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    name, avals = equation.params["name"], equation.made
+    if reader.codings is None:
+        return reader.not_followed(equation, given, "a codec is used; name it in `compression=`")
+    if (key := (name, called(equation.eqn))) not in reader.recognised:
+        reader.recognised[key] = _recognised(equation, given, reader.codings)
+    if (coding := reader.recognised[key]) is None:
+        what = f"`{name}` is not the code of the codec that was asked for"
+        return reader.not_followed(equation, given, what)
+    if name == DECODE:
+        decode = steps.Decode(coding.format, coding.rows)
+        return [reader.record(decode, given, avals[0].shape, avals[0].dtype)]
+    widths = tuple(aval.size // coding.rows for aval in avals)
+    dtypes = tuple(type_name(aval.dtype) for aval in avals)
+    encode = steps.Encode(coding.format, coding.rows, widths, dtypes, random=bool(given[1:]))
+    payloads = reader.record(encode, given[:1], (coding.rows * sum(widths),))
+    starts = itertools.accumulate((aval.size for aval in avals), initial=0)
+    return [
+        reader.record(steps.Read(Window(start, aval.size)), [payloads], aval.shape, aval.dtype)
+        for start, aval in zip(starts, avals, strict=False)
+    ]
 
 
-def _recognised(equation: Equation, codings: Codings) -> Coding | None:
+def _recognised(equation: Equation, given: list[Any], codings: Codings) -> Coding | None:
     encodes = equation.params["name"] == ENCODE
-    plain = equation.given if encodes else equation.made
+    shapes = [jax.ShapeDtypeStruct(shape_of(x), x.dtype) for x in given]
+    plain = shapes if encodes else equation.made
     if not plain or plain[0].dtype != np.float32 or not plain[0].size:
         return None
-    found = outline(equation.params["jaxpr"])
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in equation.given]
+    found = outline(called(equation.eqn))
     for coding in codings(plain[0].shape):
         try:
             wanted = jax.make_jaxpr(coding.encode if encodes else coding.decode)(*shapes)
@@ -240,16 +240,3 @@ def _recognised(equation: Equation, codings: Codings) -> Coding | None:
         if outline(wanted) == found:
             return coding
     return None
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(CALLS, call),
-    **dict.fromkeys(_IDENTITIES, lambda reader, equation, given: given[: len(equation.made)]),
-    **dict.fromkeys(_NO_OPS, lambda reader, equation, given: None if equation.made else []),
-    "schedc_collective": _deferred,
-    "platform_index": _platform,
-    "multiple_of": _multiple_of,
-    "cond": _cond,
-    "while": _while,
-    "scan": _scan,
-}

@@ -4,334 +4,293 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-import jax
 import numpy as np
+from jax.dtypes import itemsize_bits
 
-from schedc.importers.jaxpr.equations import DIVISIONS, NAMES, Equation
-from schedc.importers.jaxpr.layout import permuted
+from schedc.importers.jaxpr.equations import NUMPY_HAS, Equation, is_whole, rule
+from schedc.importers.jaxpr.layout import UFUNCS, permuted, read, reshaped, stretched
 from schedc.importers.jaxpr.reader import (
-    STRETCHES,
     TABLE_ELEMENTS,
-    Band,
     Data,
     Ramp,
     Reader,
-    Rule,
+    Shape,
     as_table,
-    filled,
-    in_full,
+    compact,
     is_fill,
+    is_table,
     pattern_of,
+    shape_of,
+    spread,
 )
 from schedc.ir.device import trace as steps
-from schedc.ir.device.trace import Combiner, Operation, Pattern, Primitive, Window, strides_of
+from schedc.ir.device.trace import Combiner, Pattern, Primitive, Window
 
 RAMP = 4096
 """From this length on, an iota is kept as a ramp."""
 TERMS = 4096
 """The most elements that a collective may reduce to one. Each is a contribution of its own."""
 
-_ON_DATA: dict[str, Operation] = {
-    "add": "sum",
-    "add_any": "sum",
-    "sub": "sub",
-    "neg": "neg",
+_ON_DATA: dict[str, Any] = {
+    **{name: name for name in ("sub", "neg", "div", "max", "min")},
+    **dict.fromkeys(("add", "add_any"), "sum"),
+    **dict.fromkeys(("bitcast", "bitcast_convert_type"), "bitcast"),
     "mul": "prod",
-    "div": "div",
-    "max": "max",
-    "min": "min",
-    "is_finite": "is_finite",
     "convert_element_type": "cast",
-    "bitcast_convert_type": "bitcast",
-    "bitcast": "bitcast",
 }
-_ON_BOOLEANS: dict[str, Operation] = {"or": "max", "and": "min", "max": "max", "min": "min"}
-_REDUCTIONS: dict[str, tuple[Combiner, np.ufunc]] = {
-    "reduce_sum": ("sum", np.add),
-    "reduce_prod": ("prod", np.multiply),
-    "reduce_max": ("max", np.maximum),
-    "reduce_min": ("min", np.minimum),
-    "reduce_or": ("max", np.bitwise_or),
-    "reduce_and": ("min", np.bitwise_and),
+_ON_BOOLEANS = {"or": "max", "and": "min", "max": "max", "min": "min"}
+_REDUCTIONS: dict[str, Combiner] = {
+    "reduce_sum": "sum",
+    "reduce_prod": "prod",
+    **dict.fromkeys(("reduce_max", "reduce_or"), "max"),
+    **dict.fromkeys(("reduce_min", "reduce_and"), "min"),
 }
-_OTHERS = (
-    "exp exp2 expm1 log log1p logistic tanh sqrt rsqrt cbrt sin cos tan erf erfc erf_inv pow round "
-    "reciprocal atan2 nextafter clz real imag conj complex"
-)
-"""Element-wise primitives that are not looked into."""
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
+@rule("mul", "out_dtype")
+@rule("integer_pow", "y")
+@rule("round", "rounding_method")
+@rule("reciprocal", "approx full_range")
+@rule("convert_element_type", "new_dtype weak_type")
+@rule("bitcast_convert_type", "new_dtype")
+@rule("bitcast", "ty dim")
+@rule("exp exp2 expm1 log log1p logistic tanh sqrt rsqrt cbrt sin cos tan", "accuracy")
+@rule("erf erfc erf_inv pow atan2 nextafter clz real imag conj complex")
+@rule(" ".join(NUMPY_HAS))
 def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     if not any(isinstance(value, Data) for value in given):
         known = _on_ramps(equation, given) or _on_tables(reader, equation, given)
         if known is not None:
             return known
-    name, (made,), last = equation.name, equation.made, equation.given[-1]
+    name, (made,), last = equation.name, equation.made, given[-1]
     if name == "select_n":
-        return [select(reader, given, equation.given, made)]
-    if name == "convert_element_type" and last.dtype == made.dtype:
-        return given
-    if name in ("bitcast", "bitcast_convert_type") and last.shape != made.shape:
-        along_rows = (
-            name == "bitcast" and equation.params.get("dim", -2) % last.ndim == last.ndim - 2
-        )
-        value = reader.data(given[0], last)
-        return [repacked(reader, value, last.shape, last.dtype, made.dtype)] if along_rows else None
+        return [select(reader, given[0], given[1:], made.shape)]
     operation = _ON_DATA.get(name)
+    if operation == "cast" and last.dtype == made.dtype:
+        return given
+    if operation == "bitcast" and shape_of(last) != made.shape:
+        along_rows = (
+            name == "bitcast" and equation.params.get("dim", -2) % made.ndim == made.ndim - 2
+        )
+        return [repacked(reader, last, made.shape, made.dtype)] if along_rows else None
     if last.dtype == bool and operation != "cast":
         operation = _ON_BOOLEANS.get(name)
-    changes_type = operation in ("cast", "bitcast", "is_finite")
-    if not (changes_type or all(a.dtype == made.dtype for a in equation.given)):
+    if operation not in ("cast", "bitcast") and any(x.dtype != made.dtype for x in given):
         operation = None
-    pairs = zip(given, equation.given, strict=True)
-    operands = tuple(reader.data(value, aval, made.shape) for value, aval in pairs)
+    operands = [reader.data(stretched(reader, value, made.shape)) for value in given]
     if name == "square" or (name == "integer_pow" and 1 <= equation.params["y"] <= 4):
         operation, operands = "prod", operands * equation.params.get("y", 2)
-    other = None if operation else Primitive(name, equation.parameters)
-    result = reader.make(steps.Apply, operation or "other", operands, str(made.dtype), True, other)
+    step = steps.Apply(operation or Primitive(name, equation.parameters))
+    result = reader.record(step, operands, made.shape, made.dtype)
     for value in given:
         if isinstance(value, Data) and value.reason:
-            return [Data(result.value, value.reason, value.unwritten)]
+            return [result._replace(reason=value.reason, unwritten=value.unwritten)]
     return [result]
 
 
-def repacked(reader: Reader, value: int, shape: tuple[int, ...], old: Any, new: Any) -> Data:
+def repacked(reader: Reader, value: Any, shape: Shape, dtype: Any) -> Data:
     """A TPU's bitcast: a wide word holds the same column of neighbouring rows."""
-    width, size, dtype = shape[-1], math.prod(shape), str(new)
-    if bits(new) == bits(old):
-        return reader.make(steps.Apply, "bitcast", (value,), dtype)
-    if (count := bits(new) // bits(old)) > 1:
-        rows = size // width // count
-        windows = (
-            Window.box((rows, count, width), (0, n, 0), (rows, 1, width)) for n in range(count)
-        )
-        parts = tuple(reader.make(steps.Read, value, window).value for window in windows)
-        return reader.make(steps.Apply, "other", parts, dtype, True, Primitive("pack"))
-    count = bits(old) // bits(new)
-    primitives = (Primitive("unpack", n) for n in range(count))
-    unpacked = [reader.make(steps.Apply, "other", (value,), dtype, True, p) for p in primitives]
-    joined = reader.make(steps.Join, tuple(part.value for part in unpacked), (size,) * count)
-    return Data(permuted(reader, joined.value, (count, size // width, width), (1, 0, 2)))
-
-
-@cache
-def bits(dtype: Any) -> int:
-    return jax.dtypes.itemsize_bits(dtype)
+    value, old, new = reader.data(value), itemsize_bits(value.dtype), itemsize_bits(dtype)
+    if new == old:
+        return reader.record(steps.Apply("bitcast"), [value], shape, dtype)
+    count, rows = max(new // old, old // new), math.prod(shape[:-1])
+    if new > old:
+        stack, row = (rows, count, shape[-1]), (rows, 1, shape[-1])
+        parts = [
+            read(reader, value, Window.box(stack, (0, n, 0), row), shape) for n in range(count)
+        ]
+        return reader.record(steps.Apply(Primitive("pack")), parts, shape, dtype)
+    unpacks = (steps.Apply(Primitive("unpack", n)) for n in range(count))
+    parts = [reader.record(unpack, [value], dtype=dtype) for unpack in unpacks]
+    joined = reader.record(steps.Join(), parts, (count, rows // count, shape[-1]))
+    return reshaped(reader, permuted(reader, joined, joined.shape, (1, 0, 2)), shape)
 
 
 def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    if (function := equation.function) is None:
-        may_divide_by_zero = equation.name in DIVISIONS
-        return None if may_divide_by_zero else reader.evaluated(equation, given)
-    rank, tables = len(equation.made[0].shape), []
-    for value, aval in zip(given, equation.given, strict=True):
-        if (table := as_table(value, aval)) is None:
-            return None
-        tables.append(table if table.ndim > rank else filled(table, rank))
-    if rank and math.prod(np.broadcast_shapes(*(t.shape for t in tables))) > TABLE_ELEMENTS:
+    function, shape, divides = (
+        equation.function,
+        equation.made[0].shape,
+        equation.name in ("div", "rem"),
+    )
+    if function is None:
+        return None if divides else reader.evaluated(equation, given)
+    if not all(map(is_table, tables := list(map(as_table, given)))):
         return None
-    if equation.name in DIVISIONS and not (equation.may_round or tables[1].all()):
-        by_zero = (tables[1] == 0).reshape(len(tables[1]), -1).any(axis=1)
-        if reader.first_with(by_zero) is not None:
+    tables = [compact(spread(table, shape)) for table in tables]
+    if math.prod(np.broadcast_shapes(*(table.shape for table in tables))) > TABLE_ELEMENTS:
+        return None
+    if divides and not equation.may_round:
+        if reader.first_with((tables[1] == 0).reshape(len(tables[1]), -1).any(axis=1)) is not None:
             raise reader.unreadable("a number is divided by zero")
+        tables[1] = tables[1] + (tables[1] == 0)  # For the chips that do not get here.
     made = function(*tables)
     if equation.may_round and not (reader.trusts_floats or _is_exact(equation, tables, made)):
         return None
-    if equation.may_round and equation.name == "div" and made.dtype.kind != "c":
+    if equation.may_round and divides and made.dtype.kind != "c":
         # XLA may multiply by the reciprocal, which must not lead to another index.
         other = tables[0] * (1 / tables[1])
         if any((whole(made) != whole(other)).any() for whole in (np.floor, np.ceil)):
             return None
-    return [made]
+    return [spread(made, shape)]
 
 
 def _is_exact(equation: Equation, tables: list[np.ndarray], made: np.ndarray) -> bool:
     """Whether nothing was rounded, even if a division is a product with the reciprocal."""
-    wide = [
-        table.astype(np.clongdouble if made.dtype.kind == "c" else np.longdouble)
-        for table in tables
-    ]
+    dtype = np.clongdouble if made.dtype.kind == "c" else np.longdouble
+    wide = [table.astype(dtype) for table in tables]
     if equation.name == "convert_element_type":
         # XLA rounds a lone constant as numpy does.
         return made.size == 1 or bool(((made == wide[0]) | (made != made)).all())
     if equation.name == "div" and (np.frexp(np.abs(wide[1]))[0] != 0.5).any():
         return False
     assert equation.function
-    return bool((made.astype(wide[0].dtype) == equation.function(*wide)).all())
+    return bool((made.astype(dtype) == equation.function(*wide)).all())
 
 
 def _on_ramps(equation: Equation, given: list[Any]) -> list[Any] | None:
     """The masks that code builds from an iota and the chip's index, kept as ranges."""
-    name, aval = equation.name, equation.made[0]
-    if any(
-        a.shape != aval.shape for v, a in zip(given, equation.given, strict=True) if not is_fill(v)
-    ):
+    name, (made,) = equation.name, equation.made
+    ramps = [x for x in given if isinstance(x, Ramp) and x.shape == made.shape]
+    numbers = [compact(x).reshape(-1) for x in given if ramps and is_fill(x)]
+    if not ramps or len(ramps) + len(numbers) < len(given) or len(given) > 2:
         return None
-    match given:
-        case [Band() as band] if name == "not":
-            return [replace(band, inside=not band.inside)]
-        case [Band(inside=True) as a, Band(inside=True) as b] if name == "and" and a.axis == b.axis:
-            return [Band(a.axis, np.maximum(a.low, b.low), np.minimum(a.high, b.high))]
-        case [Band(inside=True) as band, flag] | [flag, Band(inside=True) as band] if (
-            name == "and" and is_fill(flag)
-        ):
-            return [replace(band, high=np.where(flag.reshape(-1), band.high, band.low))]
-        case [Ramp() as ramp] if name == "convert_element_type" and aval.dtype.kind in "iu":
-            return _ramp(ramp.axis, ramp.first, aval)
-        case [Ramp() as ramp, other] if is_fill(other):
-            pass
-        case [other, Ramp() as ramp] if is_fill(other) and name != "sub":
-            name = _MIRRORED.get(name, name)
-        case _:
+    if any((abs(number.astype(float)) > 2**60).any() for number in numbers):
+        return None
+    ramp, other = ramps[0], ramps[-1]
+    if ramp.count is not None:
+        if name == "not":
+            return [replace(ramp, inside=not ramp.inside)]
+        if name != "and" or not (ramp.inside and other.inside and ramp.axis == other.axis):
             return None
-    if other.itemsize > 4 and (abs(other.astype(float)) > 2**60).any():
+        first = np.minimum(ramp.first, other.first)
+        count = first + np.minimum(ramp.count - ramp.first, other.count - other.first)
+        return [replace(ramp, first=first, count=count * numbers[0] if numbers else count)]
+    if name == "convert_element_type" and made.dtype.kind in "iu":
+        return _ramp(made, ramp.axis, ramp.first)
+    if not numbers or (name == "sub" and given[0] is not ramp):
         return None
-    number, length = other.reshape(-1).astype(np.int64), aval.shape[ramp.axis]
+    number = numbers[0].astype(np.int64)
     if name in ("add", "sub"):
-        return _ramp(ramp.axis, ramp.first + (number if name == "add" else -number), aval)
-    at, start, end = number - ramp.first, np.zeros(1, int), np.full(1, length)
+        return _ramp(made, ramp.axis, ramp.first + (number if name == "add" else -number))
+    at, start, end = number - ramp.first, np.zeros(1, int), np.full(1, made.shape[ramp.axis])
     ranges = {"lt": (start, at), "le": (start, at + 1), "gt": (at + 1, end), "ge": (at, end)}
-    if name in ("eq", "ne"):
-        return [Band(ramp.axis, at, at + 1, name == "eq")]
-    return [Band(ramp.axis, *ranges[name])] if name in ranges else None
+    ranges["eq"] = ranges["ne"] = at, at + 1
+    if name not in ranges:
+        return None
+    low, high = ranges[name if given[0] is ramp else _MIRRORED.get(name, name)]
+    return [Ramp(made.shape, made.dtype, ramp.axis, -low, high - low, inside=name != "ne")]
 
 
-def _ramp(axis: int, first: np.ndarray, aval: Any) -> list[Ramp] | None:
+def _ramp(aval: Any, axis: int, first: np.ndarray) -> list[Ramp] | None:
     """None if the numbers would wrap round."""
     limits = np.iinfo(aval.dtype)
     low, high = int(first.min()), int(first.max()) + aval.shape[axis] - 1
     fits = max(limits.min, -(2**60)) <= low and high <= min(limits.max, 2**60)
-    return [Ramp(axis, first)] if fits else None
+    return [Ramp(aval.shape, aval.dtype, axis, first)] if fits else None
 
 
+@rule("iota", "dimension dtype shape")
 def _iota(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    aval, axis = equation.made[0], equation.params["dimension"]
-    ramp = Ramp(axis, np.zeros(1, np.int64))
-    if aval.shape[axis] >= RAMP and aval.dtype.kind in "iu" and _ramp(axis, ramp.first, aval):
-        return [ramp]
-    return None if (table := as_table(ramp, aval)) is None else [table]
+    (aval,), axis, zero = equation.made, equation.params["dimension"], np.zeros(1, np.int64)
+    if aval.shape[axis] >= RAMP and aval.dtype.kind in "iu" and (ramp := _ramp(aval, axis, zero)):
+        return ramp
+    table = as_table(Ramp(aval.shape, aval.dtype, axis, zero))
+    return None if table is None else [table]
 
 
-def select(reader: Reader, given: list[Any], avals: list[Any], made: Any) -> Data:
+def select(reader: Reader, which: Any, cases: list[Any], shape: Shape) -> Data:
     """`select_n` of cases that hold data."""
-    (which, *cases), shape = given, made.shape
-    operands = [reader.data(case, a, shape) for case, a in zip(cases, avals[1:], strict=True)]
-    if not made.size:
-        return Data(operands[0])
-    if not isinstance(which, np.ndarray | Band):
-        operands.insert(0, reader.data(which, avals[0], shape))
-        return reader.make(steps.Apply, "select", tuple(operands), str(made.dtype))
+    operands = [reader.data(stretched(reader, case, shape)) for case in cases]
+    if not math.prod(shape):
+        return operands[0]
     # With the axes along which the mask varies in front, it has few stretches.
-    if isinstance(which, Band):
-        varying = [which.axis]
-    else:
-        varying = [axis for axis, length in enumerate(which.shape[1:]) if length > 1]
-    order = [*varying, *(axis for axis in range(len(shape)) if axis not in varying)]
-    turned = tuple(shape[axis] for axis in order)
-    pattern = _stretches(which, order, turned, len(cases))
-    if pattern is None or pattern.values.shape[1] > STRETCHES:
-        mask = reader.opaque(made, "a mask changes too often").value
-        return reader.make(steps.Apply, "select", (mask, *operands), str(made.dtype))
-    operands = [permuted(reader, operand, shape, order) for operand in operands]
-    chosen = reader.make(steps.Choose, tuple(operands), pattern)
-    return Data(permuted(reader, chosen.value, turned, np.argsort(order).tolist()))
-
-
-def _stretches(which: Any, order: list[int], shape: tuple[int, ...], cases: int) -> Pattern | None:
-    if isinstance(which, Band):
-        low = np.clip(which.low, 0, shape[0])
-        cuts = np.column_stack(
-            np.broadcast_arrays(0, low, np.clip(which.high, low, shape[0]), shape[0])
-        )
+    pattern: Pattern | None = None
+    if isinstance(which, Ramp) and which.count is not None:
+        order, length = sorted(range(len(shape)), key=which.axis.__ne__), shape[which.axis]
+        low = np.clip(-which.first, 0, length)
+        high = np.clip(which.count - which.first, low, length)
+        cuts = np.column_stack(np.broadcast_arrays(0, low, high, length))
         values = [0, 1, 0] if which.inside else [1, 0, 1]
-        return Pattern(cuts * math.prod(shape[1:]), np.array([values]))
-    if is_fill(which):
-        which = filled(which, len(shape))
-    numbers = np.clip(which.astype(np.int32), 0, cases - 1)
-    return pattern_of(numbers.transpose(0, *(axis + 1 for axis in order)), shape)
+        pattern = Pattern(cuts * (math.prod(shape) // length), np.array([values]))
+    elif is_table(which):
+        numbers = np.clip(compact(spread(which, shape)).astype(np.int32), 0, len(cases) - 1)
+        order = sorted(range(len(shape)), key=lambda axis: numbers.shape[axis + 1] == 1)
+        pattern = pattern_of(spread(numbers, shape).transpose(0, *(axis + 1 for axis in order)))
+        which = which if pattern else reader.opaque(operands[0], "a mask changes too often")
+    if pattern is None:
+        operands.insert(0, stretched(reader, which, shape))
+        return reader.record(steps.Apply("select"), operands, shape, cases[0].dtype)
+    chosen = reader.record(
+        steps.Choose(pattern), [permuted(reader, x, shape, order) for x in operands]
+    )
+    return permuted(reader, chosen, chosen.shape, np.argsort(order).tolist())
 
 
+@rule(" ".join(_REDUCTIONS), "axes")
 def _reduce(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (aval,), (made,), axes = equation.given, equation.made, sorted(equation.params["axes"])
-    combiner, function = _REDUCTIONS[equation.name]
-    table = as_table(given[0], aval)
+    (made,), shape, axes = equation.made, shape_of(given[0]), sorted(equation.params["axes"])
+    combiner, table = _REDUCTIONS[equation.name], as_table(given[0])
+    on_bits = equation.name in ("reduce_or", "reduce_and") and made.dtype != bool
     if (
-        table is not None
-        and aval.dtype.kind in "iub"
-        and 0 < len(table) * aval.size <= TABLE_ELEMENTS
+        is_table(table)
+        and is_whole(made.dtype)
+        and 0 < table.size <= TABLE_ELEMENTS
+        and not on_bits
     ):
-        reduced = tuple(axis + 1 for axis in axes)
-        return [function.reduce(in_full(table, aval.shape), reduced, dtype=made.dtype)]
-    if (known := reader.evaluated(equation, given)) is not None:
+        return [UFUNCS[combiner].reduce(table, tuple(axis + 1 for axis in axes), made.dtype)]
+    terms = math.prod(shape[axis] for axis in axes)
+    if (known := reader.evaluated(equation, given)) or on_bits or not terms:
         return known
-    terms = math.prod(aval.shape[axis] for axis in axes)
-    on_bits = equation.name in ("reduce_or", "reduce_and") and aval.dtype != bool
-    if on_bits or not terms:
-        return None
-    operand, strides = reader.data(given[0], aval), strides_of(aval.shape)
+    operand = reader.data(given[0])
     if terms > (TERMS if reader.purpose == "collective" else 2):
-        order = [*(axis for axis in range(aval.ndim) if axis not in axes), *axes]
-        operands, lengths = (permuted(reader, operand, aval.shape, order),), (made.size, terms, 1)
-        return [reader.make(steps.Fold, combiner, operands, lengths, made.size, str(made.dtype))]
-    kept = [
-        pair for axis, pair in enumerate(zip(aval.shape, strides, strict=True)) if axis not in axes
-    ]
-    parts = []
-    for point in np.ndindex(*(aval.shape[axis] for axis in axes)):
-        start = sum(index * strides[axis] for index, axis in zip(point, axes, strict=True))
-        parts.append(reader.make(steps.Read, operand, Window.of(start, kept)).value)
-    return [reader.make(steps.Apply, combiner, tuple(parts), str(made.dtype), terms <= 2)]
+        order = [*(axis for axis in range(len(shape)) if axis not in axes), *axes]
+        fold = steps.Fold(combiner, (made.size, terms, 1))
+        return [reader.record(fold, [permuted(reader, operand, shape, order)], made.shape)]
+    counts = [1 if axis in axes else length for axis, length in enumerate(shape)]
+    points = np.ndindex(*(length if axis in axes else 1 for axis, length in enumerate(shape)))
+    parts = [read(reader, operand, Window.box(shape, at, counts), made.shape) for at in points]
+    return [reader.record(steps.Apply(combiner, ordered=terms <= 2), parts)]
 
 
+@rule("dot_general", "dimension_numbers precision preferred_element_type")
 def _dot(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (left, right), (made,) = equation.given, equation.made
+    (left, right), (made,) = map(shape_of, given), equation.made
     if known := reader.evaluated(equation, given):
         return known
     (inner, other_inner), (batch, other_batch) = equation.params["dimension_numbers"]
-    rows = [axis for axis in range(left.ndim) if axis not in (*inner, *batch)]
-    columns = [axis for axis in range(right.ndim) if axis not in (*other_inner, *other_batch)]
-    lengths = tuple(
-        math.prod(aval.shape[axis] for axis in axes)
-        for aval, axes in ((left, rows), (left, inner), (right, columns))
-    )
-    kinds = {aval.dtype.kind in "iu" for aval in (left, right, made)}
+    rows = [axis for axis in range(len(left)) if axis not in (*inner, *batch)]
+    columns = [axis for axis in range(len(right)) if axis not in (*other_inner, *other_batch)]
+    sides = (left, rows), (left, inner), (right, columns)
+    lengths = tuple(math.prod(shape[axis] for axis in axes) for shape, axes in sides)
+    kinds = {x.dtype.kind in "iu" for x in (*given, made)}
     # An algorithm may round the operands, and a mix of integers and floats casts them.
     is_plain = isinstance(equation.params["precision"], tuple | None) and len(kinds) == 1
     if not (is_plain and all(lengths)) or made.dtype == bool:
         return None
     operands = []
     orders = (*batch, *rows, *inner), (*other_batch, *other_inner, *columns)
-    for value, aval, order in zip(given, equation.given, orders, strict=True):
-        operand = reader.data(value, aval)
-        if aval.dtype != made.dtype and (
-            made.dtype.kind in "iu" or bits(made.dtype) < bits(aval.dtype)
-        ):
-            operand = reader.make(steps.Apply, "cast", (operand,), str(made.dtype)).value
-        operands.append(permuted(reader, operand, aval.shape, order))
-    return [reader.make(steps.Fold, "sum", tuple(operands), lengths, made.size, str(made.dtype))]
+    for operand, order in zip(map(reader.data, given), orders, strict=True):
+        narrows = itemsize_bits(made.dtype) < itemsize_bits(operand.dtype)
+        if operand.dtype != made.dtype and (narrows or made.dtype.kind in "iu"):
+            operand = reader.record(steps.Apply("cast"), [operand], dtype=made.dtype)
+        operands.append(permuted(reader, operand, operand.shape, order))
+    return [reader.record(steps.Fold("sum", lengths), operands, made.shape, made.dtype)]
 
 
+@rule("prng_seed prng_random_bits", "shape")
 def _random(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     return [reader.opaque(aval, "random bits are drawn") for aval in equation.made]
 
 
+@rule("argmax argmin", "axes index_dtype")
+@rule("cumsum cummax", "axis reverse")
+@rule("top_k", "axis is_stable k")
+@rule("sort", "dimension is_stable num_keys")
 def _only_known(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     """Only a stable sort fixes where equal keys take their values."""
-    is_sure = equation.params.get("is_stable", True) or equation.params.get("num_keys") == len(
-        given
-    )
+    all_are_keys = equation.params.get("num_keys") == len(given)
+    is_sure = all_are_keys or equation.params.get("is_stable", True)
     return reader.evaluated(equation, given) if is_sure else None
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys((*NAMES, *_OTHERS.split(), "bitcast"), _elementwise),
-    **dict.fromkeys(("prng_seed", "prng_random_bits"), _random),
-    "dot_general": _dot,
-    **dict.fromkeys(_REDUCTIONS, _reduce),
-    **dict.fromkeys(("cumsum", "cummax", "argmax", "argmin", "sort", "top_k"), _only_known),
-    "iota": _iota,
-}

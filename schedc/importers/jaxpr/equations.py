@@ -6,8 +6,8 @@ from __future__ import annotations
 import dataclasses
 import os
 import sysconfig
-from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +19,11 @@ from schedc.importers.jaxpr import versions
 Function = Callable[..., np.ndarray]
 
 
-def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (a - np.fmod(a, b)) // b
+def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Raises for a divisor of zero, which the reader must then look into."""
+    if np.count_nonzero(b) < b.size:
+        raise ZeroDivisionError
+    return np.fmod(a, b)
 
 
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
@@ -63,8 +66,8 @@ _ANY_TYPE: dict[str, Function] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
 }
 _WHOLE: dict[str, Function] = {
-    "div": _quotient,
-    "rem": np.fmod,
+    "div": lambda a, b: (a - _remainder(a, b)) // b,
+    "rem": _remainder,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -75,17 +78,18 @@ _WHOLE: dict[str, Function] = {
     "shift_right_logical": _shifted_as("u"),
     "population_count": lambda x: np.bitwise_count(x.astype(f"u{x.itemsize}")).astype(x.dtype),
 }
-NAMES = (*_ANY_TYPE, *_WHOLE, "integer_pow", "convert_element_type", "bitcast_convert_type")
-DIVISIONS = ("div", "rem")
+NUMPY_HAS = (*_ANY_TYPE, *_WHOLE)
+_ON_NUMBERS = {*NUMPY_HAS, "integer_pow", "convert_element_type", "bitcast_convert_type"}
+_ROUNDING = ("add", "add_any", "sub", "mul", "div", "convert_element_type")
 
 
 def _function_of(eqn: Any) -> Function | None:
     """What the equation does to arrays that broadcast, if numpy is sure to agree with XLA."""
     name = eqn.primitive.name
-    if name not in NAMES:
+    if name not in _ON_NUMBERS:
         return None
     given, made = eqn.invars[-1].aval.dtype, eqn.outvars[0].aval.dtype
-    if not all(isinstance(dtype, np.dtype) and "int4" not in dtype.name for dtype in (given, made)):
+    if not all(isinstance(t, np.dtype) and "int4" not in type_name(t) for t in (given, made)):
         return None
     whole = given.kind in "iub"
     if name == "convert_element_type":
@@ -101,16 +105,38 @@ def _function_of(eqn: Any) -> Function | None:
     return _ANY_TYPE.get(name) or (_WHOLE.get(name) if whole else None)
 
 
-def _may_round(eqn: Any) -> bool:
-    """XLA fuses, reorders and widens such arithmetic, so only what is exact is sure."""
-    rounds = ("add", "add_any", "sub", "mul", "div", "convert_element_type")
-    return eqn.primitive.name in rounds and eqn.outvars[0].aval.dtype.kind not in "iub"
-
-
 def _truncating(dtype: np.dtype) -> Function:
     limits = np.iinfo(dtype)
     top = np.nextafter(limits.max + 1.0, 0)
     return lambda x: np.clip(np.nan_to_num(x.real.astype(float)), limits.min, top).astype(dtype)
+
+
+@cache
+def type_name(dtype: Any) -> str:
+    """numpy is slow to say it."""
+    return str(dtype)
+
+
+def is_whole(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "iub"
+
+
+Rule = Callable[[Any, "Equation", list[Any]], Sequence[Any] | None]
+"""From the reader, an equation and its operands, its results. None if it cannot be followed."""
+RULES: dict[str, Rule] = {}
+KNOWN: dict[str, set[str]] = {}
+
+
+def rule(primitives: str, parameters: str = "") -> Callable[[Rule], Rule]:
+    """Enters the rule of some primitives. `parameters` are those, in any version of JAX, that it
+    follows or knows to change no value. With any other, an equation is not followed."""
+
+    def enter(function: Rule) -> Rule:
+        for name in primitives.split():
+            RULES[name], KNOWN[name] = function, {*parameters.split(), "sharding", "out_sharding"}
+        return function
+
+    return enter
 
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "_src", "")
@@ -118,25 +144,26 @@ _PYTHON = sysconfig.get_path("stdlib")
 
 
 class Equation:
-    """`parsed` is for a rule to keep what it has worked out from the parameters.
+    """`unknown` lists the parameters that its rule does not know. `parsed` is for the rule to keep
+    what it has worked out from the others.
 
-    `function` is what it does to known numbers. `on_scalars` is the same, if the equation is on
-    scalars and needs no check, as the bulk of a kernel's are.
+    `function` is what it does to known numbers. If that `may_round`, XLA fuses, reorders and widens
+    it, so only what is exact is sure. `on_scalars` is the function, if the equation is on scalars
+    and does not round, as the bulk of a kernel's are.
     """
 
     def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], caller: Caller) -> None:
         self.eqn, self.name, self.params = eqn, eqn.primitive.name, eqn.params
         self.inputs, self.outputs, self.caller = inputs, outputs, caller
-        self.given = [v.aval for v in eqn.invars]
         self.made = [v.aval for v in eqn.outvars]
-        self.unknown = versions.unknown_parameter(eqn)
+        self.unknown = sorted(self.params.keys() - KNOWN.get(self.name, self.params))
+        if "compiler_params" in self.params:
+            self.unknown += versions.unknown_settings(self.params["compiler_params"])
         self.function = None if self.unknown else _function_of(eqn)
-        self.may_round = bool(self.function) and _may_round(eqn)
-        needs_check = self.may_round or self.name in DIVISIONS
-        is_quick = self.function and not (needs_check or self.made[0].shape)
+        self.may_round = self.name in _ROUNDING and not is_whole(self.made[0].dtype)
+        is_quick = self.function and not (self.may_round or self.made[0].shape)
         self.on_scalars = self.function if is_quick else None
         self.is_used = True
-        self.is_pure: bool | None = None
         self.parsed: Any = None
         self._bodies: dict[int, Body] = {}
 
@@ -151,23 +178,29 @@ class Equation:
         return parameters(self.eqn)
 
     @cached_property
+    def is_pure(self) -> bool:
+        """Whether its results depend on nothing but its operands, and it does nothing else."""
+        knows_its_place = any(
+            "axis_name" in eqn.params or eqn.primitive.name in ("program_id", "shard_map")
+            for eqn in within(self.eqn)
+        )
+        has_effects = self.eqn.effects or has_refs(self.eqn) or any(map(is_ref, self.made))
+        return not (knows_its_place or has_effects)
+
+    @cached_property
     def source(self) -> str:
-        """The innermost line that is not JAX's own, as file:line."""
-        traceback = self.eqn.source_info.traceback
-        if traceback is not None and not self._is_cached_by_jax:
-            for frame in traceback.frames:
-                name = frame.file_name
+        """The innermost line that is not JAX's own, as file:line. Inside a function such as
+        `jnp.where`, which JAX caches, tracebacks are those of its first caller."""
+        traceback, caller = self.eqn.source_info.traceback, self.caller
+        jitted = caller.params["jaxpr"].jaxpr if caller and caller.name == "jit" else None
+        is_cached = jitted and _JAX in (jitted.debug_info.func_src_info or "")
+        if traceback is not None and not is_cached:
+            for code, position in zip(*traceback.raw_frames(), strict=True):
+                name = code.co_filename
                 is_python = name.startswith(_PYTHON) and "-packages" not in name
                 if not (name.startswith(_JAX) or is_python):
-                    return f"{name}:{frame.line_num}"
-        return self.caller.source if self.caller else "an unknown line"
-
-    @property
-    def _is_cached_by_jax(self) -> bool:
-        """Inside a function such as `jnp.where`, tracebacks are those of its first caller."""
-        if self.caller is None or self.caller.name != "jit":
-            return False
-        return _JAX in (self.caller.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
+                    return f"{name}:{traceback.code_addr2line(code, position)}"
+        return caller.source if caller else "an unknown line"
 
 
 Caller = Equation | None
@@ -236,30 +269,21 @@ def least_work(jaxpr: Any) -> int:
     return work
 
 
-def constant(value: Any, aval: Any) -> np.ndarray | None:
-    """None for what has no value in numpy: a key, a ref, or a tracer of an enclosing trace."""
+def constant(value: Any, aval: Any) -> Any:
+    """A table. For a key, a ref or a tracer of an enclosing trace, all that is known: its type."""
     is_array = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
     if not is_array or isinstance(value, jax.core.Tracer):
-        return None
+        return aval
     return np.asarray(value).astype(aval.dtype, copy=False)[None]
 
 
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "core_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
-CALLS = tuple(_CALLS)
+_CALLS = {"jit", "remat2", "checkpoint", "closed_call", "core_call"}
+_CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 
 
 def called(eqn: Any) -> Any:
-    """The jaxpr that an equation merely calls, if it is such a call."""
-    return eqn.params[_CALLS[eqn.primitive.name]] if eqn.primitive.name in _CALLS else None
+    """The jaxpr that an equation merely calls."""
+    return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
 
 
 class _Number(NamedTuple):
@@ -274,7 +298,7 @@ def outline(closed: Any) -> tuple[Any, ...]:
 
     def number(value: Any, aval: Any) -> Any:
         table = constant(value, aval)
-        return object() if table is None else _Number(aval.dtype, aval.shape, table.tobytes())
+        return object() if table is aval else _Number(aval.dtype, aval.shape, table.tobytes())
 
     def walk(closed: Any, arguments: list[Any]) -> list[Any]:
         jaxpr, consts, variables = versions.opened(closed)
@@ -288,8 +312,8 @@ def outline(closed: Any) -> tuple[Any, ...]:
             made = given = [read(v) for v in eqn.invars]
             name = eqn.primitive.name.removesuffix("_invariant")
             casts = name == "convert_element_type"
-            if (inner := called(eqn)) is not None:
-                made = walk(inner, given)
+            if name in _CALLS:
+                made = walk(called(eqn), given)
             elif casts and type(given[0]) is _Number:  # JAX folds this in some contexts only.
                 made = [number(np.frombuffer(given[0].data, given[0].dtype), eqn.outvars[0].aval)]
             elif casts and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
@@ -308,20 +332,23 @@ def outline(closed: Any) -> tuple[Any, ...]:
 
 def parameters(eqn: Any) -> Hashable:
     """Equal for two equations only if their parameters mean the same."""
+    kept = [key for key in eqn.params if "sharding" not in key and key != "check_vma"]
+    return tuple([(key, _comparable(eqn.params[key])) for key in sorted(kept)])
 
-    def comparable(value: Any) -> Any:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            return outline(value)
-        if hasattr(value, "weak_type") and not hasattr(value, "__array__"):  # The type of an array.
-            return repr(getattr(value, "memory_space", "")), value.shape, value.dtype
-        if dataclasses.is_dataclass(value):
-            fields = (f.name for f in dataclasses.fields(value) if "debug" not in f.name)
-            return type(value), *(comparable(getattr(value, name)) for name in fields)
-        if isinstance(value, tuple):
-            return tuple(map(comparable, value))
-        if isinstance(value, float | np.generic):
-            return repr(value)
-        return value if isinstance(value, Hashable) else object()
 
-    kept = (key for key in sorted(eqn.params) if "sharding" not in key and key != "check_vma")
-    return tuple((key, comparable(eqn.params[key])) for key in kept)
+def _comparable(value: Any) -> Any:
+    if value is None or isinstance(value, int | str | np.dtype):
+        return value
+    if isinstance(value, tuple):
+        is_plain = not value or type(value[0]) in (int, tuple)  # Shapes, axes and pairs of chips.
+        return value if is_plain else tuple(map(_comparable, value))
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return outline(value)
+    if hasattr(value, "weak_type") and not hasattr(value, "__array__"):  # The type of an array.
+        return repr(getattr(value, "memory_space", "")), value.shape, value.dtype
+    if dataclasses.is_dataclass(value):
+        fields = (f.name for f in dataclasses.fields(value) if "debug" not in f.name)
+        return type(value), *(_comparable(getattr(value, name)) for name in fields)
+    if isinstance(value, float | np.generic):
+        return repr(value)
+    return value if isinstance(value, Hashable) else object()

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from jax.dtypes import itemsize_bits
 
 from schedc.importers.jaxpr import versions
 from schedc.importers.jaxpr.control import passes
-from schedc.importers.jaxpr.elementwise import bits
-from schedc.importers.jaxpr.equations import Equation, is_ref, within
+from schedc.importers.jaxpr.equations import Equation, is_ref, rule, within
 from schedc.importers.jaxpr.layout import read, written
-from schedc.importers.jaxpr.reader import CORE, Reader, Rule, filled
+from schedc.importers.jaxpr.reader import CORE, Data, Reader, shape_of, spread
 from schedc.importers.jaxpr.refs import Cell, Ref
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Buffer, Semaphore, Window
@@ -27,6 +27,7 @@ _SPACES: dict[str, Any] = {
     "semaphore_mem": "semaphore",
 }
 _OPERAND = "an operand that others may still read; alias it to a result"
+_KERNEL = "compiler_params cost_estimate debug interpret metadata name"
 
 
 @dataclass
@@ -59,7 +60,7 @@ def _ref(reader: Reader, aval: Any, name: str, space: Any = None, **fields: Any)
     if not isinstance(aval.dtype, np.dtype):
         raise reader.unreadable(f"a buffer of {dtype} is not modelled")
     name = f"{name} ({dtype}{list(shape)} in {space.upper()})"
-    itemsize = 4 if dtype == "bool" else bits(aval.dtype) / 8
+    itemsize = 4 if dtype == "bool" else itemsize_bits(aval.dtype) / 8
     return Ref(Buffer(name, shape, dtype, itemsize, space, **fields), aval.dtype)
 
 
@@ -83,17 +84,14 @@ def _entered(reader: Reader, equation: Equation, refs: Sequence[Ref]) -> Iterato
     has_effects = getattr(settings, "has_side_effects", False)
     is_kept = has_effects is True or str(has_effects).endswith(".SIDE_EFFECTING")
     buffers = tuple(dict.fromkeys(ref.buffer for ref in refs))
-    reader.record(steps.Enter(buffers, True, is_kept))
+    entry = reader.record(steps.Enter(buffers, True, is_kept)).value
     reader.kernel = kernel
     yield kernel
     reader.kernel = None
     reader.record(steps.Leave(buffers, kernel=True))
     skips = kernel.collective_id is not None or getattr(settings, "skip_device_barrier", False)
     if skips or kernel.has_own_barrier or not kernel.communicates:
-        last = next(
-            n for n in reversed(range(len(trace.steps))) if trace.steps[n] == steps.Barrier()
-        )
-        trace.takers[last] = ~reader.everyone
+        trace.takers[trace.steps.index(steps.Barrier(), entry)] = ~reader.everyone
 
 
 class _Blocks:
@@ -105,8 +103,8 @@ class _Blocks:
 
     def __init__(self, reader: Reader, equation: Equation, ref: Ref, mapping: Any, value: Any):
         self.reader, self.ref, self.value = reader, ref, value
-        self.index_map, self.aval = equation.body(mapping.index_map_jaxpr), mapping.array_aval
-        self.counts = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
+        self.index_map, self.shape = equation.body(mapping.index_map_jaxpr), shape_of(value)
+        self.counts = _block_shape(mapping)
         kinds = {type(dimension).__name__ for dimension in mapping.block_shape}
         if versions.is_transformed(mapping) or not kinds <= {"Blocked", "Squeezed"}:
             raise reader.unreadable(f"the blocks of {ref.buffer.name} do not tile their array")
@@ -114,7 +112,7 @@ class _Blocks:
             raise reader.unreadable(f"{ref.buffer.name} is cut into blocks")
         self.windows: tuple[Window, Window] | None = None
         self.visits: dict[tuple[int, int], Any] = {}
-        self.parts: list[tuple[Window, Any, Any]] = []
+        self.parts: list[tuple[Window, Any]] = []
         self.alias: _Blocks | None = None
         ref.is_pipelined = True
 
@@ -123,13 +121,13 @@ class _Blocks:
         index = [reader.number(i, "a block's index") for i in reader.run(self.index_map, arguments)]
         starts = [i * count for i, count in zip(index, self.counts, strict=True)]
         inside = []
-        for start, count, length in zip(starts, self.counts, self.aval.shape, strict=True):
+        for start, count, length in zip(starts, self.counts, self.shape, strict=True):
             if (chip := reader.first_with((start < 0) | (start >= length))) is not None:
                 raise reader.ill_formed(chip, f"moves {name} to a block outside its array")
             if np.ptp(kept := np.minimum(count, length - start)):
                 raise reader.unreadable(f"only some chips are at the ragged end of {name}")
             inside.append(int(np.max(kept)))
-        window = Window.box(self.aval.shape, starts, inside)
+        window = Window.box(self.shape, starts, inside)
         moved = reader.everyone & (self.windows is None or window.start != self.windows[0].start)
         if moved.any() and not moved.all():
             raise reader.unreadable(f"only some chips go on to another block of {name}")
@@ -146,25 +144,23 @@ class _Blocks:
         if is_result or inside != self.counts:
             ref.forget(reader, None)
         if not is_result:
-            part = self.aval.update(shape=tuple(inside), sharding=None)
-            ref.store(
-                reader, self.windows[1], read(reader, self.value, self.aval, window, part), part
-            )
+            ref.store(reader, self.windows[1], read(reader, self.value, window, (window.size,)))
 
     def write_back(self) -> None:
         if self.windows is not None:
-            reader, (window, inside) = self.reader, self.windows
-            part = self.aval.update(shape=(inside.size,), sharding=None)
-            self.parts.append((window, self.ref.load(reader, inside, part.shape), part))
+            window, inside = self.windows
+            self.parts.append((window, self.ref.load(self.reader, inside, (inside.size,))))
 
     def result(self) -> Any:
         self.write_back()
-        blocks = (
-            -(-length // count) for length, count in zip(self.aval.shape, self.counts, strict=True)
-        )
+        blocks = (-(-length // n) for length, n in zip(self.shape, self.counts, strict=True))
         if len(self.visits) == self.reader.chips * math.prod(blocks):  # Nothing is left of it.
-            self.value = filled(np.zeros(1, self.aval.dtype), self.aval.ndim)
-        return written(self.reader, self.value, self.aval, self.parts)
+            self.value = spread(np.zeros(1, self.value.dtype), self.shape)
+        return written(self.reader, self.value, self.parts)
+
+
+def _block_shape(mapping: Any) -> list[int]:
+    return [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
 
 
 class _Call:
@@ -204,30 +200,30 @@ class _Call:
             return True
         at_zero = all(getattr(v, "val", 1) == 0 for v in mapping.index_map_jaxpr.jaxpr.outvars)
         padded = any(any(getattr(d, "padding", ())) for d in mapping.block_shape)
-        fits = mapping.array_aval.shape == tuple(
-            getattr(d, "block_size", 1) for d in mapping.block_shape
-        )
+        fits = list(mapping.array_aval.shape) == _block_shape(mapping)
         return at_zero and fits and not padded and not versions.is_transformed(mapping)
 
-    def bring_in(self, given: list[Any], avals: list[Any]) -> None:
+    def bring_in(self, given: list[Any]) -> None:
         reader, equation = self.reader, self.equation
-        for number, aval in enumerate([*avals, *equation.made]):
+        values = [x.value for x in given if isinstance(x, Data)]
+        for number, value in enumerate([*given, *equation.made]):
             ref, is_operand = self.refs[number], number < self.operands
             if ref.buffer.space == "semaphore":
                 raise reader.unreadable("a semaphore is passed from one kernel to another")
             if not self.is_whole(number):
-                if (origin := number if is_operand else self.aliases.get(number)) is None:
-                    value = reader.make(steps.Blank, aval.size, str(aval.dtype))
-                else:
-                    value = given[origin]
+                if number in self.aliases:
+                    value = given[self.aliases[number]]
+                elif not is_operand:
+                    value = reader.record(steps.Blank(), (), value.shape, value.dtype)
                 self.blocks[number] = _Blocks(reader, equation, ref, self.mappings[number], value)
             elif is_operand:
                 # Whoever else reads an empty array counts on nothing.
-                is_empty = getattr(given[number], "unwritten", None)
-                is_alone = sum(value is given[number] for value in given) == 1
-                is_own = number in self.aliases.values() or (is_empty and is_alone)
+                is_empty = isinstance(value, Data) and value.unwritten
+                is_own = number in self.aliases.values() or (
+                    is_empty and values.count(value.value) == 1
+                )
                 ref.fixed = _OPERAND if ref.buffer.space == "hbm" and not is_own else None
-                ref.bring_in(reader, given[number], aval)
+                ref.bring_in(reader, value)
             reader.kernel.watches_smem |= ref.buffer.space == "smem" and not is_operand
         for result, operand in self.aliases.items():
             if operand in self.blocks:
@@ -273,18 +269,19 @@ class _Call:
 
     def results(self) -> list[Any]:
         return [
-            self.blocks[n].result() if n in self.blocks else _contents(self.reader, self.refs[n])
+            self.blocks[n].result() if n in self.blocks else self.refs[n].contents(self.reader)
             for n in range(self.operands, self.scratch)
         ]
 
 
-def _contents(reader: Reader, ref: Ref) -> Any:
-    return ref.load(reader, ref.whole, ref.buffer.shape)
-
-
+@rule("pallas_call", f"{_KERNEL} jaxpr grid_mapping input_output_aliases mesh out_avals")
 def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     mapping, settings = equation.params["grid_mapping"], equation.params["compiler_params"]
-    if mapping.vmapped_dims or equation.params["mesh"] or any(map(is_ref, equation.given)):
+    if (
+        mapping.vmapped_dims
+        or equation.params["mesh"]
+        or any(is_ref(v.aval) for v in equation.eqn.invars)
+    ):
         raise reader.unreadable("a kernel comes from vmap or a mesh of cores, or is given refs")
     count = mapping.num_dynamic_grid_bounds
     bounds = (np.unique(reader.number(bound, "a grid's length")) for bound in given[:count])
@@ -301,12 +298,14 @@ def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[A
     with _entered(reader, equation, call.refs) as kernel:
         kernel.grid, kernel.grid_names = grid, tuple(mapping.grid_names or ())
         kernel.is_split = bool(parallel)
-        call.bring_in(given[count:], equation.given[count:])
+        call.bring_in(given[count:])
         reader.record(steps.Barrier())
         call.run(kernel, parallel)
         return call.results()
 
 
+@rule("core_map", f"{_KERNEL} jaxpr mesh debug_info")
+@rule("mpmd_map", f"{_KERNEL} jaxprs meshes external_meshes input_output_aliases out_avals")
 def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """`core_map` and `pl.kernel`. Each core has its own scratch, and all share the HBM."""
     if (found := versions.on_cores(equation.eqn)) is None:
@@ -335,15 +334,13 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
             if isinstance(ref, Ref):
                 is_cell = isinstance(value, Cell)
                 ref.fixed = None if is_cell or number in aliases else _OPERAND
-                ref.bring_in(
-                    reader, value.value if is_cell else value, variables[number].aval.inner_aval
-                )
+                ref.bring_in(reader, value.value if is_cell else value)
         reader.record(steps.Barrier())
         reader.run(equation.body(jaxpr, closed=False), refs)
         _join_cores(reader, cores)
         for cell, number in cells:
-            cell.value = _contents(reader, refs[number])
-        return [_contents(reader, ref) for ref in refs[len(given) : arrays]]
+            cell.value = refs[number].contents(reader)
+        return [ref.contents(reader) for ref in refs[len(given) : arrays]]
 
 
 def _join_cores(reader: Reader, cores: int) -> None:
@@ -355,6 +352,7 @@ def _join_cores(reader: Reader, cores: int) -> None:
         reader.record(steps.Wait(end, cores))
 
 
+@rule("run_scoped", "jaxpr collective_axes ref_transforms")
 def _run_scoped(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     jaxpr, transforms = equation.params["jaxpr"], equation.params["ref_transforms"]
     if reader.kernel is None or equation.params["collective_axes"] or any(transforms):
@@ -368,18 +366,26 @@ def _run_scoped(reader: Reader, equation: Equation, given: list[Any]) -> list[An
     return results
 
 
+@rule("new_ref", "kind memory_space pin")
 def _new_ref(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    return None if reader.kernel else [Cell(given[0], equation.given[0].shape)]
+    return None if reader.kernel else [Cell(given[0])]
 
 
+@rule("freeze")
+def _freeze(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    return [given[0].value] if isinstance(given[0], Cell) else None
+
+
+@rule("run_state", "jaxpr which_linear is_initialized")
 def _run_state(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     if reader.kernel or not all(equation.params["is_initialized"]):
         return None
-    cells = [Cell(value, aval.shape) for value, aval in zip(given, equation.given, strict=True)]
+    cells = list(map(Cell, given))
     reader.run(equation.body(equation.params["jaxpr"]), cells)
     return [cell.value for cell in cells]
 
 
+@rule("get_barrier_semaphore", "tag")
 def _barrier_semaphore(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """Kernels with one `collective_id` or tag share it, and it is there before they begin."""
     if (key := equation.params.get("tag")) is None and reader.kernel:
@@ -391,6 +397,7 @@ def _barrier_semaphore(reader: Reader, equation: Equation, given: list[Any]) -> 
     return [Ref(reader.barriers.setdefault(key, buffer))]
 
 
+@rule("program_id num_programs", "axis")
 def _program_id(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     if reader.kernel is None:
         return None
@@ -398,17 +405,3 @@ def _program_id(reader: Reader, equation: Equation, given: list[Any]) -> list[An
     if equation.name == "program_id":
         return [reader.kernel.point[axis]]
     return [np.array([reader.kernel.grid[axis]], np.int32)]
-
-
-RULES: dict[str, Rule] = {
-    "pallas_call": _pallas_call,
-    "core_map": _on_cores,
-    "mpmd_map": _on_cores,
-    "run_scoped": _run_scoped,
-    "run_state": _run_state,
-    "new_ref": _new_ref,
-    "freeze": lambda reader, equation, given: [given[0].value],
-    "get_barrier_semaphore": _barrier_semaphore,
-    "program_id": _program_id,
-    "num_programs": _program_id,
-}

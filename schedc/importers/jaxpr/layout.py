@@ -3,162 +3,194 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from schedc.importers.jaxpr.equations import Equation
+from schedc.importers.jaxpr.equations import Equation, rule
 from schedc.importers.jaxpr.reader import (
     TABLE_ELEMENTS,
-    Band,
     Data,
     DependsOnDataError,
     Ramp,
     Reader,
-    Rule,
-    as_table,
-    filled,
-    in_full,
+    Shape,
+    flat_table,
     is_fill,
+    is_table,
+    shape_of,
+    spread,
 )
 from schedc.ir.device import trace as steps
-from schedc.ir.device.trace import Combiner, Pattern, PerChip, Window, strides_of
+from schedc.ir.device.trace import Combiner, PerChip, Window, strides_of
+
+BLOCKS = 4096
+"""The most blocks of data that one gather or scatter may move."""
+UFUNCS: dict[Combiner, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 
 
-def permuted(reader: Reader, operand: int, shape: Sequence[int], order: Sequence[int]) -> int:
-    """A value of the trace with its axes in another order."""
+def _cells(table: np.ndarray, window: Window) -> tuple[Any, Any]:
+    """The index of a window in a flat table. All chips must share its counts."""
+    if type(window.start) is int and not window.outer:
+        return slice(None), slice(window.start, window.start + window.length)
+    elements = np.reshape(window.start, (-1, 1)) + window._replace(start=0).elements()
+    return np.arange(len(table))[:, None], elements
+
+
+def read(reader: Reader, value: Any, window: Window, shape: Shape) -> Any:
+    if not isinstance(value, Data):
+        if is_fill(value):
+            return spread(value, shape)
+        table = flat_table(value)
+        rows = math.inf if table is None else max(len(table), np.size(window.start))
+        if rows * window.size <= TABLE_ELEMENTS:
+            return table[_cells(table, window)].reshape(rows, *shape)
+        value = reader.data(value)
+    is_all = type(window.start) is int and window.length == math.prod(value.shape)
+    part = (
+        value if is_all and not window.outer else reader.record(steps.Read(window), [value], shape)
+    )
+    return Data(part.value, shape, value.dtype, value.reason, value.unwritten)
+
+
+def reshaped(reader: Reader, value: Any, shape: Shape) -> Any:
+    return read(reader, value, Window(0, math.prod(shape)), shape)
+
+
+def permuted(reader: Reader, value: Any, shape: Sequence[int], order: Sequence[int]) -> Any:
+    """Seen at a shape, and with the axes of that in another order."""
     strides = strides_of(shape)
     window = Window.of(0, ((shape[axis], strides[axis]) for axis in order))
-    return reader.make(steps.Read, operand, window).value if window.outer else operand
+    return read(reader, value, window, tuple(shape[axis] for axis in order))
 
 
-def small_table(value: Any, aval: Any) -> np.ndarray | None:
-    """The value as a flat table, if it is one of modest size."""
-    table = as_table(value, aval)
-    if table is None or max(len(table) * aval.size, 1) > max(TABLE_ELEMENTS, table.size):
-        return None
-    return in_full(table, aval.shape).reshape(len(table), aval.size)
+def stretched(reader: Reader, value: Any, shape: Shape) -> Any:
+    """Broadcast as an operand is: from a scalar, or along axes of length 1. A constant with a
+    pattern becomes data first, so that the pattern is not repeated."""
+    if (lengths := shape_of(value)) == shape:
+        return value
+    lengths = lengths or (1,) * len(shape)
+    strides = [0 if n == 1 else s for n, s in zip(lengths, strides_of(lengths), strict=True)]
+    window = Window.of(0, zip(shape, strides, strict=True))
+    return read(reader, value if is_fill(value) else reader.data(value), window, shape)
 
 
-def _indices(window: Window) -> np.ndarray:
-    """The elements of a window whose counts all chips share, with a row for each start."""
-    return np.reshape(window.start, (-1, 1)) + window._replace(start=0).on(0).elements()
-
-
-def picked(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """From each chip's row of a flat table, the elements in its row of `indices`."""
-    return table[filled(np.arange(len(table)), indices.ndim - 1), indices]
-
-
-def read(reader: Reader, value: Any, aval: Any, window: Window, made: Any) -> Any:
-    if is_fill(value):
-        return filled(value, len(made.shape))
-    table = small_table(value, aval)
-    if table is not None and max(len(table), np.size(window.start)) * made.size <= TABLE_ELEMENTS:
-        chosen = picked(table, _indices(window))
-        return chosen.reshape(len(chosen), *made.shape)
-    operand = reader.data(value, aval)
-    if not window.outer and type(window.start) is int and window.length == aval.size:
-        return Data(operand)
-    part = reader.make(steps.Read, operand, window)
-    return Data(part.value, value.reason, value.unwritten) if isinstance(value, Data) else part
-
-
-def written(
-    reader: Reader, base: Any, made: Any, parts: Sequence[tuple[Window, Any, Any]]
-) -> np.ndarray | Data:
+def written(reader: Reader, base: Any, parts: Sequence[tuple[Window, Any]]) -> Any:
     """`base`, with each value in its window."""
-    tables = [small_table(base, made), *(small_table(value, aval) for _, value, aval in parts)]
-    known = [table for table in tables if table is not None]
-    if len(known) == len(tables):
-        rows = max(*map(len, known), *(np.size(window.start) for window, _, _ in parts))
-        if rows * made.size <= TABLE_ELEMENTS:
-            table = np.array(np.broadcast_to(known[0], (rows, made.size)))
-            for (window, _, _), part in zip(parts, known[1:], strict=True):
-                table[np.arange(rows)[:, None], _indices(window)] = part
-            return table.reshape(rows, *made.shape)
-    result = reader.data(base, made)
-    for window, value, aval in parts:
-        result = reader.make(steps.Update, result, window, reader.data(value, aval)).value
-    return Data(result)
+    values = [base, *(value for _, value in parts)]
+    if Data not in map(type, values) and all(
+        map(is_table, tables := list(map(flat_table, values)))
+    ):
+        rows = max([*map(len, tables), *(np.size(window.start) for window, _ in parts)])
+        if rows * tables[0].shape[1] <= TABLE_ELEMENTS:
+            table = np.array(np.broadcast_to(tables[0], (rows, tables[0].shape[1])))
+            for (window, _), part in zip(parts, tables[1:], strict=True):
+                table[_cells(table, window)] = part
+            return table.reshape(rows, *shape_of(base))
+    for window, value in parts:
+        base = reader.record(steps.Update(window), [base, value])
+    return base
 
 
-def _windowed(window_of: Callable[[Any, tuple[int, ...], list[int]], Window]) -> Rule:
-    """The rule of a primitive that reads a window, given its parameters, shape and strides."""
-
-    def rule(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-        (aval,), (made,) = equation.given, equation.made
-        if equation.parsed is None:
-            equation.parsed = window_of(equation.params, aval.shape, strides_of(aval.shape))
-        return [read(reader, given[0], aval, equation.parsed, made)]
-
-    return rule
+def _blocks(shape: Shape, axis: int, parts: Sequence[Any]) -> list[Window]:
+    """Where the parts of an array lie along an axis. A part of a lower rank has length 1 there."""
+    rows, inner, windows, first = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), [], 0
+    for part in map(shape_of, parts):
+        length = part[axis] if len(part) == len(shape) else 1
+        windows.append(Window.box((rows, shape[axis], inner), (0, first, 0), (rows, length, inner)))
+        first += length
+    return windows
 
 
-def _slice(params: Any, shape: tuple[int, ...], strides: list[int]) -> Window:
-    gaps = params["strides"] or [1] * len(shape)
-    axes = list(zip(params["start_indices"], params["limit_indices"], gaps, strides, strict=True))
-    dimensions = [(len(range(a, b, gap)), int(gap) * stride) for a, b, gap, stride in axes]
-    return Window.of(sum(int(a) * stride for a, _, _, stride in axes), dimensions)
+def concatenated(reader: Reader, parts: Sequence[Any], shape: Shape, dtype: Any, axis: int) -> Any:
+    if math.prod(shape[:axis]) == 1 and not all(is_table(x) or type(x) is Ramp for x in parts):
+        return reader.record(steps.Join(), parts, shape, dtype)
+    placed = list(zip(_blocks(shape, axis, parts), parts, strict=True))
+    return written(reader, spread(np.zeros(1, dtype), shape), placed)
 
 
-def _transpose(params: Any, shape: tuple[int, ...], strides: list[int]) -> Window:
-    order = params.get("permutation") or params.get("dimensions") or range(len(shape))
-    return Window.of(0, ((shape[axis], strides[axis]) for axis in order))
+@rule("concatenate", "dimension")
+@rule("stack", "axis")
+def _concatenate(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    (made,), axis = equation.made, equation.params.get("axis", equation.params.get("dimension"))
+    if axis and not isinstance(made.dtype, np.dtype):
+        return None
+    return [concatenated(reader, given, made.shape, made.dtype, axis)]
 
 
-def _reverse(params: Any, shape: tuple[int, ...], strides: list[int]) -> Window:
-    axes = params["dimensions"]
-    signed = [-stride if axis in axes else stride for axis, stride in enumerate(strides)]
-    return Window.of(
-        sum((shape[a] - 1) * strides[a] for a in axes), zip(shape, signed, strict=True)
-    )
+@rule("split", "axis sizes")
+@rule("unstack", "axis")
+def _split(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    windows = _blocks(shape_of(given[0]), equation.params["axis"], equation.made)
+    pairs = zip(windows, equation.made, strict=True)
+    return [read(reader, given[0], window, made.shape) for window, made in pairs]
 
 
-def _tile(params: Any, shape: tuple[int, ...], strides: list[int]) -> Window:
-    axes = zip(params["reps"], shape, strides, strict=True)
-    return Window.of(
-        0, (pair for n, *inner in axes for pair in ((int(n), 0), (inner[0], inner[1])))
-    )
+@rule("slice", "start_indices limit_indices strides")
+@rule("rev", "dimensions")
+@rule("tile", "reps")
+def _strided(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    params, lengths, shape = equation.params, shape_of(given[0]), equation.made[0].shape
+    if equation.parsed is None:
+        start, dimensions = 0, []
+        for axis, (length, stride) in enumerate(zip(lengths, strides_of(lengths), strict=True)):
+            if equation.name == "slice":
+                start += int(params["start_indices"][axis]) * stride
+                gap = int(params["strides"][axis]) if params["strides"] else 1
+                dimensions.append((shape[axis], gap * stride))
+            elif equation.name == "tile":
+                dimensions += [(int(params["reps"][axis]), 0), (length, stride)]
+            elif axis in params["dimensions"]:
+                start += (length - 1) * stride
+                dimensions.append((length, -stride))
+            else:
+                dimensions.append((length, stride))
+        equation.parsed = Window.of(start, dimensions)
+    return [read(reader, given[0], equation.parsed, shape)]
 
 
+@rule("reshape", "dimensions new_sizes")
+@rule("squeeze", "dimensions")
+@rule("transpose", "permutation")
 def _reshape(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (value, *sizes), aval, (made,) = given, equation.given[0], equation.made
+    (value, *sizes), shape = given, equation.made[0].shape
     if sizes:
         return None
-    if equation.name == "reshape" and equation.params["dimensions"] is not None:
-        return _windowed(_transpose)(reader, equation, given)  # type: ignore[return-value]
-    if is_fill(value):
-        return [filled(value, len(made.shape))]
-    if isinstance(value, Ramp | Band):
-        before = math.prod(aval.shape[: value.axis]), aval.shape[value.axis]
-        for axis, length in enumerate(made.shape):
-            if (math.prod(made.shape[:axis]), length) == before:
-                return [replace(value, axis=axis)]
-    if (table := small_table(value, aval)) is not None:
-        return [table.reshape(len(table), *made.shape)]
-    return [value if isinstance(value, Data) else Data(reader.data(value, aval))]
+    if order := equation.params.get("dimensions" if equation.name == "reshape" else "permutation"):
+        value = permuted(reader, value, shape_of(value), order)
+    if isinstance(value, Ramp):
+        before = math.prod(value.shape[: value.axis]), value.shape[value.axis]
+        for axis, length in enumerate(shape):
+            if (math.prod(shape[:axis]), length) == before:
+                return [replace(value, shape=shape, axis=axis)]
+    return [reshaped(reader, value, shape)]
 
 
+@rule("broadcast_in_dim", "broadcast_dimensions shape")
+@rule("broadcast_to", "shape")
 def _broadcast(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (value, *sizes), aval, (made,) = given, equation.given[0], equation.made
-    last = range(made.ndim - aval.ndim, made.ndim)
+    (value, *sizes), lengths, shape = given, shape_of(given[0]), equation.made[0].shape
+    last = range(len(shape) - len(lengths), len(shape))
     axes = list(equation.params.get("broadcast_dimensions", last))
     if sizes or axes != sorted(axes):
         return None
-    if isinstance(value, Ramp | Band):
-        return [replace(value, axis=axes[value.axis])]
-    lengths = value.shape[1:] if isinstance(value, np.ndarray) else aval.shape
-    shape = [lengths[axes.index(axis)] if axis in axes else 1 for axis in range(len(made.shape))]
-    if isinstance(value, np.ndarray):
-        return [value.reshape(len(value), *shape)]
-    strides = [0 if n == 1 else s for n, s in zip(shape, strides_of(shape), strict=True)]
-    return [read(reader, value, aval, Window.of(0, zip(made.shape, strides, strict=True)), made)]
+    if isinstance(value, Ramp):
+        return [replace(value, shape=shape, axis=axes[value.axis])]
+    if is_table(value):
+        added = [axis + 1 for axis in range(len(shape)) if axis not in axes]
+        return [spread(np.expand_dims(value, added), shape)]
+    padded = tuple(lengths[axes.index(axis)] if axis in axes else 1 for axis in range(len(shape)))
+    return [stretched(reader, reshaped(reader, value, padded), shape)]
 
 
-def _clamped(reader: Reader, starts: list[Any], shape: Any, counts: Any) -> tuple[Window, Any]:
+def _clamped(reader: Reader, starts: list[Any], shape: Shape, counts: Shape) -> tuple[Window, Any]:
     """A block that would stick out is moved back inside. Also, on which chips that happened."""
     inside: list[PerChip] = []
     moved: Any = False
@@ -166,262 +198,192 @@ def _clamped(reader: Reader, starts: list[Any], shape: Any, counts: Any) -> tupl
         first = reader.number(start, "an index")
         if start.dtype == np.uint64:
             first = reader.number(np.minimum(start, length), "an index")
-        if type(first) is int:
-            inside.append(min(max(first, 0), length - count))
-        else:
-            inside.append(np.clip(first, 0, length - count))
+        least, most = (min, max) if type(first) is int else (np.minimum, np.maximum)
+        inside.append(least(most(first, 0), length - count))
         moved = moved | (first != inside[-1])
     return Window.box(shape, inside, counts), moved
 
 
+@rule("dynamic_slice", "slice_sizes")
 def _dynamic_slice(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    (value, *starts), aval, (made,) = given, equation.given[0], equation.made
-    window, moved = _clamped(reader, starts, aval.shape, made.shape)
-    return [reader.doubted(read(reader, value, aval, window, made), made, moved, value)]
+    (value, *starts), shape = given, equation.made[0].shape
+    window, moved = _clamped(reader, starts, shape_of(value), shape)
+    return [reader.doubted(read(reader, value, window, shape), moved, value)]
 
 
+@rule("dynamic_update_slice")
 def _dynamic_update_slice(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    part, (made,) = equation.given[1], equation.made
-    window, moved = _clamped(reader, given[2:], made.shape, part.shape)
-    return [
-        reader.doubted(
-            written(reader, given[0], made, [(window, given[1], part)]), made, moved, *given[:2]
-        )
-    ]
+    base, part, *starts = given
+    window, moved = _clamped(reader, starts, shape_of(base), shape_of(part))
+    return [reader.doubted(written(reader, base, [(window, part)]), moved, base, part)]
 
 
-def _blocks(shape: tuple[int, ...], axis: int, lengths: Sequence[int]) -> list[Window]:
-    """Neighbouring blocks along an axis."""
-    rows, inner, windows, first = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), [], 0
-    for length in lengths:
-        windows.append(Window.box((rows, shape[axis], inner), (0, first, 0), (rows, length, inner)))
-        first += length
-    return windows
-
-
-def _concatenate(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (made,), stacks = equation.made, equation.name == "stack"
-    axis = equation.params["axis" if stacks else "dimension"]
-    windows = _blocks(made.shape, axis, [1 if stacks else a.shape[axis] for a in equation.given])
-    parts = list(zip(windows, given, equation.given, strict=True))
-    if any(isinstance(v, Data) for v in given) and math.prod(made.shape[:axis]) == 1:
-        operands = tuple(reader.data(value, aval) for _, value, aval in parts)
-        return [reader.make(steps.Join, operands, tuple(aval.size for aval in equation.given))]
-    if not isinstance(made.dtype, np.dtype):
-        return None
-    return [written(reader, filled(np.zeros(1, made.dtype), len(made.shape)), made, parts)]
-
-
-def _split(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    (aval,), axis = equation.given, equation.params["axis"]
-    lengths = [1 if equation.name == "unstack" else made.shape[axis] for made in equation.made]
-    pairs = zip(_blocks(aval.shape, axis, lengths), equation.made, strict=True)
-    return [read(reader, given[0], aval, window, made) for window, made in pairs]
-
-
+@rule("pad", "padding_config")
 def _pad(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (aval, scalar), (made,) = equation.given, equation.made
-    config = equation.params["padding_config"]
+    shape, config = equation.made[0].shape, equation.params["padding_config"]
     if any(min(low, high) < 0 for low, high, _ in config):
         return reader.evaluated(equation, given)
-    axes = list(zip(config, aval.shape, strides_of(made.shape), strict=True))
+    axes = list(zip(config, shape_of(given[0]), strides_of(shape), strict=True))
     start = sum(int(low) * stride for (low, _, _), _, stride in axes)
     window = Window.of(start, ((n, (int(gap) + 1) * stride) for (_, _, gap), n, stride in axes))
-    if is_fill(given[1]):
-        base: Any = filled(given[1], len(made.shape))
-    else:
-        base = Data(reader.data(given[1], scalar, made.shape))
-    return [written(reader, base, made, [(window, given[0], aval)])]
+    return [written(reader, stretched(reader, given[1], shape), [(window, given[0])])]
 
 
+@rule("roll", "axis stride stride_axis")
 def _roll(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (made,), axis = equation.made, equation.params["axis"]
-    if equation.params["stride"] is not None:
+    """It is a block of the array beside itself."""
+    (made,), axis, shift = (
+        equation.made,
+        equation.params["axis"],
+        reader.number(given[1], "a shift"),
+    )
+    if equation.params["stride"] is not None or reader.first_with(shift < 0) is not None:
         return None
-    shape = math.prod(made.shape[:axis]), made.shape[axis], math.prod(made.shape[axis + 1 :])
-    if reader.first_with((shift := reader.number(given[1], "a shift")) < 0) is not None:
-        return None
-    if type(shift) is int and (table := small_table(given[0], made)) is not None:
-        return [np.roll(table.reshape(len(table), *made.shape), shift, axis + 1)]
-    operand = result = reader.data(given[0], made)
-    shift = shift % shape[1]
-    for first, to, count in (0, shift, shape[1] - shift), (shape[1] - shift, 0, shift):
-        source, target = (
-            Window.box(shape, (0, at, 0), (shape[0], count, shape[2])) for at in (first, to)
-        )
-        part = reader.make(steps.Read, operand, source).value
-        result = reader.make(steps.Update, result, target, part).value
-    return [Data(result)]
+    shape = tuple(2 * n if a == axis else n for a, n in enumerate(made.shape))
+    starts = [-shift % n if a == axis else 0 for a, n in enumerate(made.shape)]
+    twice = concatenated(reader, given[:1] * 2, shape, made.dtype, axis)
+    return [read(reader, twice, Window.box(shape, starts, made.shape), made.shape)]
 
 
+@rule("empty", "dtype shape")
 def _empty(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    (made,) = equation.made
-    blank = reader.make(steps.Blank, made.size, str(made.dtype))
-    return [Data(blank.value, unwritten=f"the array made at {reader.source}")]
+    blank = reader.record(steps.Blank(), (), equation.made[0].shape, equation.made[0].dtype)
+    return [blank._replace(unwritten=f"the array made at {reader.source}")]
 
 
-BLOCKS = 4096
-"""The most blocks of data that one gather or scatter may move."""
-
-_SCATTERS: dict[str, tuple[Combiner, np.ufunc] | None] = {
+_INDEXED = "dimension_numbers indices_are_sorted mode unique_indices"
+_SCATTERS: dict[str, Combiner | None] = {
     "scatter": None,
-    "scatter-add": ("sum", np.add),
-    "scatter-mul": ("prod", np.multiply),
-    "scatter-max": ("max", np.maximum),
-    "scatter-min": ("min", np.minimum),
+    "scatter-add": "sum",
+    "scatter-mul": "prod",
+    "scatter-max": "max",
+    "scatter-min": "min",
 }
 
 
-def _indexed(
-    reader: Reader, equation: Equation, indices: Any, axes: Any, counts: Any
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each chip and block, its first element, and whether it is dropped for sticking out.
-    Also, the chips on which any sticks out."""
-    (aval, listed, *_), mode = equation.given, equation.params["mode"].name
-    if (table := small_table(indices, listed)) is None:
-        what = f"an index of `{equation.name}` depends on data, or there are too many"
-        raise DependsOnDataError(f"at {reader.source}, {what}")
-    axes, blocks = list(axes), math.prod(listed.shape[:-1])
-    points = table.reshape(len(table), blocks, len(axes)).astype(np.int64)
-    inside = np.clip(points, 0, np.subtract(aval.shape, counts)[axes])
-    outside = (inside != points).any(axis=2)
-    if mode not in ("CLIP", "FILL_OR_DROP") or listed.dtype == np.uint64:
+class _Blocks:
+    """Those of a gather or a scatter. For each chip and block, `starts` has its first element and
+    `dropped` whether it is dropped for sticking out. `outside` marks the chips where any does."""
+
+    def __init__(
+        self, reader: Reader, equation: Equation, given: list[Any], axes: Any, counts: Any
+    ):
+        shape, indices, mode = shape_of(given[0]), given[1], equation.params["mode"].name
+        if (table := flat_table(indices)) is None:
+            what = f"an index of `{equation.name}` depends on data, or there are too many"
+            raise DependsOnDataError(f"at {reader.source}, {what}")
+        axes, self.count = list(axes), math.prod(shape_of(indices)[:-1])
+        points = table.reshape(len(table), self.count, len(axes)).astype(np.int64)
+        inside = np.clip(points, 0, np.subtract(shape, counts)[axes])
+        outside = (inside != points).any(axis=2)
+        self.dropped, self.outside = outside & (mode == "FILL_OR_DROP"), outside.any(axis=1)
         # A gather that promises to stay in bounds is clamped by XLA, but a scatter is not.
-        unclear = equation.name != "gather" or listed.dtype == np.uint64
-        if unclear and reader.first_with(outside.any(axis=1)) is not None:
+        is_clear = equation.name == "gather" or mode in ("CLIP", "FILL_OR_DROP")
+        is_clear = is_clear and indices.dtype != np.uint64
+        if not is_clear and reader.first_with(self.outside) is not None:
             raise reader.unreadable(f"`{equation.name}` goes out of bounds")
-    starts = inside @ np.array(strides_of(aval.shape), np.int64)[axes]
-    return starts, outside & (mode == "FILL_OR_DROP"), outside.any(axis=1)
+        self.starts = inside @ np.array(strides_of(shape), np.int64)[axes]
+        self.block = Window.box(shape, [0] * len(counts), counts)
+
+    def elements(self) -> np.ndarray:
+        """Each chip's, block after block. Those that are dropped are -1."""
+        elements = self.starts[:, :, None] + self.block.elements()
+        elements[self.dropped] = -1
+        return elements.reshape(len(elements), elements[0].size)
+
+    def window(self, number: int) -> Window:
+        starts = self.starts[:, number]
+        return self.block._replace(start=int(starts[0]) if len(starts) == 1 else starts)
+
+    def may_collide(self) -> bool:
+        """Whether two blocks of some chip share an element."""
+        block = self.block
+        for row, gone in zip(self.starts, self.dropped, strict=True):
+            ordered = np.sort(row[~gone])
+            for first, start in enumerate(ordered.tolist()):
+                near = ordered[first + 1 : np.searchsorted(ordered, start + block.hull[1])]
+                if any(
+                    block.shared(block._replace(start=int(n) - start)) is not None for n in near
+                ):
+                    return True
+        return False
 
 
-def _column(table: np.ndarray, block: int) -> PerChip:
-    return int(table[0, block]) if len(table) == 1 else table[:, block]
-
-
-def _unless(reader: Reader, dropped: np.ndarray, value: int, other: int, size: int) -> int:
-    pattern = Pattern(np.array([[0, size]]), dropped[:, None].astype(int))
-    return reader.make(steps.Choose, (value, other), pattern).value
-
-
+@rule("gather", f"{_INDEXED} fill_value slice_sizes")
 def _gather(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (aval, _), (made,), params = equation.given, equation.made, equation.params
-    numbers, counts = params["dimension_numbers"], [int(n) for n in params["slice_sizes"]]
+    (made,), params, numbers = equation.made, equation.params, equation.params["dimension_numbers"]
     if numbers.operand_batching_dims or not isinstance(made.dtype, np.dtype):
         return reader.evaluated(equation, given) if reader.trusts_floats else None
-    starts, dropped, outside = _indexed(reader, equation, given[1], numbers.start_index_map, counts)
-    block = Window.box(aval.shape, [0] * len(counts), counts)
-    # Blocks are read one after another, and their axes then put in place.
-    axes = [
-        *(a for a in range(len(made.shape)) if a not in numbers.offset_dims),
-        *numbers.offset_dims,
-    ]
-    shape, order = [made.shape[axis] for axis in axes], np.argsort(axes).tolist()
-    fill = np.array([params["fill_value"] if dropped.any() else 0]).astype(made.dtype)
-    table = small_table(given[0], aval)
-    if table is not None and max(len(table), len(starts)) * made.size <= TABLE_ELEMENTS:
-        found = picked(table, starts[:, :, None] + block.on(0).elements())
-        found = np.where(dropped[:, :, None], fill, found)
-        found = found.reshape(len(found), *shape).transpose(0, *(axis + 1 for axis in order))
-        return [reader.doubted(found, made, outside, given[0])]
-    if starts.shape[1] > BLOCKS:
-        return None
-    operand, parts = reader.data(given[0], aval), []
-    for number in range(starts.shape[1]):
-        part = reader.make(steps.Read, operand, block._replace(start=_column(starts, number))).value
-        if dropped[:, number].any():
-            filler = reader.make(
-                steps.Constant, Pattern(np.array([[0, block.size]]), filled(fill, 1))
+    counts = tuple(map(int, params["slice_sizes"]))
+    blocks = _Blocks(reader, equation, given, numbers.start_index_map, counts)
+    fill = np.array([params["fill_value"] if blocks.dropped.any() else 0]).astype(made.dtype)
+    found: Any
+    table = flat_table(given[0])
+    if table is not None and max(len(table), len(blocks.starts)) * made.size <= TABLE_ELEMENTS:
+        elements = blocks.elements()
+        found = np.where(elements < 0, fill, table[np.arange(len(table))[:, None], elements])
+    elif blocks.count <= BLOCKS:
+        operand, parts = reader.data(given[0]), []
+        for number, dropped in enumerate(blocks.dropped.T):
+            part = read(reader, operand, blocks.window(number), counts)
+            parts.append(
+                reader.merged(dropped, (part, spread(fill, counts) if dropped.any() else part))
             )
-            part = _unless(reader, dropped[:, number], part, filler.value, block.size)
-        parts.append(part)
-    joined = reader.make(steps.Join, tuple(parts), (block.size,) * len(parts))
-    return [reader.doubted(Data(permuted(reader, joined.value, shape, order)), made, outside)]
-
-
-def _scatter(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (aval, _, updates), numbers = equation.given, equation.params["dimension_numbers"]
-    combine, within = _SCATTERS[equation.name], list(numbers.update_window_dims)
-    applies_function = combine is None and equation.params["update_jaxpr"] is not None
-    if numbers.operand_batching_dims or applies_function or (combine and aval.dtype == bool):
+        found = reader.record(steps.Join(), parts, made.shape, made.dtype)
+    else:
         return None
-    lengths = iter(updates.shape[axis] for axis in within)
-    counts = [1 if a in numbers.inserted_window_dims else next(lengths) for a in range(aval.ndim)]
-    starts, dropped, outside = _indexed(
-        reader, equation, given[1], numbers.scatter_dims_to_operand_dims, counts
+    # The blocks stand one after another, and their axes must be put in place.
+    axes = [*(a for a in range(made.ndim) if a not in numbers.offset_dims), *numbers.offset_dims]
+    found = permuted(reader, found, [made.shape[axis] for axis in axes], np.argsort(axes).tolist())
+    return [reader.doubted(found, blocks.outside, given[0])]
+
+
+@rule(" ".join(_SCATTERS), f"{_INDEXED} update_consts update_jaxpr")
+def _scatter(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    (base, _, updates), (made,) = given, equation.made
+    combiner, numbers = _SCATTERS[equation.name], equation.params["dimension_numbers"]
+    applies_function = combiner is None and equation.params["update_jaxpr"] is not None
+    if numbers.operand_batching_dims or applies_function or (combiner and made.dtype == bool):
+        return None
+    shape, within = shape_of(updates), numbers.update_window_dims
+    lengths = iter(shape[axis] for axis in within)
+    counts = tuple(
+        1 if a in numbers.inserted_window_dims else next(lengths) for a in range(made.ndim)
     )
-    block = Window.box(aval.shape, [0] * len(counts), counts)
-    order = [*(axis for axis in range(updates.ndim) if axis not in within), *within]
-    table, news = small_table(given[0], aval), small_table(given[2], updates)
-    is_sure = not combine or aval.dtype.kind in "iu" or reader.trusts_floats
-    if table is not None and news is not None and is_sure:
-        news = news.reshape(len(news), *updates.shape).transpose(0, *(axis + 1 for axis in order))
-        where = np.where(dropped[:, :, None], -1, starts[:, :, None] + block.on(0).elements())
-        found = _scattered(table, where.reshape(len(where), -1), news, combine)
-        if found is not None:
-            return [
-                reader.doubted(found.reshape(len(found), *aval.shape), aval, outside, *given[::2])
-            ]
+    blocks = _Blocks(reader, equation, given, numbers.scatter_dims_to_operand_dims, counts)
+    order = [*(axis for axis in range(len(shape)) if axis not in within), *within]
+    listed = permuted(reader, updates, shape, order)
+    table, news = flat_table(base), flat_table(listed)
+    is_known = (
+        table is not None and news is not None and (not combiner or reader.is_sure(made.dtype))
+    )
+    if is_known and (found := _scattered(table, blocks.elements(), news, combiner)) is not None:
+        return [
+            reader.doubted(found.reshape(len(found), *made.shape), blocks.outside, base, updates)
+        ]
     # Blocks that are combined may overlap: XLA's order only matters to the rounding.
-    in_any_order = combine and reader.purpose != "collective"
-    if starts.shape[1] > BLOCKS or (not in_any_order and _may_collide(starts, dropped, block)):
+    in_any_order = combiner and reader.purpose != "collective"
+    if blocks.count > BLOCKS or (not in_any_order and blocks.may_collide()):
         what = "a scatter has too many blocks, or ones that overlap and so have no fixed order"
         return reader.not_followed(equation, given, what)
-    result = reader.data(given[0], aval)
-    listed = permuted(reader, reader.data(given[2], updates), updates.shape, order)
-    for number in range(starts.shape[1]):
-        window = block._replace(start=_column(starts, number))
-        part = reader.make(steps.Read, listed, Window(number * block.size, block.size)).value
-        old = reader.make(steps.Read, result, window).value
-        if combine:
-            part = reader.make(steps.Apply, combine[0], (old, part), str(aval.dtype)).value
-        if dropped[:, number].any():
-            part = _unless(reader, dropped[:, number], part, old, block.size)
-        result = reader.make(steps.Update, result, window, part).value
-    return [reader.doubted(Data(result), aval, outside)]
+    result, listed, size = reader.data(base), reader.data(listed), blocks.block.size
+    for number, dropped in enumerate(blocks.dropped.T):
+        old = read(reader, result, blocks.window(number), counts)
+        part = read(reader, listed, Window(number * size, size), counts)
+        if combiner:
+            part = reader.record(steps.Apply(combiner), [old, part])
+        part = reader.merged(dropped, (part, old if dropped.any() else part))
+        result = written(reader, result, [(blocks.window(number), part)])
+    return [reader.doubted(result, blocks.outside)]
 
 
-def _scattered(table: np.ndarray, where: np.ndarray, news: np.ndarray, combine: Any) -> Any:
+def _scattered(table: np.ndarray, where: np.ndarray, news: np.ndarray, combiner: Any) -> Any:
     """None if unequal numbers are put in one place. Those for place -1 are dropped."""
     rows = max(len(table), len(where), len(news))
     table = np.pad(np.broadcast_to(table, (rows, table.shape[1])), ((0, 0), (0, 1)))
-    cells, news = (np.arange(rows)[:, None], where), news.reshape(len(news), where.shape[1])
-    if combine:
-        combine[1].at(table, cells, news)
+    cells = np.arange(rows)[:, None], where
+    if combiner:
+        UFUNCS[combiner].at(table, cells, news)
         return table[:, :-1]
     table[cells] = news
     return table[:, :-1] if ((table[cells] == news) | (where < 0)).all() else None
-
-
-def _may_collide(starts: np.ndarray, dropped: np.ndarray, block: Window) -> bool:
-    """Whether two blocks of some chip share an element."""
-    span = block.on(0)
-    for row, gone in zip(starts, dropped, strict=True):
-        ordered = np.sort(row[~gone])
-        for first, start in enumerate(ordered.tolist()):
-            near = ordered[first + 1 : np.searchsorted(ordered, start + span.hull[1])]
-            if any(span.shared(span._replace(start=int(n) - start)) is not None for n in near):
-                return True
-    return False
-
-
-RULES: dict[str, Rule] = {
-    "slice": _windowed(_slice),
-    "transpose": _windowed(_transpose),
-    "rev": _windowed(_reverse),
-    "tile": _windowed(_tile),
-    "reshape": _reshape,
-    "squeeze": _reshape,
-    "broadcast_in_dim": _broadcast,
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
-    "concatenate": _concatenate,
-    "stack": _concatenate,
-    "split": _split,
-    "unstack": _split,
-    "pad": _pad,
-    "roll": _roll,
-    "empty": _empty,
-    "broadcast_to": _broadcast,
-    "gather": _gather,
-    **dict.fromkeys(_SCATTERS, _scatter),
-}

@@ -1,40 +1,31 @@
 """Runs a jaxpr for all chips at once. Indices are worked out; what data undergoes is recorded.
 
 Numbers that are known are numpy arrays, called tables. A table has one more dimension than its
-variable: the first, for the chips. Any dimension along which it does not vary may have length 1.
+variable: the first, with a row for each chip or one for all. Along any other dimension it may be
+broadcast, and so take no room.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 
-from schedc.importers.jaxpr.equations import Body, Equation, has_refs, is_ref, within
+from schedc.importers.jaxpr.equations import RULES, Body, Equation, Rule, is_whole, type_name
 from schedc.ir.device import trace as steps
-from schedc.ir.device.trace import (
-    Buffer,
-    Pattern,
-    PerChip,
-    Primitive,
-    Step,
-    Trace,
-    Window,
-    strides_of,
-)
+from schedc.ir.device.trace import Buffer, Pattern, PerChip, Primitive, Step, Trace
 
 TABLE_ELEMENTS = 2**25
 """The most elements of a table, for all chips together."""
+Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Data:
+class Data(NamedTuple):
     """A value of the trace. `reason` says why nothing is known of it, if that is so, and
     `unwritten` names the memory that it comes from, if that was never written.
 
@@ -42,6 +33,8 @@ class Data:
     """
 
     value: int
+    shape: Shape
+    dtype: Any
     reason: str | None = None
     unwritten: str | None = None
     guesses: tuple[np.ndarray, ...] = ()
@@ -49,19 +42,17 @@ class Data:
 
 @dataclass(frozen=True)
 class Ramp:
-    """Integers that count up from `first` along one long axis. `first` has a row for each chip."""
+    """Numbers that count up from `first` along one long axis. `first` has one for each chip.
 
+    With a `count`, they are booleans: whether the numbers lie in `range(count)`, or, unless
+    `inside`, whether they do not.
+    """
+
+    shape: Shape
+    dtype: Any
     axis: int
     first: np.ndarray
-
-
-@dataclass(frozen=True)
-class Band:
-    """Booleans that are `inside` from `low` up to `high` along one long axis, and not elsewhere."""
-
-    axis: int
-    low: np.ndarray
-    high: np.ndarray
+    count: Any = None
     inside: bool = True
 
 
@@ -69,44 +60,62 @@ def is_table(value: Any) -> bool:
     return type(value) is np.ndarray
 
 
+def shape_of(value: Any) -> Shape:
+    return value.shape[1:] if type(value) is np.ndarray else value.shape
+
+
+def compact(table: np.ndarray) -> np.ndarray:
+    """With length 1 where it is broadcast."""
+    if all(table.strides[1:]):
+        return table
+    return table[:, *[slice(None if stride else 1) for stride in table.strides[1:]]]
+
+
 def is_fill(value: Any) -> bool:
     """Whether it is a table with one number for each chip."""
-    return is_table(value) and value.size == len(value)
+    return is_table(value) and compact(value).size == len(value)
 
 
-def filled(table: np.ndarray, rank: int) -> np.ndarray:
-    return table.reshape(len(table), *[1] * rank)
-
-
-def in_full(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def spread(table: np.ndarray, shape: Shape) -> np.ndarray:
+    """Broadcast to a shape of its own rank, or to any if it is a fill."""
+    if table.shape[1:] == shape:
+        return table
+    if (table := compact(table)).size == len(table):
+        table = table.reshape(len(table), *[1] * len(shape))
     return np.broadcast_to(table, (len(table), *shape))
 
 
-def as_table(value: Any, aval: Any) -> np.ndarray | None:
+def as_table(value: Any) -> Any:
     """None for data, and for what would be too large."""
-    if not isinstance(value, Ramp | Band):
+    if not isinstance(value, Ramp):
         return value if is_table(value) else None
-    length, rank = aval.shape[value.axis], len(aval.shape)
-    rows = len(value.first) if isinstance(value, Ramp) else max(len(value.low), len(value.high))
-    if rows * length > TABLE_ELEMENTS:
+    length = value.shape[value.axis]
+    if np.broadcast(value.first, value.count).size * length > TABLE_ELEMENTS:
         return None
-    index = np.arange(length)
-    if isinstance(value, Ramp):
-        line = (value.first[:, None] + index).astype(aval.dtype)
-    else:
-        line = ((value.low[:, None] <= index) & (index < value.high[:, None])) == value.inside
-    return line.reshape(rows, *(length if axis == value.axis else 1 for axis in range(rank)))
+    line = value.first[:, None] + np.arange(length)
+    if value.count is not None:
+        line = ((line >= 0) & (line < value.count[:, None])) == value.inside
+    lengths = (length if axis == value.axis else 1 for axis in range(len(value.shape)))
+    return spread(line.astype(value.dtype).reshape(len(line), *lengths), value.shape)
 
 
-def pattern_of(table: np.ndarray, shape: tuple[int, ...]) -> Pattern | None:
-    """The table by stretches over which it changes on no chip. None if it is too long to scan."""
-    varying = max((axis + 1 for axis, n in enumerate(table.shape[1:]) if n > 1), default=0)
-    if len(table) * math.prod(shape[:varying]) > TABLE_ELEMENTS:
+def flat_table(value: Any) -> Any:
+    """With each chip's elements in a row. None for data, and for what would be too large."""
+    if (table := as_table(value)) is None or table.size > max(TABLE_ELEMENTS, compact(table).size):
         return None
-    flat = in_full(table, (*shape[:varying], *table.shape[1 + varying :])).reshape(len(table), -1)
+    return table.reshape(len(table), table.size // len(table))
+
+
+def pattern_of(table: np.ndarray) -> Pattern | None:
+    """The table by stretches over which it changes on no chip. None if there are too many."""
+    varying = max((axis for axis, n in enumerate(compact(table).shape) if n > 1), default=0)
+    lead = table[tuple(slice(None if axis <= varying else 1) for axis in range(table.ndim))]
+    if not 0 < lead.size <= TABLE_ELEMENTS:
+        return None
+    flat = lead.reshape(len(table), -1)
     first = np.flatnonzero(np.append(True, (flat[:, 1:] != flat[:, :-1]).any(axis=0)))
-    cuts = np.append(first, flat.shape[1]) * math.prod(shape[varying:])
-    return Pattern(cuts[None], flat[:, first])
+    cuts = np.append(first, flat.shape[1]) * (table.size // lead.size)
+    return Pattern(cuts[None], flat[:, first]) if len(first) <= STRETCHES else None
 
 
 EQUATIONS = 20_000_000
@@ -118,7 +127,6 @@ EVENTS = 3_000_000
 """The most DMAs, signals and waits on all chips together."""
 STRETCHES = 2**16
 """The most stretches of equal numbers in a constant or a mask that meets data."""
-_SYNCHRONISING = steps.Copy, steps.Signal, steps.Wait
 _PACKING = ("concatenate", "all_gather", "reshape", "broadcast_in_dim", "squeeze", "slice")
 CORE = "the chip's cores"
 """The axis that is added to the mesh where kernels run on several cores."""
@@ -143,39 +151,33 @@ class IllFormedError(Exception):
         self.kind, self.chip, self.source, self.trace = kind, chip, source, trace
 
 
-Rule = Callable[["Reader", Equation, list[Any]], Sequence[Any] | None]
-"""From an equation's operands, its results. None if it cannot follow the equation."""
-
-
+@dataclass
 class Reader:
     """`active` marks the chips that reach the current equation. What others hold is meaningless.
 
     With `trusts_floats`, arithmetic on known floats is worked out even where it rounds.
     """
 
-    def __init__(
-        self,
-        rules: Mapping[str, Rule],
-        axes: Mapping[Any, int],
-        names: tuple[int, ...],
-        check_clock: Callable[[], None],
-        purpose: Purpose,
-        trusts_floats: bool = False,
-    ) -> None:
-        self.rules, self.axes, self.check_clock = rules, dict(axes), check_clock
-        self.purpose, self.trusts_floats = purpose, trusts_floats
-        self.trace, self.chips = Trace(names, cores=axes.get(CORE, 1)), len(names)
+    trace: Trace
+    axes: Mapping[Any, int]
+    check_clock: Callable[[], None]
+    purpose: Purpose
+    codings: Any
+    trusts_floats: bool
+
+    def __post_init__(self) -> None:
+        self.chips = self.trace.chips
         self.everyone = self.active = np.ones(self.chips, bool)
-        points = np.indices(tuple(axes.values()), np.int32).reshape(len(axes), self.chips)
-        self.coordinates = dict(zip(axes, points, strict=True))
+        points = np.indices(tuple(self.axes.values()), np.int32).reshape(len(self.axes), self.chips)
+        self.coordinates = dict(zip(self.axes, points, strict=True))
         self.equation: Equation | None = None
         self.equations_run = self.events = self._next_check = 0
         self.mesh: Any = None
         self.kernel: Any = None
         self.barriers: dict[Any, Buffer] = {}
+        self.recognised: dict[Any, Any] = {}
         self._sliced: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
         """The tables that come from a dynamic slice, by their `id`."""
-        self.fresh = itertools.count().__next__
 
     def run(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
         slots, outer = body.slots.copy(), self.equation
@@ -192,25 +194,27 @@ class Reader:
                     if type(operand) is not np.ndarray:
                         break
                 else:
-                    slots[equation.outputs[0]] = equation.on_scalars(*given)
-                    continue
+                    try:
+                        slots[equation.outputs[0]] = equation.on_scalars(*given)
+                        continue
+                    except ZeroDivisionError:
+                        pass
             self.equation = equation
-            made = self._follow(equation, given)
-            for slot, value in zip(equation.outputs, made, strict=True):
+            for slot, value in zip(equation.outputs, self._follow(equation, given), strict=True):
                 slots[slot] = value
         self.equation = outer
         return [slots[slot] for slot in body.outputs]
 
     def _follow(self, equation: Equation, given: list[Any]) -> Sequence[Any]:
-        name, rule, active = equation.name, self.rules.get(equation.name), self.active
-        if rule and equation.unknown:
-            what = f"`{name}` has the parameter `{equation.unknown}`, which is not known"
+        name, rule, active = equation.name, RULES.get(equation.name), self.active
+        if equation.unknown:
+            what = f"`{name}` has the parameter `{equation.unknown[0]}`, which is not known"
             return self.not_followed(equation, given, what)
         try:
             made = rule(self, equation, given) if rule else None
         except DependsOnDataError as error:
             # A pure primitive that is steered by data is still a function of its operands.
-            if self.purpose == "collective" or not self._is_pure(equation):
+            if self.purpose == "collective" or not equation.is_pure:
                 raise
             self.equation, self.active = equation, active
             return self.not_followed(equation, given, str(error).split(", ", 1)[1])
@@ -227,22 +231,20 @@ class Reader:
 
     def _partly_known(self, rule: Rule, equation: Equation, given: list[Any], made: Data) -> Any:
         """Numbers that steer may travel in one array with data, and be cut out of it again."""
-        (aval,) = equation.made
-        has_known = any(x.guesses if isinstance(x, Data) else not is_fill(x) for x in given)
-        if not (has_known and aval.dtype == np.int32 and self.chips * aval.size <= TABLE_ELEMENTS):
+
+        def guessed(x: Any, number: int) -> Any:
+            if not isinstance(x, Data):
+                return x
+            return x.guesses[number] if x.guesses else spread(np.array([number], x.dtype), x.shape)
+
+        is_small = made.dtype == np.int32 and self.chips * math.prod(made.shape) <= TABLE_ELEMENTS
+        if not (is_small and any(x.guesses if type(x) is Data else not is_fill(x) for x in given)):
             return made
-        guesses: list[Any] = []
-        for n in range(2):
-            unknown = (filled(np.array([n], a.dtype), a.ndim) for a in equation.given)
-            pairs = zip(given, unknown, strict=True)
-            tables = [
-                (x.guesses or [fill] * 2)[n] if isinstance(x, Data) else x for x, fill in pairs
-            ]
-            guesses += rule(self, equation, tables) or ()
-        if not all(map(is_table, guesses)):
+        tries = (rule(self, equation, [guessed(x, number) for x in given]) for number in range(2))
+        zeros, ones = (results and results[0] for results in tries)
+        if not (isinstance(zeros, np.ndarray) and isinstance(ones, np.ndarray)):
             return made
-        is_known = (guesses[0] == guesses[1]).all()
-        return guesses[0] if is_known else Data(made.value, guesses=tuple(guesses))
+        return zeros if (zeros == ones).all() else Data(*made[:3], guesses=(zeros, ones))
 
     def _any_sliced(self, values: Sequence[Any]) -> bool:
         return any(is_table(x) and x.ndim > 1 and id(x) in self._sliced for x in values)
@@ -258,53 +260,38 @@ class Reader:
         name, source = self.trace.names[chip], self.source
         return IllFormedError(kind, f"at {source}, chip {name} {what}", name, source, self.trace)
 
-    def _is_pure(self, equation: Equation) -> bool:
-        """Whether its results depend on nothing but its operands, and it does nothing else."""
-        if equation.is_pure is None:
-            knows_its_place = any(
-                "axis_name" in eqn.params or eqn.primitive.name in ("program_id", "shard_map")
-                for eqn in within(equation.eqn)
-            )
-            has_effects = equation.eqn.effects or has_refs(equation.eqn)
-            equation.is_pure = not (
-                knows_its_place or has_effects or any(map(is_ref, equation.made))
-            )
-        return equation.is_pure
-
     def not_followed(self, equation: Equation, given: list[Any], what: str) -> list[Data]:
         """Results of which only the operands are known. An effect spoils everything."""
-        if not self._is_pure(equation):
+        if not equation.is_pure:
             raise self.unreadable(what)
-        operands = tuple(map(self.data, given, equation.given))
-        shapes = tuple((aval.shape, aval.dtype) for aval in equation.given)
-        results, reason = [], f"at {self.source}, {what}"
+        operands, results = list(map(self.data, given)), []
+        types, reason = tuple((x.shape, x.dtype) for x in operands), f"at {self.source}, {what}"
         for number, aval in enumerate(equation.made):
-            primitive = Primitive(equation.name, (equation.parameters, shapes, number))
-            made = self.make(steps.Call, primitive, operands, aval.size, str(aval.dtype), reason)
-            results.append(Data(made.value, reason))
+            call = steps.Call(
+                Primitive(equation.name, (equation.parameters, types, number)), reason
+            )
+            results.append(
+                self.record(call, operands, aval.shape, aval.dtype)._replace(reason=reason)
+            )
         return results
+
+    def is_sure(self, dtype: Any) -> bool:
+        """Whether arithmetic on known numbers of this type is worked out."""
+        return is_whole(dtype) or (self.trusts_floats and isinstance(dtype, np.dtype))
 
     def evaluated(self, equation: Equation, given: list[Any]) -> list[np.ndarray] | None:
         """What JAX itself makes of known operands, where that cannot depend on the machine."""
-        avals = [*equation.given, *equation.made]
-        if any(isinstance(x, Data) for x in given) or not all(
-            isinstance(a.dtype, np.dtype) for a in avals
-        ):
+        tables, avals = list(map(as_table, given)), equation.made
+        if not (all(map(is_table, tables)) and all(self.is_sure(x.dtype) for x in tables + avals)):
             return None
-        is_exact = all(aval.dtype.kind in "iub" for aval in avals)
-        tables = list(map(as_table, given, equation.given))
-        known = [table for table in tables if table is not None]
-        if len(known) < len(tables) or not (is_exact or self.trusts_floats):
-            return None
-        rows = max(map(len, known))
-        if rows * max(aval.size for aval in avals) > TABLE_ELEMENTS:
+        rows = max(map(len, tables))
+        if rows * max(math.prod(shape_of(x)) for x in tables + avals) > TABLE_ELEMENTS:
             return None
         primitive = equation.eqn.primitive
         params = {k: None if "sharding" in k else v for k, v in equation.params.items()}
-        full = list(map(in_full, known, (aval.shape for aval in equation.given)))
         try:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                operands = ([table[row % len(table)] for table in full] for row in range(rows))
+                operands = ([table[row % len(table)] for table in tables] for row in range(rows))
                 made = [primitive.bind(*given, **params) for given in operands]
         except Exception:  # It has no meaning outside a kernel.
             return None
@@ -327,50 +314,43 @@ class Reader:
                 f"{min(STEPS, CHIP_STEPS // self.chips):,} steps on data for {self.chips} chips"
             )
 
-    def record(self, step: Step) -> None:
-        trace = self.trace
+    def record(
+        self, step: Step, given: Iterable[Any] = (), shape: Shape | None = None, dtype: Any = None
+    ) -> Data:
+        """Adds a step to the trace. By default, what it gives is like its first operand."""
+        trace, operands = self.trace, [x if type(x) is Data else self.data(x) for x in given]
+        if operands:
+            shape = operands[0].shape if shape is None else shape
+            dtype = operands[0].dtype if dtype is None else dtype
         trace.steps.append(step)
         trace.takers.append(self.active)
         trace.sources.append(self.source)
-        if isinstance(step, _SYNCHRONISING):
+        trace.operands.append(tuple([operand.value for operand in operands]))
+        trace.sizes.append(math.prod(shape or ()))
+        trace.dtypes.append(type_name(dtype))
+        if isinstance(step, steps.Synchronisation):
             self.events += int(np.count_nonzero(self.active))
         if not len(trace.steps) % 4096:
             self.check_limits()
+        return Data(len(trace.steps) - 1, shape or (), dtype)
 
-    def make(self, kind: Callable[..., Step], *fields: Any) -> Data:
-        """Record a step that gives one value."""
-        self.record(kind(result := self.fresh(), *fields))
-        return Data(result)
-
-    def opaque(self, aval: Any, what: str) -> Data:
+    def opaque(self, like: Any, what: str) -> Data:
         reason = f"at {self.source}, {what}"
-        size, dtype = math.prod(getattr(aval, "shape", ())), str(getattr(aval, "dtype", None))
-        return Data(self.make(steps.Opaque, size, dtype, reason).value, reason)
+        made = self.record(steps.Opaque(reason), (), shape_of(like), like.dtype)
+        return made._replace(reason=reason)
 
-    def data(self, value: Any, aval: Any, shape: tuple[int, ...] | None = None) -> int:
-        """The value of the trace that stands for a variable, broadcast to `shape`."""
-        if not isinstance(value, Data) and self.purpose == "safety":
-            size = math.prod(aval.shape if shape is None else shape)
-            return self.make(steps.Opaque, size, str(aval.dtype), "").value
-        if not isinstance(value, Data):
-            table, rank = as_table(value, aval), len(aval.shape)
-            if table is not None and table.size == len(table):
-                size = math.prod(aval.shape if shape is None else shape)
-                fill = Pattern(np.array([[0, size]]), filled(table, 1))
-                return self.make(steps.Constant, fill).value
-            pattern = pattern_of(table, aval.shape) if table is not None and aval.size else None
-            if pattern is not None and pattern.values.shape[1] <= STRETCHES and rank:
-                value = self.make(steps.Constant, pattern)
-            else:
-                value = self.opaque(
-                    aval, "a constant is too large or too strange; pass it as an argument"
-                )
-        if shape is None or shape == aval.shape:
-            return value.value
-        given = aval.shape or (1,) * len(shape)
-        strides = [0 if n == 1 else s for n, s in zip(given, strides_of(given), strict=True)]
-        window = Window.of(0, zip(shape, strides, strict=True))
-        return self.make(steps.Read, value.value, window).value
+    def data(self, value: Any) -> Data:
+        """As a value of the trace."""
+        if isinstance(value, Data):
+            return value
+        shape, dtype = shape_of(value), value.dtype
+        if self.purpose == "safety":
+            return self.record(steps.Opaque(""), (), shape, dtype)
+        if is_fill(table := as_table(value)):
+            pattern: Any = Pattern(np.array([[0, math.prod(shape)]]), compact(table).reshape(-1, 1))
+        elif table is None or (pattern := pattern_of(table)) is None:
+            return self.opaque(value, "a constant is too large or strange; pass it as an argument")
+        return self.record(steps.Constant(pattern), (), shape, dtype)
 
     def number(self, value: Any, what: str) -> PerChip:
         """A scalar on which control or an address depends."""
@@ -389,28 +369,26 @@ class Reader:
         faulty = self.active & fault
         return int(faulty.argmax()) if np.count_nonzero(faulty) else None
 
-    def doubted(self, value: Any, aval: Any, outside: Any, *operands: Any) -> Any:
+    def doubted(self, value: Any, outside: Any, *operands: Any) -> Any:
         """The result of an index that is out of range on some chips. JAX clamps or drops it, but
         where XLA has joined the op with a dynamic slice, that is lost."""
-        if self.first_with(outside) is None or (self.purpose == "safety" and not is_table(value)):
-            return value
-        if is_table(value) and not self._any_sliced(operands):
+        is_harmless = (
+            not self._any_sliced(operands) if is_table(value) else self.purpose == "safety"
+        )
+        if is_harmless or self.first_with(outside) is None:
             return value
         why = f"at {self.source}, an index is out of range, and XLA may not clamp it"
-        made = self.make(steps.Doubt, self.data(value, aval), why, self.everyone & outside)
-        return Data(made.value, why)
+        return self.record(steps.Doubt(why, self.everyone & outside), [value])._replace(reason=why)
 
-    def merged(self, which: np.ndarray, cases: Sequence[Any], aval: Any) -> Any:
+    def merged(self, which: Any, cases: Sequence[Any]) -> Any:
         """On each chip, the case that `which` names."""
         if all(case is cases[0] for case in cases):
             return cases[0]
-        if is_ref(aval):
-            raise self.unreadable("chips choose between refs; branch with pl.when")
-        tables = [table for case in cases if (table := as_table(case, aval)) is not None]
-        if len(tables) < len(cases):
-            pattern = Pattern(np.array([[0, aval.size]]), which[:, None])
-            return self.make(steps.Choose, tuple(self.data(c, aval) for c in cases), pattern)
-        chosen = tables[0]
+        shape, tables = shape_of(cases[0]), list(map(as_table, cases))
+        if not all(map(is_table, tables)):
+            pattern = Pattern(np.array([[0, math.prod(shape)]]), which.astype(int)[:, None])
+            return self.record(steps.Choose(pattern), cases)
+        chosen, which = compact(tables[0]), which.reshape(-1, *[1] * len(shape))
         for number, table in enumerate(tables[1:], 1):
-            chosen = np.where(filled(which == number, len(aval.shape)), table, chosen)
-        return chosen
+            chosen = np.where(which == number, compact(table), chosen)
+        return spread(chosen, shape)

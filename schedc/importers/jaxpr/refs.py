@@ -8,38 +8,29 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.dtypes import itemsize_bits
 
 from schedc.importers.jaxpr import versions
-from schedc.importers.jaxpr.elementwise import bits, repacked, select
-from schedc.importers.jaxpr.equations import Equation
-from schedc.importers.jaxpr.layout import small_table
+from schedc.importers.jaxpr.elementwise import repacked, select
+from schedc.importers.jaxpr.equations import Equation, is_whole, rule
+from schedc.importers.jaxpr.layout import stretched
 from schedc.importers.jaxpr.reader import (
     CORE,
     TABLE_ELEMENTS,
     Data,
     Reader,
-    Rule,
+    Shape,
+    flat_table,
     is_fill,
     is_table,
+    shape_of,
 )
 from schedc.ir.device import trace as steps
-from schedc.ir.device.trace import (
-    LANES,
-    SUBLANES,
-    Buffer,
-    PerChip,
-    Place,
-    Semaphore,
-    Span,
-    Window,
-    on_chip,
-    strides_of,
-)
+from schedc.ir.device.trace import Buffer, PerChip, Place, Semaphore, Window, on_chip, strides_of
 
 Dimension = tuple[PerChip, int]
 """A count and a stride."""
-
-
+_EFFECT = "_unsafe_no_write_effect device_id_type"
 _UNWRITTEN, _DATA, _KNOWN = range(3)
 COUNTERS = 2**16
 """The largest buffer outside SMEM in which one number, stored all over, is still followed."""
@@ -50,7 +41,6 @@ class Cell:
     """A ref outside a kernel."""
 
     value: Any
-    shape: tuple[int, ...]
 
 
 class Ref:
@@ -66,7 +56,7 @@ class Ref:
         self.fixed: str | None = None
         self.is_pipelined = self.has_data = self.was_written = False
 
-    def scalar(self, reader: Reader, index: PerChip, aval: Any) -> Any:
+    def scalar(self, reader: Reader, index: PerChip) -> Any:
         """A load from SMEM. That of a known number is only recorded if a DMA could race with it."""
 
         def cell(table: np.ndarray) -> np.ndarray:
@@ -77,23 +67,22 @@ class Ref:
         watched, states = reader.kernel.watches_smem, None
         if self.table is None:
             states = np.full(reader.chips, _DATA if self.has_data else _UNWRITTEN)
-        elif self.states is not None and not (cell(self.states)[reader.active] == _KNOWN).all():
+        elif self.states is not None and reader.first_with(cell(self.states) != _KNOWN) is not None:
             states = cell(self.states)
-        if states is None and not watched:
-            return cell(self.table)
-        loaded = reader.make(steps.Load, self.buffer, Window(index, 1))
-        reader.trace.followed.add(self.buffer)
+        if states is not None or watched:
+            loaded = reader.record(steps.Load(self.buffer, Window(index, 1)), dtype=self.dtype)
+            reader.trace.followed.add(self.buffer)
         if states is None:
             return cell(self.table)
         if self.table is not None:
-            loaded = reader.merged((states == _KNOWN).astype(int), (loaded, cell(self.table)), aval)
+            loaded = reader.merged(states == _KNOWN, (loaded, cell(self.table)))
         is_blank = (states[reader.active] == _UNWRITTEN).all() and not watched
         reason = f"at {reader.source}, {self.buffer.name} holds data, or nothing yet"
-        return Data(loaded.value, reason, self.buffer.name if is_blank else None)
+        return loaded._replace(reason=reason, unwritten=self.buffer.name if is_blank else None)
 
-    def load(self, reader: Reader, window: Window, shape: tuple[int, ...]) -> Any:
+    def load(self, reader: Reader, window: Window, shape: Shape) -> Any:
         """A table, if all of it is known."""
-        loaded = reader.make(steps.Load, self.buffer, window)
+        loaded = reader.record(steps.Load(self.buffer, window), (), shape, self.dtype)
         if self.table is None or not window.size:
             return loaded
         table = np.zeros((reader.chips, window.size), self.dtype)
@@ -103,25 +92,31 @@ class Ref:
             table[chip] = found
         return (table[:1] if (table == table[0]).all() else table).reshape(-1, *shape)
 
-    def bring_in(self, reader: Reader, value: Any, aval: Any) -> None:
+    def contents(self, reader: Reader) -> Any:
+        return self.load(reader, self.whole, self.buffer.shape)
+
+    def bring_in(self, reader: Reader, value: Any) -> None:
         """An operand of the kernel."""
-        self.table, self.states = small_table(value, aval), None
+        self.table, self.states = flat_table(value), None
         if self.table is not None and self.buffer.space == "smem":
             self.table = self.table[:1] if (self.table == self.table[0]).all() else self.table
-            value = reader.opaque(aval, "a table in SMEM is used as data")
+            value = reader.opaque(value, "a table in SMEM is used as data")
         elif not self._is_worth_following(value) or (self.buffer.is_shared and not self.fixed):
             self.table = None
-        reader.record(steps.Store(self.buffer, self.whole, reader.data(value, aval)))
+        reader.record(steps.Store(self.buffer, self.whole), [value])
         self.has_data = True
 
-    def store(self, reader: Reader, window: Window, value: Any, aval: Any) -> None:
-        is_scalar = not aval.shape and self.buffer.space == "smem"
+    def store(self, reader: Reader, window: Window, value: Any) -> None:
+        is_scalar = not shape_of(value) and self.buffer.space == "smem"
         if not (is_scalar and is_table(value)) or reader.kernel.watches_smem:
-            reader.record(steps.Store(self.buffer, window, reader.data(value, aval)))
+            reader.record(steps.Store(self.buffer, window), [value])
         if self._follows(reader, self._is_worth_following(value)):
-            table, chips = small_table(value, aval), np.flatnonzero(reader.active)
+            table, chips = flat_table(value), np.flatnonzero(reader.active)
             if is_scalar:
-                cells: Any = chips, np.broadcast_to(window.start, reader.chips)[chips]
+                cells: Any = (
+                    chips,
+                    window.start if type(window.start) is int else window.start[chips],
+                )
                 self._put(cells, None if table is None else table[chips % len(table), 0])
             for chip in () if is_scalar else chips.tolist():
                 cells = chip, window.on(chip).elements()
@@ -140,15 +135,15 @@ class Ref:
 
     def forget(self, reader: Reader, doubt: str | None) -> None:
         """From here on it holds nothing."""
-        blank = reader.make(steps.Blank, self.whole.size, self.buffer.dtype, doubt)
-        reader.record(steps.Store(self.buffer, self.whole, blank.value))
+        blank = reader.record(steps.Blank(doubt), (), self.buffer.shape, self.dtype)
+        reader.record(steps.Store(self.buffer, self.whole), [blank])
         self.table, self.states, self.has_data = None, None, True
 
     def _is_worth_following(self, value: Any) -> bool:
         """Not the zeros that an accumulator starts with, which would cost as much as its size."""
         if isinstance(value, Data) or self.buffer.space == "smem":
             return not isinstance(value, Data)
-        return not is_fill(value) or (value.dtype.kind in "iub" and self.whole.size <= COUNTERS)
+        return not is_fill(value) or (is_whole(value.dtype) and self.whole.size <= COUNTERS)
 
     def _follows(self, reader: Reader, wanted: bool) -> bool:
         """Makes room for a write, if the buffer is followed or is `wanted` to be."""
@@ -165,7 +160,7 @@ class Ref:
             self.table = np.zeros(shape, self.dtype)
         return self.states is not None
 
-    def _known(self, reader: Reader, chip: int, span: Span) -> np.ndarray | None:
+    def _known(self, reader: Reader, chip: int, span: Window) -> np.ndarray | None:
         if self.table is None:
             return None
         cells = span.elements() if span.outer else slice(span.start, span.start + span.length)
@@ -202,10 +197,10 @@ class _View(NamedTuple):
         buffer = self.ref.buffer
         counts = [0, 0, *(count if type(count) is int else 0 for count, _ in self.dimensions)]
         rows, columns = counts[-2] * self.packed[0], counts[-1]
-        is_tiled = not rows % SUBLANES or rows * buffer.itemsize in (4, 8, 16)
+        is_tiled = not rows % steps.SUBLANES or rows * buffer.itemsize in (4, 8, 16)
         if is_tiled or (rows,) != buffer.shape[-2:-1]:
             rows = 0
-        return Place(buffer, self.window, (rows, columns if columns % LANES else 0))
+        return Place(buffer, self.window, (rows, columns if columns % steps.LANES else 0))
 
 
 @dataclass(frozen=True)
@@ -218,7 +213,7 @@ class _Operand:
 def _tree(equation: Equation, skipped: int = 0) -> Any:
     if equation.parsed is None:
         tree = equation.params.get("tree") or equation.params["args_tree"]
-        equation.parsed = tree.unflatten(map(_Operand, range(skipped, len(equation.given))))
+        equation.parsed = tree.unflatten(map(_Operand, range(skipped, len(equation.inputs))))
     return equation.parsed
 
 
@@ -298,7 +293,7 @@ def _reshaped(view: _View, shape: Sequence[int]) -> _View | None:
 
 def _bitcast(view: _View, dtype: np.dtype) -> _View | None:
     """None for a type that is narrower than the buffer's."""
-    count, (old, gap) = bits(dtype) // bits(view.ref.dtype), view.packed
+    count, (old, gap) = itemsize_bits(dtype) // itemsize_bits(view.ref.dtype), view.packed
     if count == old:
         return view._replace(dtype=dtype)
     if not count or len(view.dimensions) < 2:
@@ -311,6 +306,8 @@ def _bitcast(view: _View, dtype: np.dtype) -> _View | None:
     return _View(view.ref, view.start, dimensions, dtype, (count, gap))
 
 
+@rule("get swap addupdate", "tree")
+@rule("masked_load masked_swap", "args_tree cache_modifier eviction_policy is_volatile")
 def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     """`get`, `swap` and `addupdate`, and the forms of the first two that take a mask."""
     name, mask, new = equation.name, None, None
@@ -326,56 +323,47 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
     if mask is not None and new is None:
         return None
     view = _located(reader, given, leaf, transforms)
-    aval, space = equation.made[0] if equation.made else equation.given[1], view.ref.buffer.space
+    ref, shape = view.ref, equation.made[0].shape if equation.made else shape_of(given[1])
     is_static = all(type(count) is int for count, _ in view.dimensions)
-    if space not in ("vmem", "smem") or not is_static:
-        raise reader.unreadable(f"{view.ref.buffer.name} cannot be loaded or stored in this way")
+    if ref.buffer.space not in ("vmem", "smem") or not is_static:
+        raise reader.unreadable(f"{ref.buffer.name} cannot be loaded or stored in this way")
     if new is None:
-        return [_load(reader, view, aval)]
+        return [_load(reader, view, shape)]
     needs_old = mask is not None or name == "addupdate" or equation.is_used
-    old = _load(reader, view, aval) if needs_old else None
-    value, value_aval = given[new.number], equation.given[new.number]
-    if value_aval.shape != aval.shape:
-        value = Data(reader.data(value, value_aval, aval.shape))
-    if name == "addupdate" and is_table(old) and is_table(value) and aval.dtype.kind in "iu":
-        value = old + value
-    elif name == "addupdate":
-        operands = reader.data(old, aval), reader.data(value, aval)
-        value = reader.make(steps.Apply, "sum", operands, str(aval.dtype))
+    old: Any = _load(reader, view, shape) if needs_old else None
+    value = stretched(reader, given[new.number], shape)
+    if name == "addupdate":
+        is_known = is_table(old) and is_table(value) and value.dtype.kind in "iu"
+        value = old + value if is_known else reader.record(steps.Apply("sum"), [old, value])
     if mask is not None:
-        cases = [given[mask.number], old, value]
-        value = select(reader, cases, [equation.given[mask.number], aval, aval], aval)
-    _store(reader, view, value, aval)
+        value = select(reader, given[mask.number], [old, value], shape)
+    if view.dtype != ref.dtype:
+        value = repacked(reader, value, (view.window.size // shape[-1], shape[-1]), ref.dtype)
+    ref.store(reader, view.window, value)
     return [old][: len(equation.made)]
 
 
 def _access_outside(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     """Outside a kernel, refs are only followed whole."""
-    cell, *others = given
-    is_whole = isinstance(cell, Cell) and equation.made and equation.made[0].shape == cell.shape
-    if not (is_whole and reader.active.all()) or len(others) != (equation.name == "swap"):
+    (cell, *others), shapes = given, [aval.shape for aval in equation.made]
+    is_all = isinstance(cell, Cell) and shapes == [shape_of(cell.value)]
+    if not (is_all and reader.active.all()) or len(others) != (equation.name == "swap"):
         return None
     old = cell.value
     cell.value = others[0] if others else old
     return [old]
 
 
-def _load(reader: Reader, view: _View, aval: Any) -> Any:
-    ref, own = view.ref, view.ref.dtype
-    if not view.dimensions and ref.buffer.space == "smem" and view.dtype == own:
-        return ref.scalar(reader, view.start, aval)
-    if view.dtype == own:
-        return ref.load(reader, view.window, aval.shape)
-    loaded = reader.make(steps.Load, ref.buffer, view.window)
-    shape = aval.size * view.packed[0] // aval.shape[-1], aval.shape[-1]
-    return repacked(reader, loaded.value, shape, own, view.dtype)
-
-
-def _store(reader: Reader, view: _View, value: Any, aval: Any) -> None:
-    ref, window = view.ref, view.window
+def _load(reader: Reader, view: _View, shape: Shape) -> Any:
+    ref = view.ref
     if view.dtype != ref.dtype:
-        value = repacked(reader, reader.data(value, aval), aval.shape, view.dtype, ref.dtype)
-    ref.store(reader, window, value, aval)
+        loaded = reader.record(
+            steps.Load(ref.buffer, view.window), (), (view.window.size,), ref.dtype
+        )
+        return repacked(reader, loaded, shape, view.dtype)
+    if not view.dimensions and ref.buffer.space == "smem":
+        return ref.scalar(reader, view.start)
+    return ref.load(reader, view.window, shape)
 
 
 def _place(reader: Reader, given: list[Any], leaf: Any, writes: bool = False) -> _View:
@@ -434,6 +422,7 @@ def _peer(
     return peer
 
 
+@rule("dma_start", f"{_EFFECT} tree add priority")
 def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     read, written, received, sent, device = _tree(equation)
     if equation.params["add"] or (device is None) != (sent is None) or received is None:
@@ -461,6 +450,7 @@ def _check_shapes(reader: Reader, *views: _View) -> None:
             raise reader.ill_formed(chip, f"copies a block of shape {source} into one of {target}")
 
 
+@rule("dma_wait", f"{_EFFECT} tree insert_dummy_device is_wait_send")
 def _dma_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     _, target, semaphore, _, _ = _tree(equation)
     place = _located(reader, given, target).place
@@ -468,6 +458,7 @@ def _dma_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
     return []
 
 
+@rule("semaphore_signal semaphore_wait", f"{_EFFECT} args_tree decrement")
 def _signal_or_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     leaf, transforms, count, *rest = _tree(equation)
     semaphore = _semaphore(reader, given, leaf, transforms)
@@ -482,12 +473,3 @@ def _signal_or_wait(reader: Reader, equation: Equation, given: list[Any]) -> lis
         raise reader.unreadable("a wait does not decrement its semaphore")
     reader.record(steps.Wait(semaphore, amount))
     return []
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("get", "swap", "addupdate", "masked_load", "masked_swap"), _access),
-    "dma_start": _dma_start,
-    "dma_wait": _dma_wait,
-    "semaphore_signal": _signal_or_wait,
-    "semaphore_wait": _signal_or_wait,
-}

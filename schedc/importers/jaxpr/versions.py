@@ -1,4 +1,4 @@
-"""All that differs between the versions of JAX, from 0.10 to 0.12, or that may in the next."""
+"""What differs between the versions of JAX, from 0.10 to 0.12, or may in the next."""
 
 from __future__ import annotations
 
@@ -11,114 +11,21 @@ from typing import Any
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
-_ANYWHERE = "sharding out_sharding"
-_KERNEL = "compiler_params cost_estimate debug interpret metadata name"
-_EFFECT = "_unsafe_no_write_effect device_id_type"
-_INDEXED = "dimension_numbers indices_are_sorted mode unique_indices"
-_GROUPS = "axis_name axis_index_groups"
-_PARAMETERS = {
-    "jit": "jaxpr name inline keep_unused ctx_mesh compiler_options_kvs donated_invars "
-    "in_layouts in_shardings out_layouts out_shardings",
-    "remat2 checkpoint": "jaxpr differentiated policy prevent_cse",
-    "closed_call core_call": "call_jaxpr name",
-    "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
-    "custom_vjp_call": "call_jaxpr bwd fwd_jaxpr_thunk num_consts out_trees symbolic_zeros",
-    "custom_vmap_call": "call rule in_tree out_tree",
-    "schedc_collective": "function model types",
-    "cond": "branches branches_platforms",
-    "platform_index": "platforms",
-    "while": "body_jaxpr body_nconsts cond_jaxpr cond_nconsts",
-    "scan": "jaxpr length reverse unroll num_carry num_consts ft_in ft_out",
-    "shard_map": "jaxpr mesh in_specs out_specs check_vma newly_manual_axes",
-    "pvary pcast": "axes to",
-    "reshard mesh_cast": "dst_sharding concrete_mesh",
-    "sharding_constraint layout_constraint": "context_mesh layout unconstrained_dims",
-    "device_put": "copy_semantics devices srcs",
-    "name": "name",
-    "with_memory_space_constraint": "memory_space",
-    "multiple_of": "values",
-    "axis_index": "axis_name",
-    "ppermute": "axis_name perm",
-    "psum psum_invariant pmax pmin": "axes axis_index_groups",
-    "all_gather all_gather_invariant": f"{_GROUPS} all_gather_dimension axis_size tiled",
-    "reduce_scatter": f"{_GROUPS} scatter_dimension axis_size tiled",
-    "all_to_all": f"{_GROUPS} split_axis concat_axis tiled",
-    "pbroadcast": "axis_name source",
-    "mul": "out_dtype",
-    "integer_pow": "y",
-    "round": "rounding_method",
-    "reciprocal": "approx full_range",
-    "exp exp2 expm1 log log1p logistic tanh sqrt rsqrt cbrt sin cos tan": "accuracy",
-    "convert_element_type": "new_dtype weak_type",
-    "bitcast_convert_type": "new_dtype",
-    "bitcast": "ty dim",
-    "prng_random_bits": "shape",
-    "iota": "dimension dtype shape",
-    "empty": "dtype shape",
-    "reduce_sum reduce_prod reduce_max reduce_min reduce_or reduce_and": "axes",
-    "argmax argmin": "axes index_dtype",
-    "cumsum cummax": "axis reverse",
-    "top_k": "axis is_stable k",
-    "sort": "dimension is_stable num_keys",
-    "dot_general": "dimension_numbers precision preferred_element_type",
-    "slice": "start_indices limit_indices strides",
-    "transpose": "permutation",
-    "rev squeeze": "dimensions",
-    "tile": "reps",
-    "reshape": "dimensions new_sizes",
-    "broadcast_in_dim": "broadcast_dimensions shape",
-    "broadcast_to": "shape",
-    "dynamic_slice": "slice_sizes",
-    "concatenate": "dimension",
-    "stack unstack program_id num_programs": "axis",
-    "split": "axis sizes",
-    "pad": "padding_config",
-    "roll": "axis stride stride_axis",
-    "gather": f"{_INDEXED} fill_value slice_sizes",
-    "scatter scatter-add scatter-mul scatter-max scatter-min": f"{_INDEXED} update_consts "
-    "update_jaxpr",
-    "pallas_call": f"{_KERNEL} jaxpr grid_mapping input_output_aliases mesh out_avals",
-    "mpmd_map": f"{_KERNEL} jaxprs meshes external_meshes input_output_aliases out_avals",
-    "core_map": f"{_KERNEL} jaxpr mesh debug_info",
-    "run_scoped": "jaxpr collective_axes ref_transforms",
-    "run_state": "jaxpr which_linear is_initialized",
-    "new_ref": "kind memory_space pin",
-    "get_barrier_semaphore": "tag",
-    "get swap addupdate": "tree",
-    "masked_load masked_swap": "args_tree cache_modifier eviction_policy is_volatile",
-    "dma_start": f"{_EFFECT} tree add priority",
-    "dma_wait": f"{_EFFECT} tree insert_dummy_device is_wait_send",
-    "semaphore_signal semaphore_wait": f"{_EFFECT} args_tree decrement",
-    "debug_print debug_callback": "callback effect partitioned fmt ordered in_tree static_args "
-    "np_printoptions has_placeholders logging_record",
-}
-_KNOWN = {
-    name: {*known.split(), *_ANYWHERE.split()}
-    for names, known in _PARAMETERS.items()
-    for name in names.split()
-}
-"""The parameters that the reader either follows or knows to change no value."""
 _SETTINGS = (
     "dimension_semantics collective_id skip_device_barrier has_side_effects allow_input_fusion "
     "vmem_limit_bytes flags internal_scratch_in_bytes serialization_format disable_bounds_checks "
     "disable_semaphore_checks allow_collective_id_without_custom_barrier shape_invariant_numerics "
     "use_tc_tiling_on_sc needs_layout_passes fuse_transposed_lhs_in_matmul opt_level"
 )
+"""Those of a kernel that the reader either follows or knows to change no value."""
 _CHIPS = {"v4": "TPU_V4", "v5e": "TPU_V5E", "v5p": "TPU_V5P", "v6e": "TPU_V6E", "tpu7x": "TPU_7X"}
 
 
-def unknown_parameter(eqn: Any) -> str | None:
-    """One that may change what a primitive means, in a way that the reader does not know of."""
-    name, params = eqn.primitive.name, eqn.params
-    unknown = sorted(params.keys() - (_KNOWN.get(name) or _ANYWHERE.split()))
-    if dataclasses.is_dataclass(settings := params.get("compiler_params")):
-        unknown += [
-            field.name
-            for field in dataclasses.fields(settings)
-            if field.name not in _SETTINGS.split()
-            and getattr(settings, field.name) != field.default
-        ]
-    return unknown[0] if unknown else None
+def unknown_settings(settings: Any) -> list[str]:
+    """Of a kernel's `compiler_params`, those that are set and that the reader does not know of."""
+    fields = dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ()
+    changed = (field.name for field in fields if getattr(settings, field.name) != field.default)
+    return [name for name in changed if name not in _SETTINGS.split()]
 
 
 def scan_operands(params: Any) -> tuple[int, int]:

@@ -48,6 +48,7 @@ class Post:
     """
 
     at: int
+    step: Any
     chip: int
     counter: Counter
     amount: int
@@ -82,18 +83,17 @@ class Events:
     def __init__(self, trace: Trace, check_clock: Callable[[], None]) -> None:
         self.trace, self.check_clock = trace, check_clock
         self.of_chip: list[list[Event]] = [[] for _ in trace.names]
+        self.posts_to: list[list[Post]] = [[] for _ in trace.names]
         self.counters: dict[tuple[int, Buffer, int], Counter] = {}
         for at, step in enumerate(trace.steps):
-            if isinstance(step, steps.Copy | steps.Signal | steps.Wait):
+            if isinstance(step, steps.Synchronisation):
                 self._add(at, step)
-            elif isinstance(step, steps.Leave) and step.kernel:
+            is_barrier = isinstance(step, steps.Barrier) and bool(trace.takers[at].any())
+            if is_barrier or (isinstance(step, steps.Leave) and step.kernel):
                 for events in self.of_chip:
-                    events.append(Meeting(at, is_barrier=False))
-            elif isinstance(step, steps.Barrier) and trace.takers[at].any():
-                for events in self.of_chip:
-                    events.append(Meeting(at, is_barrier=True))
+                    events.append(Meeting(at, is_barrier))
 
-    def _add(self, at: int, step: steps.Copy | steps.Signal | steps.Wait) -> None:
+    def _add(self, at: int, step: steps.Synchronisation) -> None:
         chips = np.flatnonzero(self.trace.takers[at])
         self.check_clock()
 
@@ -101,8 +101,11 @@ class Events:
             return [number] * len(chips) if type(number) is int else number[chips].tolist()
 
         def counters(semaphore: Semaphore, owners: list[int]) -> list[Counter]:
-            keys = zip(owners, each(semaphore.number), strict=True)
-            return [self._counter((owner, semaphore.buffer, number)) for owner, number in keys]
+            known, buffer = self.counters, semaphore.buffer
+            keys = (
+                (owner, buffer, n) for owner, n in zip(owners, each(semaphore.number), strict=True)
+            )
+            return [known.get(key) or known.setdefault(key, Counter(*key)) for key in keys]
 
         here = chips.tolist()
         if isinstance(step, steps.Wait):
@@ -126,11 +129,10 @@ class Events:
             for chip, peer, counter, amount in zip(here, there, found, amounts, strict=True):
                 if amount:
                     link = None if kind == "signal" or peer == chip else peer
-                    counter.posts.append(Post(at, chip, counter, amount, kind, link, ragged))
-                    self.of_chip[chip].append(counter.posts[-1])
-
-    def _counter(self, key: tuple[int, Buffer, int]) -> Counter:
-        return self.counters.get(key) or self.counters.setdefault(key, Counter(*key))
+                    post = Post(at, step, chip, counter, amount, kind, link, ragged)
+                    counter.posts.append(post)
+                    self.of_chip[chip].append(post)
+                    self.posts_to[counter.owner].append(post)
 
 
 class Run:
@@ -209,15 +211,13 @@ def complete_run(events: Events) -> tuple[Run, Turns]:
     """One order in which everything happens. Raises at a deadlock or a semaphore left over."""
     trace, run = events.trace, Run(events)
     turns: Turns = {}
-    for entry, step in enumerate(trace.steps):
-        if isinstance(step, steps.Enter) and step.kernel:
-            first = len(run.order)
-            run.advance(through_kernels=False)
-            _check_finished(run)
-            order = [(chip, events.of_chip[chip][n].at) for chip, n in run.order[first:]]
-            end = max(at for _, at in order) + 1
-            turns[entry] = [*order, *((chip, end) for chip in range(trace.chips))]
-            run.step_past()
+    for kernel in trace.kernels():
+        first = len(run.order)
+        run.advance(through_kernels=False)
+        _check_finished(run)
+        order = [(chip, events.of_chip[chip][n].at) for chip, n in run.order[first:]]
+        turns[kernel.start] = [*order, *((chip, kernel.stop) for chip in range(trace.chips))]
+        run.step_past()
     return run, turns
 
 
@@ -309,13 +309,13 @@ class _Tally:
         return np.take_along_axis(clocks, order, 0)[last_needed, np.arange(clocks.shape[1])]
 
 
+@dataclass
 class _Chain:
     """Posts of one kind from one chip, in the order in which it makes them."""
 
-    def __init__(self) -> None:
-        self.unseen: deque[Post] = deque()
-        self.unseen_amount = 0
-        self.unfinished: deque[Post] = deque()
+    unseen: deque[Post] = field(default_factory=deque)
+    unseen_amount: int = 0
+    unfinished: deque[Post] = field(default_factory=deque)
 
 
 class Ordering:

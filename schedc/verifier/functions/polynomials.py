@@ -10,188 +10,154 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise, product
+from operator import add
 from typing import Any, NamedTuple, TypeVar
 
-from schedc.ir.device.trace import Span
+from schedc.verifier.functions import terms
+from schedc.verifier.functions.sums import Count, Flaw, Interval, Rounding, Sum, Sums, uncovered
+from schedc.verifier.functions.terms import UNKNOWN, UNWRITTEN, Runs, Term
+from schedc.verifier.precision import is_whole
 from schedc.verifier.verdict import UndecidedError
 
 BOXES = 100_000
+FACTORS = 20_000
+"""The most terms of a product, or of an op's operands."""
 T = TypeVar("T")
-
-
-class Affine(NamedTuple):
-    """An index, at each point of a box: `base`, and a stride for each dimension."""
-
-    base: int
-    strides: tuple[int, ...]
-
-    def plus(self, shift: int) -> Affine:
-        return Affine(self.base + shift, self.strides)
-
-    def add(self, other: Affine, times: int) -> Affine:
-        strides = tuple([a + times * b for a, b in zip(self.strides, other.strides, strict=True)])
-        return Affine(self.base + times * other.base, strides)
-
-    def times(self, factor: int) -> Affine:
-        return Affine(self.base * factor, tuple([stride * factor for stride in self.strides]))
-
-
-_Part = tuple[int, list[tuple[int, int]]]
-"""Of one dimension: its first point, and the count and the step of those that replace it."""
+_Vector = tuple[int, ...]
 
 
 class _SplitError(Exception):
-    def __init__(self, axis: int, parts: Sequence[_Part]) -> None:
+    """Asks for parts of one dimension: each its first point, and the count and the step of the
+    dimensions that replace it."""
+
+    def __init__(self, axis: int, parts: Sequence[tuple[int, list[tuple[int, int]]]]) -> None:
         self.axis, self.parts = axis, parts
 
 
-class Box(NamedTuple):
-    """A grid with these `counts`, all above 1, and some indices at each of its points."""
+@dataclass(slots=True)
+class Index:
+    """An integer at each point of a box, whose `counts` are all above 1: `base`, and a stride for
+    each dimension. It acts as one integer does, and where it cannot, has the box split."""
 
-    indices: tuple[Affine, ...]
-    counts: tuple[int, ...]
+    base: int
+    strides: _Vector = ()
+    counts: _Vector = ()
 
     @staticmethod
-    def of(start: int, count: int = 1) -> Box:
-        """Neighbouring elements."""
-        counts = (count,) if count > 1 else ()
-        return Box((Affine(start, (1,) * len(counts)),), counts)
+    def over(size: int) -> Index:
+        return Index(0, (1,), (size,)) if size > 1 else Index(0)
 
-    @property
-    def elements(self) -> Affine:
-        return self.indices[0]
-
-    def corners(self) -> list[int]:
-        """Elements on which two affine indices must differ, if they do anywhere in the box."""
-        base, strides = self.elements
-        return [base, *(base + stride for stride in strides), self.bounds(self.elements)[1]]
-
-    def bounds(self, index: Affine) -> tuple[int, int]:
-        low = high = index.base
-        for count, stride in zip(self.counts, index.strides, strict=True):
-            if stride < 0:
-                low += (count - 1) * stride
-            else:
-                high += (count - 1) * stride
+    def bounds(self) -> tuple[int, int]:
+        low = high = self.base
+        for count, stride in zip(self.counts, self.strides, strict=True):
+            reach = (count - 1) * stride
+            low, high = (low + reach, high) if stride < 0 else (low, high + reach)
         return low, high
 
-    def stretch(self, index: Affine, starts: Sequence[int]) -> int:
-        """How many of the ascending `starts` the index has reached."""
-        low, high = self.bounds(index)
-        first, last = bisect_right(starts, low), bisect_right(starts, high)
-        if first != last:
-            raise self._split_at(index, starts[(first + last) // 2])
-        return first
+    def corners(self) -> list[int]:
+        """Where two affine indices must differ, if they do anywhere in the box."""
+        return list(dict.fromkeys([*(self.base + s for s in (0, *self.strides)), self.bounds()[1]]))
 
-    def divmod(self, index: Affine, divisor: int) -> tuple[Affine, Affine]:
-        whole = tuple([s // divisor if s >= 0 else -(-s // divisor) for s in index.strides])
-        quotient = Affine(index.base // divisor, whole)
-        rest = index.add(quotient, -divisor)
-        low, high = self.bounds(rest)
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.base + other, self.strides, self.counts)
+        strides = tuple(map(add, self.strides, other.strides))
+        return Index(self.base + other.base, strides, self.counts)
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Index:
+        return Index(self.base * factor, tuple([s * factor for s in self.strides]), self.counts)
+
+    def __lt__(self, bound: int) -> bool:
+        low, high = self.bounds()
+        if low < bound <= high:
+            raise self._split_at(bound)
+        return high < bound
+
+    def __ge__(self, bound: int) -> bool:
+        return not self < bound
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        whole = tuple([s // divisor if s >= 0 else -(-s // divisor) for s in self.strides])
+        left = tuple([s - n * divisor for s, n in zip(self.strides, whole, strict=True)])
+        rest = Index(self.base % divisor, left, self.counts)
+        low, high = rest.bounds()
         if low >= 0 and high < divisor:
-            return quotient, rest
+            return Index(self.base // divisor, whole, self.counts), rest
         for axis, (count, stride) in enumerate(zip(self.counts, rest.strides, strict=True)):
             if stride and count >= 2 * (period := divisor // math.gcd(divisor, stride)):
-                rows = count // period
-                parts = [(0, [(rows, period), (period, 1)])]
-                if count % period:
-                    parts.append((rows * period, [(count % period, 1)]))
-                raise _SplitError(axis, parts)
-        raise self._split_at(rest, divisor if high >= divisor else 0)
+                rows, more = divmod(count, period)
+                parts = [(0, [(rows, period), (period, 1)]), (rows * period, [(more, 1)])]
+                raise _SplitError(axis, parts if more else parts[:1])
+        raise rest._split_at(divisor if high >= divisor else 0)
 
-    def element(self, span: Span, index: Affine) -> Affine:
-        """As `Span.element`."""
-        index, at = self.divmod(index, span.length)
-        for count, stride in span.outer[:0:-1]:
-            index, digit = self.divmod(index, count)
-            at = at.add(digit, stride)
-        return at.add(index, span.outer[0][1]).plus(span.start)
-
-    def index_of(self, span: Span, element: Affine) -> Affine | None:
-        """As `Span.index_of`."""
-        rest, index, size = element.plus(-span.start), Affine(0, (0,) * len(self.counts)), span.size
-        for count, stride in span.outer:
-            digit, rest = self.divmod(rest, stride)
-            if self.stretch(digit, (0, count)) != 1:
-                return None
-            size //= count
-            index = index.add(digit, size)
-        return index.add(rest, 1) if self.stretch(rest, (0, span.length)) == 1 else None
-
-    def _split_at(self, index: Affine, bound: int) -> _SplitError:
+    def _split_at(self, bound: int) -> _SplitError:
         """Across the dimension with the longest stride, into what is below, astride and above."""
-        axis = max(range(len(self.counts)), key=lambda axis: abs(index.strides[axis]))
-        count, stride = self.counts[axis], index.strides[axis]
-        others = index._replace(strides=(*index.strides[:axis], 0, *index.strides[axis + 1 :]))
-        gaps = [bound - end for end in self.bounds(others)]
+        axis = max(range(len(self.counts)), key=lambda axis: abs(self.strides[axis]))
+        count, stride = self.counts[axis], self.strides[axis]
+        gaps = [bound - end for end in self._part(axis, 0, []).bounds()]
         crossings = {-(-gap // stride) if stride > 0 else gap // stride + 1 for gap in gaps}
         cuts = [0, *(sorted(cut for cut in crossings if 0 < cut < count) or [count // 2]), count]
         return _SplitError(axis, [(a, [(b - a, 1)]) for a, b in pairwise(cuts)])
 
-    def _part(self, axis: int, first: int, dimensions: list[tuple[int, int]]) -> Box:
-        kept = [(count, step) for count, step in dimensions if count > 1]
-        indices = []
-        for base, strides in self.indices:
-            inner = (strides[axis] * step for _, step in kept)
-            base += first * strides[axis]
-            indices.append(Affine(base, (*strides[:axis], *inner, *strides[axis + 1 :])))
-        counts = *self.counts[:axis], *(count for count, _ in kept), *self.counts[axis + 1 :]
-        return Box(tuple(indices), counts)
+    def _part(self, axis: int, first: int, dimensions: list[tuple[int, int]]) -> Index:
+        strides, counts, stride = list(self.strides), list(self.counts), self.strides[axis]
+        strides[axis : axis + 1] = [stride * step for count, step in dimensions if count > 1]
+        counts[axis : axis + 1] = [count for count, _ in dimensions if count > 1]
+        return Index(self.base + first * stride, tuple(strides), tuple(counts))
 
-    def piecewise(self, work: Callable[[Box], T], outer: int = 0) -> Iterator[tuple[Box, T]]:
-        """Boxes that tile this, and what `work` gives for each. The first `outer` dimensions are
-        those of an enclosing box, and are left to that to split."""
-        boxes = [self]
-        for _ in range(BOXES):
-            box = boxes.pop()
-            try:
-                found = work(box)
-            except _SplitError as split:
-                if split.axis < outer:
-                    raise
-                boxes += (box._part(split.axis, *part) for part in reversed(split.parts))
-            else:
-                yield box, found
-            if not boxes:
-                return
-        raise UndecidedError(f"strided indices fall into more than the limit of {BOXES:,} boxes")
+
+def piecewise(work: Callable[..., T], *indices: Index, outer: int = 0) -> Iterator[tuple[Index, T]]:
+    """For boxes that tile that of the indices: the first index there, and what `work` gives.
+    The first `outer` dimensions are those of an enclosing box, and are left to that to split."""
+    boxes = [list(indices)]
+    for _ in range(BOXES):
+        box = boxes.pop()
+        try:
+            found = work(*box)
+        except _SplitError as split:
+            if split.axis < outer:
+                raise
+            boxes += ([i._part(split.axis, *part) for i in box] for part in reversed(split.parts))
+        else:
+            yield box[0], found
+        if not boxes:
+            return
+    raise UndecidedError(f"strided indices fall into more than the limit of {BOXES:,} boxes")
 
 
 class Monomial(NamedTuple):
     """A product of numbered factors, which take the `indices` in turn, summed over a grid of
-    `counts`. The indices have strides for the box's dimensions, and then for that grid's."""
+    `counts`. Each index lists its base, its strides in the box, and then those in that grid."""
 
-    factors: tuple[int, ...]
-    indices: tuple[Affine, ...]
-    counts: tuple[int, ...] = ()
+    factors: _Vector
+    indices: tuple[_Vector, ...]
+    counts: _Vector = ()
 
 
 Polynomial = dict[Monomial, Any]
-_Vector = tuple[int, ...]
 _Grid = tuple[_Vector, tuple[tuple[_Vector, int], ...]]
 """Where a monomial's indices begin, and for each sum their steps and its count."""
-Interval = tuple[int, int, Any]
-Joins = set[tuple[tuple[Interval, ...], tuple[Interval, ...]]]
-"""Weighted intervals that were found to add up to others. Their ends are numbered from 0."""
 
 
-def joined(polynomial: Polynomial, outer: int, joins: Joins) -> Polynomial:
+def joined(polynomial: Polynomial, rank: int, sums: Sums) -> Polynomial:
     """With sums as long as they can be, so that equal polynomials nearly always look alike.
-    `outer` is the number of the box's dimensions."""
+    `rank` is the number of the box's dimensions."""
     families: dict[Any, dict[_Grid, Any]] = defaultdict(dict)
     for (factors, indices, counts), weight in polynomial.items():
-        bases, strides = zip(*indices, strict=True) if indices else ((), ())
-        columns = list(zip(*strides, strict=True)) or [()] * (outer + len(counts))
-        family = families[factors, tuple(columns[:outer])]
-        _enter(family, bases, zip(columns[outer:], counts, strict=True), weight)
+        bases, *columns = zip(*indices, strict=True) if indices else [()] * (1 + rank + len(counts))
+        family = families[factors, tuple(columns[:rank])]
+        _enter(family, bases, zip(columns[rank:], counts, strict=True), weight)
     result: Polynomial = {}
-    for (factors, columns), grids in families.items():
-        for (bases, sums), weight in _fewest(grids, joins).items():
-            strides = tuple(zip(*columns, *(step for step, _ in sums), strict=True))
-            indices = tuple(map(Affine, bases, strides or [()] * len(bases)))
-            result[Monomial(factors, indices, tuple(count for _, count in sums))] = weight
+    for (factors, outer), grids in families.items():
+        for (bases, lines), weight in _fewest(grids, sums).items():
+            indices = tuple(zip(bases, *outer, *(step for step, _ in lines), strict=True))
+            result[Monomial(factors, indices, tuple(count for _, count in lines))] = weight
     return result
 
 
@@ -223,52 +189,258 @@ def _moved(bases: _Vector, step: _Vector, times: int) -> _Vector:
     return tuple([base + times * s for base, s in zip(bases, step, strict=True)])
 
 
-def _fewest(grids: dict[_Grid, Any], joins: Joins) -> dict[_Grid, Any]:
+def _fewest(grids: dict[_Grid, Any], sums: Sums) -> dict[_Grid, Any]:
     """Joins along the steps that the sums have, and then along the gap between two alike."""
     while len(grids) > 1:
         before = len(grids)
-        for step in sorted({step for _, sums in grids for step, _ in sums}):
-            grids = _along(step, grids, joins)
+        for step in sorted({step for _, lines in grids for step, _ in lines}):
+            grids = _along(step, grids, sums)
         if len(grids) >= before:
             ordered = sorted(grids, key=lambda grid: grid[::-1])
-            gaps = (
-                _moved(b, a, -1) for (a, sums), (b, other) in pairwise(ordered) if sums == other
-            )
+            gaps = (_moved(b, a, -1) for (a, x), (b, y) in pairwise(ordered) if x == y)
             if (gap := min(gaps, default=None)) is None:
                 break
-            if len(grids := _along(gap, grids, joins)) >= before:
+            if len(grids := _along(gap, grids, sums)) >= before:
                 break
     return grids
 
 
-def _along(step: _Vector, grids: dict[_Grid, Any], joins: Joins) -> dict[_Grid, Any]:
+def _along(step: _Vector, grids: dict[_Grid, Any], sums: Sums) -> dict[_Grid, Any]:
     """Grids that differ only in an interval of one line add up as those intervals do."""
     lead = next(n for n, s in enumerate(step) if s)
     lines: dict[_Grid, list[Interval]] = defaultdict(list)
-    for (bases, sums), weight in grids.items():
-        first, others = bases[lead] // step[lead], list(sums)
-        along = [pair for pair in sums if pair[0] == step]
+    for (bases, own), weight in grids.items():
+        first, others = bases[lead] // step[lead], list(own)
+        along = [pair for pair in own if pair[0] == step]
         count = others.pop(others.index(along[0]))[1] if along else 1
         lines[_moved(bases, step, -first), tuple(others)].append((first, first + count, weight))
     result: dict[_Grid, Any] = {}
-    for (origin, sums), intervals in lines.items():
-        for start, stop, weight in _added(intervals, joins) if intervals[1:] else intervals:
-            _enter(result, _moved(origin, step, start), (*sums, (step, stop - start)), weight)
+    for (origin, rest), intervals in lines.items():
+        for start, stop, weight in sums.added(intervals) if intervals[1:] else intervals:
+            _enter(result, _moved(origin, step, start), (*rest, (step, stop - start)), weight)
     return result
 
 
-def _added(intervals: list[Interval], joins: Joins) -> list[Interval]:
-    changes: dict[int, Any] = defaultdict(int)
-    for start, stop, weight in intervals:
-        changes[start] += weight
-        changes[stop] -= weight
-    ranks = {end: rank for rank, end in enumerate(sorted(changes))}
-    added, weight = [], 0
-    for start, stop in pairwise(end for end in ranks if changes[end]):
-        if weight := weight + changes[start]:
-            added.append((start, stop, weight))
-    given, made = (
-        sorted((ranks[a], ranks[b], w) for a, b, w in side) for side in (intervals, added)
-    )
-    joins.add((tuple(given), tuple(made)))
-    return added
+class Contents(NamedTuple):
+    """What goes into the elements of a box."""
+
+    counts: Polynomial
+    flaws: set[Flaw]
+    roundings: set[Rounding]
+
+
+class Op(NamedTuple):
+    """For each operand, its monomials and their coefficients. Of their indices, only the strides
+    along the sums are here. The rest are the indices that the op takes."""
+
+    name: Hashable
+    operands: tuple[tuple[tuple[Monomial, Count], ...], ...]
+
+
+class Expansion:
+    """Looks through views, products, matmuls and other ops, down to the inputs.
+
+    `factors` lists what monomials are made of, and how many indices each takes: an input, an error,
+    a call, an op, or a constant that is not finite.
+    """
+
+    def __init__(self, sums: Sums) -> None:
+        self.sums = sums
+        self.factors: list[tuple[Any, int]] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._stretches: dict[tuple[Runs, bool], tuple[list[int], list[tuple[Sum, int]]]] = {}
+        self._operands: dict[Hashable, Contents] = {}
+        self._calls: dict[Hashable, list[Term]] = defaultdict(list)
+        self._first_calls: dict[Term, Term] = {}
+
+    def boxes(self, *arrays: Runs) -> Iterator[tuple[Index, list[Contents]]]:
+        """Boxes that tile arrays of one size, and what each array holds there."""
+        return piecewise(lambda at: [self.of(x, at) for x in arrays], Index.over(arrays[0].size))
+
+    def of(self, array: Runs | Term, index: Index) -> Contents:
+        found = Contents(defaultdict(int), set(), set())
+        pending: list[tuple[Runs | Term, bool, Index, Count]] = [(array, False, index, 1)]
+        while pending:
+            self.sums.solver.check_clock()
+            array, later, index, weight = pending.pop()
+            if isinstance(array, Term):
+                total, anchor = self.sums.of(array, later)
+            else:
+                starts, sums = self.stretches(array, later)
+                total, anchor = sums[bisect_right(starts, index, 1) - 1]
+            found.flaws.update(total.flaws)
+            found.roundings.update(total.roundings)
+            for leaf, later, shift, count in total.counts:
+                if leaf.kind in ("input", "error"):
+                    at = index.base + anchor + shift, *index.strides
+                    found.counts[self._factor(leaf, at)] += weight * count
+                elif leaf.kind in terms.VIEWS:
+                    inner, within = terms.inside(leaf, index + (anchor + shift))
+                    pending.append((inner, later, within, weight * count))
+                else:
+                    for monomial, times in self._formula(
+                        leaf, index + (anchor + shift), found
+                    ).items():
+                        found.counts[monomial] += weight * count * times
+        return found._replace(counts={key: count for key, count in found.counts.items() if count})
+
+    def difference(self, found: Polynomial, wanted: Polynomial, at: Index) -> Polynomial:
+        rest = dict(found)
+        for monomial, count in wanted.items():
+            rest[monomial] = rest.get(monomial, 0) - count
+        return joined(rest, len(at.counts), self.sums)
+
+    def stretches(self, runs: Runs, later: bool = False) -> tuple[list[int], list[tuple[Sum, int]]]:
+        """Where the sum changes, and from each such place the sum and the shift to its elements."""
+        if (runs, later) not in self._stretches:
+            starts, sums = list[int](), list[tuple[Sum, int]]()
+            for start, (term, offset) in runs:
+                found, anchor = self.sums.of(term, later)
+                entry = found, (offset + anchor - start if found.counts else 0)
+                if not sums or sums[-1] != entry:
+                    starts.append(start)
+                    sums.append(entry)
+            self._stretches[runs, later] = starts, sums
+        return self._stretches[runs, later]
+
+    def parts(self, monomial: Monomial) -> list[tuple[int, tuple[_Vector, ...]]]:
+        """Its factors, each with its own indices."""
+        indices = iter(monomial.indices)
+        return [(n, tuple(islice(indices, self.factors[n][1]))) for n in monomial.factors]
+
+    def _factor(self, what: Hashable, *indices: _Vector) -> Monomial:
+        if (number := self._numbers.setdefault(what, len(self.factors))) == len(self.factors):
+            self.factors.append((what, len(indices)))
+        return Monomial((number,), indices)
+
+    def _operand(self, array: Runs | Term, index: Index, into: Contents) -> Polynomial:
+        key = array, index.base, index.strides, index.counts
+        if (found := self._operands.get(key)) is None:
+            found = self.of(array, index)
+            if len(found.counts) > 1:
+                found = found._replace(counts=joined(found.counts, len(index.counts), self.sums))
+            self._operands[key] = found
+        into.flaws.update(found.flaws)
+        into.roundings.update(found.roundings)
+        return found.counts
+
+    def _formula(self, term: Term, at: Index, into: Contents) -> Polynomial:
+        if term.kind == "fold":
+            return self._fold(term, at, into)
+        if term.kind == "call":
+            return {self._factor(self._first_like(term, into), (at.base, *at.strides)): 1}
+        if term.kind == "constant":
+            factor = terms.factor_of(term, snap=True)
+            return (
+                {self._factor(repr(term.detail)): 1}
+                if factor is None
+                else {Monomial((), ()): factor}
+            )
+        # A select, or arithmetic on bits, may be there to keep out memory that was never written.
+        masks = term.kind == "finite" or term.detail == terms.SELECT or is_whole(term.dtype)
+        inner = into._replace(flaws=set()) if masks and term.origins & UNWRITTEN else into
+        given = [self._operand(part, at + shift, inner) for part, shift in term.parts]
+        for flaw in inner.flaws if inner is not into else ():
+            why = f"at {term.source}, memory that was never written may get through"
+            into.flaws.add(Flaw("doubt", why) if flaw.kind == "unwritten scratch" else flaw)
+        name, rank = _typed(term.detail or term.kind, term), len(at.counts)
+        if term.kind == "prod":
+            return self._product(given[0], given[1], rank)
+        if term.kind in ("max", "min"):
+            members: Polynomial = defaultdict(int)
+            for operand in given:
+                for monomial, count in self._members(name, operand, rank).items():
+                    members[monomial] += count
+            given = [members]
+        return self._op(name, given, rank)
+
+    def _fold(self, term: Term, at: Index, into: Contents) -> Polynomial:
+        (combiner, (_, inner, _), _), operands = term.detail, terms.folded(term, at)
+        name, rank = _typed(combiner, term), len(at.counts)
+
+        def addends(*indices: Index) -> Polynomial:
+            pairs = zip(operands, indices, strict=True)
+            left, *right = [self._operand(runs, index, into) for (runs, _, _), index in pairs]
+            if combiner != "sum":
+                return self._members(name, left, len(indices[0].counts))
+            return self._product(left, right[0], len(indices[0].counts)) if right else left
+
+        indices = [
+            Index(first.base, (*first.strides, step), (*at.counts, inner)) if inner > 1 else first
+            for _, first, step in operands
+        ]
+        total: Polynomial = defaultdict(int)
+        for part, found in piecewise(addends, *indices, outer=rank):
+            for (factors, listed, counts), count in found.items():
+                total[Monomial(factors, listed, part.counts[rank:] + counts)] += count
+        return total if combiner == "sum" else self._op(name, [total], rank)
+
+    def _members(self, combiner: Hashable, operand: Polynomial, rank: int) -> Polynomial:
+        """A maximum depends only on which values go into it. They are listed as a formal sum, so
+        that a maximum of maxima joins as a sum of sums does."""
+        for (factors, indices, counts), count in operand.items() if len(operand) == 1 else ():
+            op = self.factors[factors[0]][0] if len(factors) == count == 1 and not counts else None
+            if isinstance(op, Op) and op.name == combiner:
+                rest = iter(indices)
+                return {
+                    member._replace(indices=tuple(next(rest) + own for own in member.indices)): n
+                    for member, n in op.operands[0]
+                }
+        return self._op(("member of", combiner), [operand], rank)
+
+    def _op(self, name: Hashable, operands: Sequence[Polynomial], rank: int) -> Polynomial:
+        indices, forms = [], []
+        for operand in operands:
+            form = []
+            for (factors, listed, counts), n in sorted(joined(operand, rank, self.sums).items()):
+                indices += [index[: 1 + rank] for index in listed]
+                form.append((Monomial(factors, tuple(i[1 + rank :] for i in listed), counts), n))
+            forms.append(tuple(form))
+        if len(indices) > FACTORS:
+            raise UndecidedError(f"an op's operands have more than the limit of {FACTORS:,} terms")
+        return {self._factor(Op(name, tuple(forms)), *indices): 1}
+
+    def _product(self, left: Polynomial, right: Polynomial, rank: int) -> Polynomial:
+        if len(left) * len(right) > FACTORS:
+            raise UndecidedError(f"a product has more than the limit of {FACTORS:,} terms")
+        total: Polynomial = defaultdict(int)
+        for (a, times), (b, count) in product(left.items(), right.items()):
+            indices = [index + (0,) * len(b.counts) for index in a.indices]
+            indices += [i[: 1 + rank] + (0,) * len(a.counts) + i[1 + rank :] for i in b.indices]
+            parts = sorted(self.parts(Monomial(a.factors + b.factors, tuple(indices))))
+            factors, listed = tuple(n for n, _ in parts), sum((own for _, own in parts), ())
+            total[Monomial(factors, listed, a.counts + b.counts)] += times * count
+        return total
+
+    def _first_like(self, call: Term, into: Contents) -> Term:
+        """The first call of the same primitive on equal operands."""
+        primitive, operands = call.detail
+        if call.origins & (UNWRITTEN | UNKNOWN):
+            what = "and its operands are not known, or may never have been written"
+            into.flaws.add(Flaw("doubt", f"{call.source}, {what}"))
+        elif call not in self._first_calls:
+            earlier = self._calls[primitive, call.dtype]
+            alike = (c for c in earlier if all(map(self._are_equal, operands, c.detail[1])))
+            self._first_calls[call] = first = next(alike, call)
+            earlier += [call] if first is call else []
+        return self._first_calls.get(call, call)
+
+    def _are_equal(self, ours: Runs, theirs: Runs) -> bool:
+        return ours is theirs or not any(
+            a.flaws
+            or b.flaws
+            or uncovered(a.roundings, b.roundings)
+            or uncovered(b.roundings, a.roundings)
+            or self.difference(a.counts, b.counts, at)
+            for at, (a, b) in self.boxes(ours, theirs)
+        )
+
+
+def _typed(name: Hashable, term: Term) -> Hashable:
+    """An op with the types that matter: those of whole numbers, which wrap, and of bits."""
+    sees_bits = getattr(name, "name", None) in ("bitcast", "pack", "unpack", "nextafter")
+    types = [
+        term.dtype,
+        *(part.dtype for part, _ in term.parts if term.kind not in terms.COMBINERS),
+    ]
+    return name, *(dtype if sees_bits or is_whole(dtype) else None for dtype in types)

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -20,7 +20,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from schedc.ir import dtypes
-from schedc.ir.device.trace import Combiner, Primitive, Span
+from schedc.ir.device.trace import Combiner, Primitive, Window, on_chip
+from schedc.verifier.precision import is_whole, keeps, range_of
 from schedc.verifier.verdict import UndecidedError
 
 TERMS = 2_000_000
@@ -42,7 +43,8 @@ Kind = Literal[
     "doubt",  # its part, if the compiler keeps to the rules; detail: why it may not
     "unordered",  # its part, combined in an order of XLA's choosing; detail: by which step
     "payload",  # detail: the payload, and which of its arrays
-    "lossy",  # its part less an error; detail: the payload, and the shift to an element of it
+    "error",  # what compression loses; detail: the payload
+    "lossy",  # its first part, less the error that is its second
     "rows",  # detail: the length of a row, where its strips begin, and those strips
     "view",  # detail: runs, and the span of them that this lists
     "overlay",  # detail: runs, a span of them, and the runs that stand there instead
@@ -53,8 +55,11 @@ BITCAST, DIVIDE, IS_FINITE, SELECT = map(Primitive, ("bitcast", "div", "is_finit
 UNWRITTEN, UNKNOWN, FIRST_ARGUMENT = 1, 2, 4
 """The bits of a term's `origins`."""
 _ORIGINS = {"blank": UNWRITTEN, "opaque": UNKNOWN, "doubt": UNKNOWN}
+_FIXED = {"constant", "blank", "opaque", "misread", "written"}
+_MIXED = {*COMBINERS, "scale", "op", "fold", "call"}
 
 
+@dataclass(eq=False, slots=True)
 class Term:
     """Element i is made from element i + shift of each of `parts`, which are (term, shift).
 
@@ -63,27 +68,24 @@ class Term:
     for a call why it is not followed.
     """
 
-    __slots__ = "detail dtype fixed kind mixed number origins parts source".split()  # noqa: SIM905
-
-    def __init__(
-        self, number: int, kind: Kind, dtype: str, parts: tuple[Element, ...], detail: Any
-    ) -> None:
-        self.number, self.kind, self.dtype = number, kind, dtype
-        self.parts, self.detail, self.source = parts, detail, ""
-        self.fixed: bool = kind in ("constant", "blank", "opaque", "misread", "written")
-        self.mixed: bool = kind in (*COMBINERS, "scale", "op", "fold", "call")
-        self.origins: int = (
-            FIRST_ARGUMENT << detail[0] if kind == "input" else _ORIGINS.get(kind, 0)
-        )
-        if parts:
-            self.fixed = all(part.fixed for part, _ in parts)
-            self.holds(part for part, _ in parts)
+    number: int
+    kind: Kind
+    dtype: str
+    parts: tuple[Element, ...]
+    detail: Any
+    source: str
+    fixed: bool
+    mixed: bool
+    origins: int
 
     def holds(self, terms: Iterable[Term]) -> Term:
         for term in terms:
             self.mixed |= term.mixed
             self.origins |= term.origins
         return self
+
+    def at(self, index: Any) -> Element:
+        return self, index
 
 
 Element = tuple[Term, int]
@@ -100,14 +102,24 @@ class Terms:
         """The line that is being played."""
 
     def make(
-        self, kind: Kind, dtype: str, detail: Hashable = None, parts: tuple[Element, ...] = ()
+        self, kind: Kind, dtype: str, detail: Any = None, parts: tuple[Element, ...] = ()
     ) -> Term:
         key = kind, dtype, repr(detail) if kind == "constant" else detail, parts
         if (term := self._made.get(key)) is None:
             if len(self._made) >= TERMS:
                 raise UndecidedError(f"the data takes more than the limit of {TERMS:,} forms")
-            term = self._made[key] = Term(len(self._made), kind, dtype, parts, detail)
-            term.source = self.source
+            origins = FIRST_ARGUMENT << detail[0] if kind == "input" else _ORIGINS.get(kind, 0)
+            fixed, mixed = bool(parts) or kind in _FIXED, kind in _MIXED
+            for part, _ in parts:
+                fixed, mixed, origins = (
+                    fixed & part.fixed,
+                    mixed | part.mixed,
+                    origins | part.origins,
+                )
+            term = Term(
+                len(self._made), kind, dtype, parts, detail, self.source, fixed, mixed, origins
+            )
+            self._made[key] = term
         return term
 
     def over(self, kind: Kind, dtype: str, term: Term, detail: Hashable = None) -> Term:
@@ -116,8 +128,9 @@ class Terms:
     def zero(self, dtype: str) -> Term:
         return self.make("constant", dtype, np.zeros((), dtype).item())
 
-    def combined(self, op: Combiner, a: Term, at: int, b: Term, other: int) -> Element:
+    def combined(self, op: Combiner, first: Element, second: Element) -> Element:
         """Operands commute, so they are put in one order."""
+        (a, at), (b, other) = first, second
         if a.fixed:
             at = other
         elif b.fixed:
@@ -128,7 +141,7 @@ class Terms:
         return found[0], at + found[1]
 
     def _combined(self, op: Combiner, a: Term, b: Term, shift: int) -> Element:
-        for constant, (term, offset) in (a, (b, shift)), (b, (a, 0)):
+        for constant, term, offset in ((a, b, shift), (b, a, 0)) if a.fixed or b.fixed else ():
             if constant.kind == "constant" and constant.detail == _identity(op, constant.dtype):
                 return term, offset
             if op == "prod" and (factor := factor_of(constant, snap=True)) is not None:
@@ -144,15 +157,15 @@ class Terms:
             return term
         return self.over("scale", term.dtype, term, factor)
 
-    def applied(self, primitive: Primitive, dtype: str, operands: Sequence[Element]) -> Element:
+    def applied(self, primitive: Primitive, dtype: str, *operands: Element) -> Element:
         at = next((offset for term, offset in operands if not term.fixed), 0)
         parts = tuple((term, 0 if term.fixed else offset - at) for term, offset in operands)
         return self.make("op", dtype, primitive, parts), at
 
-    def divided(self, operands: Sequence[Element]) -> Element:
-        (term, offset), (divisor, _) = operands
-        if not (factor := factor_of(divisor, snap=False)) or is_whole(term.dtype):
-            return self.applied(DIVIDE, term.dtype, operands)
+    def divided(self, dividend: Element, divisor: Element) -> Element:
+        term, offset = dividend
+        if not (factor := factor_of(divisor[0], snap=False)) or is_whole(term.dtype):
+            return self.applied(DIVIDE, term.dtype, dividend, divisor)
         return self.scaled(term, 1 / Fraction(factor)), offset
 
     def cast(self, term: Term, dtype: str) -> Term:
@@ -164,7 +177,7 @@ class Terms:
             if number == term.detail:
                 return self.make("constant", dtype, number)
         made = self.over("cast", dtype, term)
-        made.mixed |= is_whole(dtype) and not has_all(dtype, term.dtype)  # It wraps or truncates.
+        made.mixed |= is_whole(dtype) and not keeps(dtype, term.dtype)  # It wraps or truncates.
         return made
 
     def bitcast(self, term: Term, dtype: str) -> Term:
@@ -178,7 +191,7 @@ class Terms:
             return self.zero(dtype)
         return self.over("op", dtype, term, BITCAST)
 
-    def selected(self, operands: Sequence[Element]) -> Element:
+    def selected(self, *operands: Element) -> Element:
         """Of the selects on data, only those that replace what is not finite are looked into."""
         (test, at), (otherwise, other), (term, offset) = operands[0], operands[1], operands[-1]
         if test.detail == IS_FINITE and test.parts[0][0] is term and (term.fixed or at == offset):
@@ -187,7 +200,7 @@ class Terms:
             addends = [(ordered(part), other + shift) for part, shift in otherwise.parts]
             if otherwise.kind == "sum" and addends == [(ordered(term), offset)] * 2:
                 return term, offset  # Twice an infinity or a NaN is itself.
-        return self.applied(SELECT, term.dtype, operands)
+        return self.applied(SELECT, term.dtype, *operands)
 
 
 def ordered(term: Term) -> Term:
@@ -195,33 +208,6 @@ def ordered(term: Term) -> Term:
     while term.kind == "unordered":
         term = term.parts[0][0]
     return term
-
-
-def is_whole(dtype: str) -> bool:
-    return dtype.startswith(("int", "uint", "bool"))
-
-
-@cache
-def range_of(dtype: str) -> tuple[int, int]:
-    """The least and the greatest value of a type of whole numbers."""
-    from ml_dtypes import iinfo
-
-    return (0, 1) if dtype == "bool" else (iinfo(dtype).min, iinfo(dtype).max)
-
-
-@cache
-def has_all(wide: str, narrow: str) -> bool:
-    """Whether every value of `narrow` is one of `wide`. These may be any of JAX's types."""
-    from ml_dtypes import finfo
-
-    if is_whole(narrow):
-        low, high = range_of(narrow)
-        if is_whole(wide):
-            return range_of(wide)[0] <= low and high <= range_of(wide)[1]
-        return bool(max(-low, high) <= 2 ** (finfo(wide).nmant + 1))
-    if is_whole(wide) or ("complex" in narrow and "complex" not in wide):
-        return False
-    return bool(finfo(wide).nmant >= finfo(narrow).nmant and finfo(wide).nexp >= finfo(narrow).nexp)
 
 
 def _identity(op: Combiner, dtype: str) -> Any:
@@ -276,26 +262,32 @@ Strips = list[tuple[int, Strip]]
 """Each with its first column."""
 
 
+@dataclass(eq=False, slots=True)
 class Runs:
-    """From `starts[i]` on stand the elements of `terms[i]`, the first with `offsets[i]`."""
+    """At `starts[i]` stands the element `firsts[i]`, and after it the next ones of its term."""
 
-    __slots__ = ("offsets", "size", "starts", "terms")
-
-    def __init__(self, size: int, starts: list[int], terms: list[Term], offsets: list[int]) -> None:
-        self.size, self.starts, self.terms, self.offsets = size, starts, terms, offsets
+    size: int
+    starts: list[int]
+    firsts: list[Element]
 
     @staticmethod
     def of(size: int, term: Term, offset: int = 0) -> Runs:
-        return Runs(size, [0], [term], [offset]) if size else Runs(0, [], [], [])
+        return Runs(size, [0], [(term, offset)]) if size else Runs(0, [], [])
 
-    def __iter__(self) -> Iterator[tuple[int, int, Term, int]]:
-        """The start, stop, term and offset of each run."""
-        stops = [*self.starts[1:], self.size]
-        return zip(self.starts, stops, self.terms, self.offsets, strict=False)
+    @property
+    def terms(self) -> list[Term]:
+        return [term for term, _ in self.firsts]
+
+    def __iter__(self) -> Iterator[tuple[int, Element]]:
+        return zip(self.starts, self.firsts, strict=True)
 
     def at(self, index: int) -> Element:
         run = bisect_right(self.starts, index) - 1
-        return self.terms[run], self.offsets[run] + index - self.starts[run]
+        term, offset = self.firsts[run]
+        return term, offset + index - self.starts[run]
+
+    def mapped(self, function: Callable[[Term], Term]) -> Runs:
+        return Runs(self.size, self.starts, [(function(term), at) for term, at in self.firsts])
 
     def rows_from(self, start: int, width: int, stride: int) -> int:
         """How many rows, `stride` apart, lie within the run in which the first begins."""
@@ -303,57 +295,49 @@ class Runs:
         stop = self.starts[following] if following < len(self.starts) else self.size
         return max((stop - start - width) // stride + 1, 0)
 
-    def copy(self) -> Runs:
-        return Runs(self.size, self.starts.copy(), self.terms.copy(), self.offsets.copy())
-
     def cut(self, start: int, length: int) -> Runs:
         if not length:
-            return Runs(0, [], [], [])
+            return Runs(0, [], [])
         starts = self.starts
-        first = bisect_right(starts, start) - 1
-        offset = self.offsets[first] + start - starts[first]
-        if first + 1 == len(starts) or starts[first + 1] >= start + length:
-            return Runs(length, [0], [self.terms[first]], [offset])
-        last = bisect_left(starts, start + length, first)
-        moved, offsets = [at - start for at in starts[first:last]], self.offsets[first:last]
-        moved[0], offsets[0] = 0, offset
-        return Runs(length, moved, self.terms[first:last], offsets)
+        first = bisect_right(starts, start)
+        term, offset = self.firsts[first - 1]
+        cut = Runs(length, [0], [(term, offset + start - starts[first - 1])])
+        if (last := bisect_left(starts, start + length, first)) > first:
+            cut.starts += [at - start for at in starts[first:last]]
+            cut.firsts += self.firsts[first:last]
+        return cut
 
     def put(self, start: int, new: Runs) -> None:
         """Overwrite, in place."""
         if not new.size:
             return
-        starts, terms, offsets, stop = self.starts, self.terms, self.offsets, start + new.size
+        starts, stop = self.starts, start + new.size
         first = bisect_left(starts, start)
         last = bisect_left(starts, stop, first)
         if stop < self.size and (last == len(starts) or starts[last] > stop):
-            offsets.insert(last, offsets[last - 1] + stop - starts[last - 1])
-            terms.insert(last, terms[last - 1])
+            self.firsts.insert(last, self.at(stop))
             starts.insert(last, stop)
         starts[first:last] = [at + start for at in new.starts]
-        terms[first:last] = new.terms
-        offsets[first:last] = new.offsets
+        self.firsts[first:last] = new.firsts
 
     def coalesced(self) -> Runs:
         """With runs as long as they can be, so that equal arrays have equal lists."""
-        joined = Runs(self.size, [], [], [])
-        previous, shift = None, 0
-        for start, term, offset in zip(self.starts, self.terms, self.offsets, strict=True):
+        joined, previous, shift = Runs(self.size, [], []), None, 0
+        for start, (term, offset) in self:
             if term is not previous or not (term.fixed or offset - start == shift):
                 joined.starts.append(start)
-                joined.terms.append(term)
-                joined.offsets.append(0 if term.fixed else offset)
+                joined.firsts.append((term, 0 if term.fixed else offset))
                 previous, shift = term, offset - start
         return joined
 
 
-def aligned(arrays: Sequence[Runs]) -> list[Runs]:
-    """Arrays of one size, cut at the same places."""
-    if all(array.starts == arrays[0].starts for array in arrays[1:]):
-        return list(arrays)
-    starts = sorted({start for array in arrays for start in array.starts})
-    columns = (zip(*map(array.at, starts), strict=True) for array in arrays)
-    return [Runs(arrays[0].size, starts, list(terms), list(at)) for terms, at in columns]
+def zipped(function: Callable[..., Element], *arrays: Runs) -> Runs:
+    """A function of the elements that stand at one place in arrays of one size."""
+    starts = arrays[0].starts
+    for array in arrays[1:]:
+        starts = starts if array.starts == starts else sorted({*starts, *array.starts})
+    columns = [x.firsts if x.starts == starts else map(x.at, starts) for x in arrays]
+    return Runs(arrays[0].size, starts, list(map(function, *columns)))
 
 
 class Arrays:
@@ -368,7 +352,7 @@ class Arrays:
     def shared(self, runs: Runs) -> Runs:
         """One object for all arrays that are equal. It must not be changed."""
         runs = runs.coalesced()
-        key = runs.size, tuple(runs.starts), tuple(runs.terms), tuple(runs.offsets)
+        key = runs.size, tuple(runs.starts), tuple(runs.firsts)
         return self._shared.setdefault(key, runs)
 
     def count(self, runs: Runs) -> None:
@@ -377,19 +361,20 @@ class Arrays:
             raise UndecidedError(f"the data is cut into more than the limit of {RUNS:,} pieces")
 
     def join(self, parts: Iterable[Runs]) -> Runs:
-        whole = Runs(0, [], [], [])
+        whole = Runs(0, [], [])
         for part in parts:
             self.count(part)
             whole.starts += [whole.size + start for start in part.starts]
-            whole.terms += part.terms
-            whole.offsets += part.offsets
+            whole.firsts += part.firsts
             whole.size += part.size
         return whole
 
-    def read(self, runs: Runs, span: Span) -> Runs:
-        if not (span.outer and span.size):
-            return runs.cut(span.start, span.size)
-        while len(runs.terms) == 1 and runs.terms[0].kind == "overlay" and not runs.offsets[0]:
+    def read(self, runs: Runs, window: Window, chip: int) -> Runs:
+        if not window.outer:
+            return runs.cut(on_chip(window.start, chip), on_chip(window.length, chip))
+        if not (span := window.on(chip)).size:
+            return runs.cut(0, 0)
+        while len(runs.starts) == 1 and runs.terms[0].kind == "overlay" and not runs.at(0)[1]:
             below, covered, new = runs.terms[0].detail
             if covered == span:
                 return new
@@ -398,30 +383,31 @@ class Arrays:
             runs = below
         low, high = span.hull
         hull = runs.cut(low, high - low)
-        if hull.terms[0].fixed and len(set(hull.terms)) == 1:
-            return Runs.of(span.size, hull.terms[0])
-        if span.rows <= self.rows:
+        if (first := hull.at(0)[0]).fixed and len(set(hull.terms)) == 1:
+            return Runs.of(span.size, first)
+        if (rows := span.size // span.length) <= self.rows:
             return self.join(runs.cut(start, span.length) for start in span.starts().tolist())
         self.count(hull)
         span, (count, stride) = span._replace(start=span.start - low), span.outer[-1]
         most_planes = PLANES if span.length > 1 else 1
-        if stride < span.length or span.rows // count > most_planes:
+        if stride < span.length or rows // count > most_planes:
             return self._lazy("view", span.size, self.shared(hull), span)
         hull, starts = hull.coalesced(), span._replace(outer=span.outer[:-1]).starts().tolist()
         bands = (self._bands(hull, start, count, span.length, stride) for start in starts)
         return self.join(band for plane in bands for band in plane)
 
-    def write(self, runs: Runs, span: Span, new: Runs) -> None:
+    def write(self, runs: Runs, window: Window, chip: int, new: Runs) -> None:
         """Overwrite, in place."""
-        if not (span.outer and span.size):
-            runs.put(span.start, new)
+        if not (window.outer and new.size):
+            runs.put(on_chip(window.start, chip), new)
             return
-        if span.rows <= self.rows:
+        span = window.on(chip)
+        if (rows := new.size // span.length) <= self.rows:
             for row, start in enumerate(span.starts().tolist()):
                 runs.put(start, new.cut(row * span.length, span.length))
             return
         count, pitch = span.outer[-1]
-        if span.rows // count <= ROWS and not runs.size % pitch:
+        if rows // count <= ROWS and not runs.size % pitch:
             starts = span._replace(outer=span.outer[:-1]).starts().tolist()
             size = count * span.length
             if all(start % pitch + span.length <= pitch for start in starts):
@@ -470,7 +456,7 @@ class Arrays:
         self.has_views = True
         return Runs.of(rows * width, term.holds(strip.term for strip in listed))
 
-    def _lazy(self, kind: Any, size: int, runs: Runs, span: Span, *new: Runs) -> Runs:
+    def _lazy(self, kind: Any, size: int, runs: Runs, span: Window, *new: Runs) -> Runs:
         term = self.terms.make(kind, runs.terms[0].dtype, (runs, span, *new))
         self.has_views = True
         return Runs.of(size, term.holds(inner for array in (runs, *new) for inner in array.terms))
@@ -488,3 +474,26 @@ def _strips(term: Term, offset: int, width: int, stride: int) -> Strips:
                 return [(max(at - column, 0), strip.moved(row, column)) for at, strip in pairs]
             return pairs
     return [(0, Strip(term, offset, stride).moved(0, 0))]
+
+
+def inside(view: Term, index: Any) -> tuple[Runs | Term, Any]:
+    """Where an element of one of the `VIEWS` lies. The index may stand for many."""
+    if view.kind == "rows":
+        pitch, columns, strips = view.detail
+        row, column = divmod(index, pitch)
+        term, offset, stride = strips[bisect_right(columns, column) - 1]
+        return term, row * stride + column + offset
+    runs, span, *new = view.detail
+    if not new:
+        return runs, span.element(index)
+    within = span.index_of(index)
+    return (runs, index) if within is None else (new[0], within)
+
+
+def folded(fold: Term, index: Any) -> list[tuple[Runs, Any, int]]:
+    """For an element of a fold: each operand, its first element that goes in, and the step."""
+    _, (rows, inner, columns), (left, *right) = fold.detail
+    row, column = divmod(index, columns)
+    if right and right[0].size > inner * columns:
+        column += divmod(row, rows)[0] * (inner * columns)
+    return [(left, row * inner, 1), *((runs, column, columns) for runs in right)]

@@ -19,7 +19,7 @@ from shell import ok, run
 
 import schedc
 from schedc import testing, verify_equivalent
-from schedc.importers.jaxpr import versions
+from schedc.importers.jaxpr import equations
 
 
 def like(*shape, dtype="float32"):
@@ -172,7 +172,7 @@ def test_a_parameter_that_is_not_known_is_not_passed_over(monkeypatch):
         return x[::-1][::-1]
 
     assert verify_equivalent(mirrored, lambda x: x, X)
-    monkeypatch.setitem(versions._KNOWN, "rev", {"another"})
+    monkeypatch.setitem(equations.KNOWN, "rev", {"another"})
     assert "has the parameter `dimensions`" in str(verify_equivalent(mirrored, lambda x: x, X))
 
 
@@ -188,9 +188,9 @@ def test_a_compiler_setting_that_is_not_known_is_not_passed_over():
         return pl.pallas_call(copy, like(*x.shape), compiler_params=pltpu.CompilerParams())(x)
 
     (eqn,) = jax.make_jaxpr(copied)(X).eqns
-    for settings, unknown in (newer(), None), (newer(reorders=True), "reorders"):
+    for settings, unknown in (newer(), []), (newer(reorders=True), ["reorders"]):
         changed = eqn.replace(params={**eqn.params, "compiler_params": settings})
-        assert versions.unknown_parameter(changed) == unknown
+        assert equations.Equation(changed, [], [], None).unknown == unknown
 
 
 def test_a_proof_may_be_asked_for_while_jax_is_tracing():

@@ -151,7 +151,8 @@ def test_the_trace_gives_what_jax_gives(function, monkeypatch):
     )
     expected = jax.jit(mapped)(x)
 
-    def element(term, index):
+    def element(of_input):
+        term, index = of_input
         return float(x[term.detail[1]].flat[index])
 
     shapes = (jax.ShapeDtypeStruct(SHAPE, "float32"),)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from schedc.ir.device.trace import Window
-from schedc.verifier.functions.polynomials import Box
+from schedc.verifier.functions.polynomials import Index, piecewise
 
 
-def points(box, index):
-    grid = np.indices(box.counts).reshape(len(box.counts), int(np.prod(box.counts)))
+def points(index):
+    grid = np.indices(index.counts).reshape(len(index.counts), int(np.prod(index.counts)))
     return index.base + np.array(index.strides, int) @ grid
 
 
@@ -42,19 +42,17 @@ def test_views_of_views_and_blocks_of_them(seed):
         block, elements = random_block(rng, (6, 5, 12))
         start, stop = sorted(rng.sample(range(361), 2))
 
-        def work(box, outer=outer, inner=inner, block=block):
-            at = box.elements
-            for span in outer, inner:
-                at = box.element(span, at) if span.outer else at
-            return at, box.index_of(block, at)
+        def work(at, outer=outer, inner=inner, block=block):
+            at = inner.element(outer.element(at))
+            return at, block.index_of(at)
 
         covered = []
-        for box, (at, index) in Box.of(start, stop - start).piecewise(work):
-            own = points(box, box.elements)
+        for box, (at, index) in piecewise(work, Index.over(stop - start) + start):
+            own = points(box)
             covered += own.tolist()
-            assert points(box, at).tolist() == second[first[own]].tolist()
-            wanted = [elements.index(e) if e in elements else None for e in points(box, at)]
-            assert wanted == (points(box, index).tolist() if index else [None] * len(own))
+            assert points(at).tolist() == second[first[own]].tolist()
+            wanted = [elements.index(e) if e in elements else None for e in points(at)]
+            assert wanted == (points(index).tolist() if index else [None] * len(own))
         assert sorted(covered) == list(range(start, stop))
 
 

@@ -54,9 +54,9 @@ def trace_of(programs):
                 case "wait", number:
                     step = steps.Wait(Semaphore(SEMAPHORES, number), 1)
                 case "load", cell:
-                    step = steps.Load(0, MEMORY, Window(cell, 1))
+                    step = steps.Load(MEMORY, Window(cell, 1))
                 case "store", cell:
-                    step = steps.Store(MEMORY, Window(cell, 1), 0)
+                    step = steps.Store(MEMORY, Window(cell, 1))
             listed.append((chip, step))
     listed.append((None, steps.Leave((MEMORY, SEMAPHORES), kernel=True)))
     takers = [np.array([c in (chip, None) for chip in range(CHIPS)]) for c, _ in listed]
