@@ -75,6 +75,16 @@ class Program:
     def lossy(self) -> bool:
         return bool((self.table[:, FLAGS] & ENCODE).any())
 
+    @cached_property
+    def cells(self) -> Cells:
+        _, src, dst, start, stop, to, _ = self.table.T
+        stride = self.extent + 1
+        ends = [src * stride + start, src * stride + stop]
+        ends += [dst * stride + to, dst * stride + to + stop - start]
+        keys, index = np.unique(np.stack(ends, axis=1), return_inverse=True)
+        index = index.reshape(-1, 4)
+        return Cells(*divmod(keys, stride), index[:, :2], index[:, 2:])
+
     def unit(self, width: int) -> int:
         """The elements in a slot, where the op's data has `width` elements."""
         return width // (self.slots * self.lanes)
@@ -185,16 +195,6 @@ class Cells:
     start: np.ndarray
     read: np.ndarray
     written: np.ndarray
-
-    @staticmethod
-    def of(program: Program) -> Cells:
-        _, src, dst, start, stop, to, _ = program.table.T
-        stride = program.extent + 1
-        ends = [src * stride + start, src * stride + stop]
-        ends += [dst * stride + to, dst * stride + to + stop - start]
-        keys, index = np.unique(np.stack(ends, axis=1), return_inverse=True)
-        index = index.reshape(-1, 4)
-        return Cells(*divmod(keys, stride), index[:, :2], index[:, 2:])
 
 
 def spread(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +11,17 @@ from schedc.ir import dtypes, ops
 from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
-from schedc.ir.program import DST, ENCODE, FLAGS, SRC, START, STOP, Cells, Program, spread
+from schedc.ir.program import DST, ENCODE, FLAGS, ROUND, SRC, START, STOP, Program, spread
 from schedc.support import limits
 
 
 def wire_bytes(module: Module, op: ops.Collective, program: Program) -> np.ndarray:
     """What each entry puts on the wire, scales and indices included."""
     table, plain = program.table, _plain_bytes(module, op, program)
-    if isinstance(op, ops.Reducing) and op.codec:
-        payload = payload_bytes(op.codec, program.unit(module.width(op)))
-        plain = np.where(
-            table[:, FLAGS] & ENCODE, (table[:, STOP] - table[:, START]) * payload, plain
-        )
+    if codec := ops.hop_codec(op):
+        payload = payload_bytes(codec, program.unit(module.width(op)))
+        encoded = (table[:, STOP] - table[:, START]) * payload
+        plain = np.where(table[:, FLAGS] & ENCODE, encoded, plain)
     return plain * (table[:, SRC] != table[:, DST])
 
 
@@ -76,28 +74,30 @@ MOST_CELLS = 2**26
 """How many pieces of buffers one round may touch, which bounds the memory that it takes."""
 
 
-class Folded(NamedTuple):
-    """The first live chip, and whom it sends to for each entry of a table."""
-
-    chip: int
-    receivers: np.ndarray
-
-
-@dataclass
 class Clock:
-    """When each value is whole on each chip."""
+    """When each value is there on each chip. `times` holds those of all the runs' cells.
 
-    module: Module
-    runs: dict[str, Run]
+    For each op that is `folded`, the first live chip stands for all, and sends each entry to the
+    chip given there.
+    """
+
+    def __init__(self, module: Module, folded: dict[str, np.ndarray]) -> None:
+        self.module, self.runs, size = module, dict[str, Run](), 0
+        for op, program, after in scheduled(module):
+            if len(program.table):
+                self.runs[op.name] = Run(module, op, after, folded.get(op.name), size)
+                size = self.runs[op.name].end
+        self.times = np.zeros(size)
 
     def ready(self, value: str) -> np.ndarray:
+        """When a value is whole on each chip."""
         times, waiting, seen = np.zeros(self.module.topology.size), [value], set()
         while waiting:
             if (name := waiting.pop()) in seen:
                 continue
             seen.add(name)
-            if (run := self.runs.get(name)) and run.times is not None:
-                np.maximum(times, run.done, out=times)
+            if (run := self.runs.get(name)) and run.begun:
+                np.maximum(times, self.times[run.done : run.end], out=times)
             else:
                 waiting += self.module.body[name].args
         return times
@@ -110,7 +110,10 @@ class Clock:
         """
         op, chips = self.module.body[value], self.module.topology.size
         if (run := self.runs.get(value)) and run.operand is not None:
-            return run.parts()
+            cell, there, slot = run.slots()
+            result = run.operand.copy()
+            result[there, slot] = run.cells_in(self.times)[cell]
+            return result
         if isinstance(op, ops.Transpose) and chips * (count := math.prod(op.shape)) <= MOST_PARTS:
             return _recut(self.parts(op.args[0]), count)[:, op.sources()]
         return self.ready(value)[:, None]
@@ -123,49 +126,54 @@ def _recut(times: np.ndarray, count: int) -> np.ndarray:
     return np.maximum(inner, times[:, (edges[1:] - 1) // count])
 
 
-def _touched(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    way_out = "to price it, send fewer ranges that overlap"
-    count = (ranges[:, 1] - ranges[:, 0]).sum()
-    limits.enforce("pieces of buffers in one round", count, MOST_CELLS, way_out)
-    return spread(ranges)
+class Sends(NamedTuple):
+    """`rank` is the order in which they are listed. The rest are places in the clock: that of the
+    receiver's last arrival, and the ranges that are read and written."""
+
+    round: np.ndarray
+    src: np.ndarray
+    dst: np.ndarray
+    nbytes: np.ndarray
+    rank: np.ndarray
+    done: np.ndarray
+    read: np.ndarray
+    written: np.ndarray
 
 
 class Run:
-    """One op's progress: when each cell is ready, in each run of its table."""
+    """One op's progress. From `first` on, the clock has a time for each cell in each copy of the
+    table, and then from `done` to `end` the time of each chip's last arrival."""
 
     def __init__(
-        self,
-        module: Module,
-        op: ops.Collective,
-        program: Program,
-        after: int,
-        folded: Folded | None,
-        number: int,
+        self, module: Module, op: ops.Collective, after: int, folded: np.ndarray | None, first: int
     ) -> None:
-        self.op, self.program, self.after, self.folded = op, program, after, folded
-        self.groups = module.topology.groups(op.axes)
-        self.nbytes = wire_bytes(module, op, program)
-        self.cells = Cells.of(program)
-        self.rank = number << 32
-        self.times: np.ndarray | None = None
-        self.done = np.zeros(0)
+        self.program = program = module.tables[str(op.program)]
+        self.op, self.folded, self.topology = op, folded, module.topology
+        self.rounds, self.nbytes = program.table[:, ROUND] + after, wire_bytes(module, op, program)
+        self.copies = self.chips(np.zeros(1, np.int64)).size
+        self.first, self.done = first, first + self.copies * len(program.cells.start)
+        self.end, self.begun = self.done + self.topology.size, False
         self.operand: np.ndarray | None = None
         """When each chip has each slot of the operand, if that is followed slot by slot."""
 
-    def begin(self, clock: Clock) -> np.ndarray:
-        self.done = clock.ready(self.op.args[0])
-        times = self.done[self.chips(self.cells.member)]
+    def cells_in(self, times: np.ndarray) -> np.ndarray:
+        return times[self.first : self.done].reshape(self.copies, -1).T
+
+    def begin(self, clock: Clock) -> None:
+        (operand,), times, program = self.op.args, self.cells_in(clock.times), self.program
+        ready = clock.times[self.done : self.end] = clock.ready(operand)
         in_parts = isinstance(self.op, ops.Broadcast | ops.AllToAll)
-        if in_parts and len(self.done) * self.program.slots <= MOST_PARTS:
-            self.operand = _recut(clock.parts(self.op.args[0]), self.program.slots)
+        if in_parts and len(ready) * program.slots <= MOST_PARTS:
+            self.operand = _recut(clock.parts(operand), program.slots)
             cell, chips, slot = self.slots()
-            times[:] = 0
             np.maximum.at(times, cell, self.operand[chips, slot])
-        return times
+        else:
+            times[:] = ready[self.chips(program.cells.member)]
+        self.begun = True
 
     def slots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each data slot that the table touches: its cell, its chips and its number."""
-        cells = self.cells
+        cells = self.program.cells
         first, stop = np.concatenate([cells.read, cells.written]).T
         opened, closed = (np.bincount(end, minlength=len(cells.start)) for end in (first, stop))
         touched = np.flatnonzero(np.cumsum(opened - closed))
@@ -174,43 +182,21 @@ class Run:
         cell = touched.repeat(counts)
         return cell, self.chips(cells.member[cell]), slot[:, None]
 
-    def parts(self) -> np.ndarray:
-        assert self.operand is not None and self.times is not None
-        cell, chips, slot = self.slots()
-        result = self.operand.copy()
-        result[chips, slot] = self.times[cell]
-        return result
-
     def chips(self, members: np.ndarray) -> np.ndarray:
-        if self.folded:
-            return np.full((len(members), 1), self.folded.chip)
-        return self.program.chips(self.groups, members)
+        if self.folded is not None:
+            return np.full((len(members), 1), self.topology.chips[0])
+        return self.program.chips(self.topology.groups(self.op.axes), members)
 
-    def sends(self, rows: slice, clock: Clock) -> tuple[np.ndarray, ...]:
-        """Sender, receiver, bytes, the time when the data is there, and place in the list."""
-        if self.times is None:
-            self.times = self.begin(clock)
-        entries = self.program.table[rows]
-        src = self.chips(entries[:, SRC])
-        dst = self.folded.receivers[rows] if self.folded else self.chips(entries[:, DST])
-        cells, counts = _touched(self.cells.read[rows])
-        ready = np.maximum.reduceat(self.times[cells], np.cumsum(counts) - counts)
-        order = self.rank + np.arange(rows.start, rows.stop)
-        copies = src.shape[1]
-        return (
-            src.ravel(),
-            dst.ravel(),
-            self.nbytes[rows].repeat(copies),
-            ready.ravel(),
-            order.repeat(copies),
-        )
-
-    def arrive(self, rows: slice, times: np.ndarray) -> None:
-        assert self.times is not None
-        dst = self.chips(self.program.table[rows, DST])
-        np.maximum.at(self.done, dst.ravel(), times)
-        cells, counts = _touched(self.cells.written[rows])
-        copies = dst.shape[1]
-        places = (cells[:, None] * copies + np.arange(copies)).ravel()
-        later = times.reshape(dst.shape).repeat(counts, axis=0).ravel()
-        np.maximum.at(self.times.reshape(-1), places, later)
+    def sends(self, first: int, stop: int) -> Sends:
+        """Those of the rounds from `first` up to `stop`."""
+        rows, cells = np.arange(*self.rounds.searchsorted([first, stop])), self.program.cells
+        ranges = np.stack([cells.read[rows], cells.written[rows]])
+        count, way_out = np.diff(ranges).sum(1).max(), "to price it, send fewer ranges that overlap"
+        limits.enforce("pieces of buffers in one round", count, MOST_CELLS, way_out)
+        copies = self.first + np.arange(self.copies)[:, None] * len(cells.start)
+        read, written = (ranges[:, :, None] + copies).reshape(2, -1, 2)
+        src, owner = (self.chips(self.program.table[rows, end]).ravel() for end in (SRC, DST))
+        dst = owner if self.folded is None else self.folded[rows]
+        rows = rows.repeat(self.copies)
+        rank, done = self.first * limits.SENDS + rows, self.done + owner
+        return Sends(self.rounds[rows], src, dst, self.nbytes[rows], rank, done, read, written)

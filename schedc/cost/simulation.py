@@ -8,33 +8,41 @@ copies and arithmetic are free.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedc.cost.progress import Clock, Folded, Run
-from schedc.ir import ops
+from schedc.cost.progress import Clock, Sends
 from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.module import Module
-from schedc.ir.program import DST, SRC, Program
+from schedc.ir.program import DST, SRC, spread
+from schedc.support import limits
 from schedc.topology.links import Shifts
 from schedc.topology.topology import Axes, Topology
 from schedc.topology.wiring import DIRECT, PORT, Wiring
 
+BATCH = 2**17
+"""About so many cells are read in the rounds that are prepared together."""
 
-def folding(module: Module, timed: list[tuple[ops.Collective, Program, int]]) -> dict[str, Folded]:
-    """Folding is exact if each entry's offset names one link out of every chip, all equally fast,
-    and two offsets name the same links or none in common. On a switched axis, what a chip receives
-    then mirrors what it sends, so the port that it sends through stands for both."""
+_Times = tuple[np.ndarray, np.ndarray]
+"""When messages start, and when they arrive."""
+
+
+def folding(module: Module) -> dict[str, np.ndarray]:
+    """Whom the first live chip sends each entry of each op to, if it can stand for all chips.
+
+    That is exact if each entry's offset names one link out of every chip, all equally fast, and
+    two offsets name the same links or none in common. On a switched axis, what a chip receives
+    then mirrors what it sends, so the port that it sends through stands for both.
+    """
     topology, links = module.topology, module.topology.links
     if topology.switches:
         return {}
-    chip, folded = topology.chips[0], {}
-    kinds = np.full(len(links), -1)
-    for op, program, _ in timed:
+    folded, kinds = {}, np.full(len(links), -1)
+    for op, program, _ in scheduled(module):
         if program.shifts is None:
             return {}
         offset = program.shifts.subtract(program.table[:, DST], program.table[:, SRC])
@@ -42,13 +50,11 @@ def folding(module: Module, timed: list[tuple[ops.Collective, Program, int]]) ->
         receivers = []
         for step in offsets.tolist():
             used = _direction(topology, op.axes, program.shifts, step)
-            if used is None:
-                return {}
-            if not ((kinds[used] < 0).all() or (kinds[used] == used[0]).all()):
+            if used is None or not ((kinds[used] < 0).all() or (kinds[used] == used[0]).all()):
                 return {}
             kinds[used] = used[0]
             receivers.append(links.dst[used[0]])
-        folded[op.name] = Folded(chip, np.array(receivers, np.int64)[which])
+        folded[op.name] = np.array(receivers, np.int64)[which]
     return folded
 
 
@@ -60,39 +66,6 @@ def _direction(topology: Topology, axes: Axes, shifts: Shifts, step: int) -> np.
     _, *figures = topology.wiring.of_links
     alike = used[0] >= 0 and not any(np.ptp(figure[used]) for figure in figures)
     return used if alike else None
-
-
-def lone_seconds(topology: Topology, rounds: list[list[tuple[Run, slice]]], clock: Clock) -> float:
-    """The last arrival of folded runs on direct links, entry by entry. Round a long ring that is
-    far quicker than arrays, as each of its many rounds has only a message or two."""
-    links, chip = topology.links, topology.chips[0]
-    own = links.src == chip
-    latency = dict(zip(links.dst[own].tolist(), links.latency[own].tolist(), strict=True))
-    bandwidth = dict(zip(links.dst[own].tolist(), links.bandwidth[own].tolist(), strict=True))
-    free = dict.fromkeys(latency, 0.0)
-    begun: dict[Run, tuple[list[float], list[tuple[int, float, list[int], list[int]]]]] = {}
-    for active in rounds:
-        start: dict[int, float] = {}
-        load: dict[int, float] = {}
-        for run, rows in active:
-            if run not in begun:
-                assert run.folded is not None
-                run.times = run.begin(clock)
-                columns = run.folded.receivers, run.nbytes, run.cells.read, run.cells.written
-                entries = zip(*(column.tolist() for column in columns), strict=True)
-                begun[run] = run.times.ravel().tolist(), list(entries)
-            times, table = begun[run]
-            for dst, nbytes, (first, stop), _ in table[rows]:
-                start[dst] = max(start.get(dst, free[dst]), *times[first:stop])
-                load[dst] = load.get(dst, 0.0) + nbytes
-        for dst, nbytes in load.items():
-            free[dst] = start[dst] + latency[dst] + nbytes / bandwidth[dst]
-        for run, rows in active:
-            times, table = begun[run]
-            for dst, _, _, (first, stop) in table[rows]:
-                times[first:stop] = [max(time, free[dst]) for time in times[first:stop]]
-                run.done[chip] = max(run.done[chip], free[dst])
-    return max(free.values())
 
 
 class Queues:
@@ -119,22 +92,25 @@ class Queues:
         nbytes: np.ndarray,
         ready: np.ndarray,
         rank: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> _Times:
         """The start and the arrival of messages between distinct pairs. Those that want the same
         wire go by their turn, and then by `rank`."""
-        links = self.wiring.links
-        link = links.find(src, dst)
-        start, finish = ready.copy(), np.zeros(len(src))
+        link = self.wiring.links.find(src, dst)
+        start, finish = np.zeros((2, len(src)))
         # Without routes, no two messages share a direct wire.
         alone = (self.own[link] >= 0) & (link.min() >= 0)
-        link, wire = link[alone], self.own[link[alone]]
-        start[alone] = np.maximum(ready[alone], self.free[wire])
-        finish[alone] = start[alone] + links.latency[link] + nbytes[alone] / links.bandwidth[link]
-        self.free[wire] = finish[alone]
+        start[alone], finish[alone] = self.direct(link[alone], nbytes[alone], ready[alone])
         if len(rest := np.flatnonzero(~alone)):
             start[rest], finish[rest] = self._in_turn(
                 src[rest], dst[rest], nbytes[rest], ready[rest], rank[rest]
             )
+        return start, finish
+
+    def direct(self, link: np.ndarray, nbytes: np.ndarray, ready: np.ndarray) -> _Times:
+        """`send`, for messages that each have a wire to themselves."""
+        links, wire = self.wiring.links, self.own[link]
+        start = np.maximum(ready, self.free[wire])
+        self.free[wire] = finish = start + links.latency[link] + nbytes / links.bandwidth[link]
         return start, finish
 
     def _in_turn(
@@ -144,7 +120,7 @@ class Queues:
         nbytes: np.ndarray,
         ready: np.ndarray,
         rank: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> _Times:
         wiring = self.wiring
         shares, bandwidth, latency, turn = wiring.resources(src, dst)
         message = np.arange(len(src)).repeat(np.diff(shares.indptr))
@@ -186,12 +162,6 @@ class Queues:
         return passed
 
 
-THIN = 32
-"""Up to this many cells in a round, on average, arrays cost more time than they save."""
-
-_Rounds = dict[int, list[tuple[Run, slice]]]
-
-
 class Messages(NamedTuple):
     """Those of one round. Times are in seconds."""
 
@@ -205,52 +175,72 @@ class Messages(NamedTuple):
 
 def seconds(module: Module) -> float:
     """When the last message arrives."""
-    topology, (rounds, clock) = module.topology, _prepared(module, folded=True)
-    runs = clock.runs.values()
-    lone = all(run.folded and not isinstance(run.op, ops.Broadcast | ops.AllToAll) for run in runs)
-    cells = sum(int(np.diff([run.cells.read, run.cells.written]).sum()) for run in runs)
-    if rounds and lone and not topology.has_switches and cells <= THIN * len(rounds):
-        return lone_seconds(topology, [*rounds.values()], clock)
-    return max(
-        (float(batch.finish.max()) for batch in _played(topology, rounds, clock)), default=0.0
-    )
+    arrivals = (finish.max(initial=0) for *_, finish in _played(module, folded=True))
+    return float(max(arrivals, default=0))
 
 
 def messages(module: Module, *, folded: bool = False) -> Iterator[Messages]:
     """Every message, by round. With `folded`, only those of the first live chip if all chips do
     the same at the same time, which makes a pod as cheap to price as one ring."""
-    return _played(module.topology, *_prepared(module, folded=folded))
+    for numbers, *columns in _played(module, folded):
+        for first, stop in pairwise(_edges(numbers).tolist()):
+            yield Messages(int(numbers[first]), *(column[first:stop] for column in columns))
 
 
-def _prepared(module: Module, *, folded: bool) -> tuple[_Rounds, Clock]:
-    """For each round in order, the runs that are under way, with their rows."""
-    timed = scheduled(module)
-    neighbours = folding(module, timed) if folded else {}
-    runs = [Run(module, *item, neighbours.get(item[0].name), n) for n, item in enumerate(timed)]
-    rounds: _Rounds = defaultdict(list)
-    for run in runs:
-        first = 0
-        for number, entries in run.program.by_round():
-            rounds[run.after + number].append((run, slice(first, first + len(entries))))
-            first += len(entries)
-    return dict(sorted(rounds.items())), Clock(module, {run.op.name: run for run in runs})
+def _played(module: Module, folded: bool) -> Iterator[list[np.ndarray]]:
+    """The columns of `Messages`, for one batch of rounds at a time. An op begins with a batch."""
+    clock, queues = Clock(module, folding(module) if folded else {}), Queues(module.topology.wiring)
+    if not (runs := list(clock.runs.values())):
+        return
+    begins, ends = np.array([run.rounds[[0, -1]] for run in runs]).T
+    numbers, which = np.unique(np.concatenate([run.rounds for run in runs]), return_inverse=True)
+    cells = np.concatenate([np.diff(run.program.cells.read) * run.copies for run in runs])
+    batches = np.bincount(which, cells.ravel()).cumsum() // BATCH
+    firsts = np.union1d(begins, numbers[_edges(batches)[:-1]]).tolist()
+    for first, stop in pairwise([*firsts, ends.max() + 1]):
+        active = [runs[number] for number in np.flatnonzero((begins < stop) & (first <= ends))]
+        for run in active:
+            if not run.begun:
+                run.begin(clock)
+        columns = zip(*(run.sends(first, stop) for run in active), strict=True)
+        yield _batch(queues, clock.times, *_by_message(Sends(*map(np.concatenate, columns))))
 
 
-def _played(topology: Topology, rounds: _Rounds, clock: Clock) -> Iterator[Messages]:
-    chips, queues = topology.size, Queues(topology.wiring)
-    for number, active in rounds.items():
-        sends = [run.sends(rows, clock) for run, rows in active]
-        src, dst, nbytes, ready, order = map(np.concatenate, zip(*sends, strict=True))
-        remote = np.flatnonzero(src != dst)
-        if len(remote):
-            pairs, which = np.unique(src[remote] * chips + dst[remote], return_inverse=True)
-            start, rank = np.zeros(len(pairs)), np.full(len(pairs), np.iinfo(np.int64).max)
-            np.maximum.at(start, which, ready[remote])
-            np.minimum.at(rank, which, order[remote])
-            sent = *divmod(pairs, chips), np.bincount(which, nbytes[remote])
-            batch = Messages(number, *sent, *queues.send(*sent, start, rank))
-            ready[remote] = batch.finish[which]
-            yield batch
-        ends = np.cumsum([len(send[0]) for send in sends])[:-1]
-        for (run, rows), times in zip(active, np.split(ready, ends), strict=True):
-            run.arrive(rows, times)
+def _by_message(sends: Sends) -> tuple[Sends, np.ndarray]:
+    """The sends in order, and the edges of their messages. A local copy counts as a message of its
+    own, behind the others of its round."""
+    pairs, count = limits.CHIPS**2, len(sends.src)
+    pair, own = sends.src * limits.CHIPS + sends.dst, pairs + np.arange(count)
+    number = sends.round - sends.round.min()
+    keys = number * (pairs + count) + np.where(sends.src == sends.dst, own, pair)
+    order = np.argsort(keys, kind="stable")
+    return Sends(*(column[order] for column in sends)), _edges(keys[order])
+
+
+def _batch(queues: Queues, times: np.ndarray, sends: Sends, edges: np.ndarray) -> list[Any]:
+    """Play some rounds. All that does not depend on the times is worked out for them at once."""
+    number, src, dst, _, rank, *_ = (column[edges[:-1]] for column in sends)
+    nbytes, remote = np.add.reduceat(sends.nbytes, edges[:-1]), src != dst
+    link = queues.wiring.links.find(src, dst)
+    direct = np.minimum(link, queues.own[link])[remote].min(initial=0) >= 0
+    # Message m reads the cells read[reads[m] : reads[m + 1]], and writes likewise.
+    (read, reads), (written, writes) = spread(sends.read), spread(sends.written)
+    reads, writes = (np.append(0, counts.cumsum())[edges] for counts in (reads, writes))
+    writer = np.arange(len(src)).repeat(np.diff(writes))
+    rounds, (start, finish) = _edges(number), np.zeros((2, len(src)))
+    counts = np.add.reduceat(remote, rounds[:-1], dtype=np.int64)
+    for (a, b), count in zip(pairwise(rounds.tolist()), counts.tolist(), strict=True):
+        finish[a:b] = np.maximum.reduceat(times[read[reads[a] : reads[b]]], reads[a:b] - reads[a])
+        at, cells = slice(a, a + count), slice(writes[a], writes[b])
+        if direct:
+            start[at], finish[at] = queues.direct(link[at], nbytes[at], finish[at])
+        elif count:
+            start[at], finish[at] = queues.send(src[at], dst[at], nbytes[at], finish[at], rank[at])
+        np.maximum.at(times, written[cells], finish[writer[cells]])
+    np.maximum.at(times, sends.done, finish.repeat(np.diff(edges)))
+    return [column[remote] for column in (number, src, dst, nbytes, start, finish)]
+
+
+def _edges(values: np.ndarray) -> np.ndarray:
+    """Where each stretch of equal values starts, and the last ends."""
+    return np.flatnonzero(np.diff(values, prepend=-1, append=-1))

@@ -11,7 +11,7 @@ from operator import ne
 
 import numpy as np
 
-from schedc.ir.program import ADD, BANK, ENCODE, Cells, Program
+from schedc.ir.program import ADD, BANK, ENCODE, Program
 from schedc.verifier.verdict import UndecidedError
 
 Value = tuple[int, int]
@@ -41,7 +41,7 @@ class Replay:
         self.left, self.right, self.skew = [0] * n, [0] * n, [0] * n
         self.banked: dict[int, list[tuple[int, Value]]] = {}
         """For each slot, the members that keep an error there, with the encoding that made it."""
-        cells = Cells.of(program)
+        cells = program.cells
         inner = cells.start > 0
         parts = np.split(cells.start[inner], np.searchsorted(cells.member[inner], range(1, n)))
         self._cuts = [[0, *part.tolist(), _END] for part in parts]

@@ -10,7 +10,7 @@ from schedc.ir import ops
 from schedc.ir.analysis.timeline import finish_rounds
 from schedc.ir.inference import require
 from schedc.ir.module import Module
-from schedc.ir.program import ADD, DST, FLAGS, ROUND, SRC, TO, Cells, Program
+from schedc.ir.program import ADD, DST, FLAGS, ROUND, SRC, TO, Program
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
 from schedc.verifier.verdict import Counterexample, RefutedError
@@ -98,7 +98,7 @@ def _check_links(
 def _check_races(module: Module, op: ops.Collective, program: Program, after: int) -> None:
     if len(table := program.table) < 2:
         return
-    cells = Cells.of(program)
+    cells = program.cells
     first, stop = (cells.written + table[:, [ROUND]] * len(cells.start)).T
     order = np.argsort(first, kind="stable")
     first, stop, adds = first[order], stop[order], table[order, FLAGS] & ADD > 0
