@@ -28,9 +28,10 @@ FETCHES = 16
 """The batches of a scatter's wide side that may be on their way from HBM."""
 
 
-def fuse(job: Job, group: Group, tiling: Tiling) -> FusedProgram:
-    """The program of each role. Its tasks did run in that order, so they cannot deadlock."""
-    return (_Gather if job.spec.gathers else _Scatter)(job, group, tiling).program()
+def fuse(job: Job, group: Group, tiling: Tiling, panels: int | None = None) -> FusedProgram:
+    """For all panels, or the first few. The tasks did run in its order, so it cannot deadlock."""
+    colours = group.balanced((panels or job.panels(tiling)) * job.stripes(tiling))
+    return (_Gather if job.spec.gathers else _Scatter)(job, group, tiling, colours).program()
 
 
 class _Stripe(NamedTuple):
@@ -55,14 +56,13 @@ class _Work(NamedTuple):
 class _Kernel:
     """What both directions share: the tiles, the slots with their credits, and the messages."""
 
-    def __init__(self, job: Job, group: Group, tiling: Tiling) -> None:
-        self.job, self.group, self.tiling, self.tasks = job, group, tiling, Tasks()
-        self.core, self.buffers = core_of(job.topology), job.buffers(tiling, 1)
+    def __init__(self, job: Job, group: Group, tiling: Tiling, colours: list[Colour]) -> None:
+        self.job, self.group, self.tiling, self.colours = job, group, tiling, colours
+        self.core, self.buffers, self.tasks = core_of(job.topology), job.buffers(tiling, 1), Tasks()
         self.cycles = cache(partial(block_cycles, self.core, job, tiling))
         product = self.cycles(True, 0) * tiling.group / self.core.clock
         self.batch = tiling.group * max(1, int(BATCH_SECONDS / product))
-        self.colours = group.balanced(job.panels(tiling) * job.stripes(tiling))
-        self.layouts = list(dict.fromkeys(colour.layout for colour in self.colours))
+        self.layouts = list(dict.fromkeys(colour.layout for colour in colours))
         self.slot_blocks, _ = slot_size(group, job.spec.gathers, tiling.piece, tiling.group)
         self.pool = tiling.slots * self.slot_blocks
         self.instructions: dict[int, tuple[int, Instruction]] = {}
@@ -84,14 +84,14 @@ class _Kernel:
             role, instruction = self.instructions[task]
             roles[role].append(instruction)
         frames, cast = np.argsort(group.places), group.places.diagonal()
-        linked = [(c, link.peer) for link in group.links for c in np.flatnonzero(cast == link.src)]
+        peers = [(chip, link.peer) for chip, role in enumerate(cast) for link in group.links[role]]
         return FusedProgram(
             self.job,
             tiling,
             roles=tuple(map(tuple, roles.values())),
             cast=np.searchsorted(group.roles, cast),
             frames=frames,
-            links=np.array([(chip, frames[chip, place]) for chip, place in linked]),
+            links=np.array([(chip, frames[chip, place]) for chip, place in peers]),
             layouts=np.array(self.layouts),
             pool=self.pool,
             semaphores=len(self.semaphores),
@@ -104,15 +104,16 @@ class _Kernel:
         number, roles, tiling = stripe.number, self.group.roles, self.tiling
         self.stripe, self.base = stripe, stripe.slot * self.slot_blocks
         self.layout = self.layouts.index(stripe.colour.layout) * self.group.size
-        self.bank, self.tile = stripe.panel % tiling.banks * self.group.size, number % tiling.tiles
+        self.bank, weights = stripe.panel % tiling.banks * self.group.size, self.job.tiles(tiling)
+        self.tile = number % min(tiling.tiles, weights)
         self.freed = {role: self.users[role, "slot", number - tiling.slots] for role in roles}
         if number >= tiling.slots:
             self.credit = self.signalled("release", "claim", (stripe.slot,), self.freed, number)
-        self.tiled: dict[int, int] = {}
-        for role in roles:
-            work = _Work(role, self.users[role, "tile", number - tiling.tiles], number)
+        if number < weights or tiling.tiles < weights:  # Weights that all fit are loaded once.
             load = "load_tile", self.tile, stripe.panel, stripe.column
-            self.tiled[role] = self.copy(work, load, "tiles", self.tile)
+            for role in roles:
+                work = _Work(role, self.users[role, "tile", number - tiling.tiles], number)
+                self.copy(work, load, "tiles", self.tile)
         self.sent: Counter[int] = Counter()
         self.received: Counter[int] = Counter()
         self.exchange()
@@ -163,9 +164,7 @@ class _Kernel:
     def copy(self, work: _Work, words: Any, buffer: str, number: int, blocks: int = 1) -> int:
         """Moves blocks of a buffer from or to HBM, on the action's semaphore of this number."""
         (role, _, rank), (action, *operands) = work, words
-        key = action, number
-        if (role, key) in self.awaited:
-            work = work.after(self.awaited[role, key])
+        key, work = (action, number), self.after_copy(work, action, number)
         step = Instruction(action, (*operands, self.semaphore(key)))
         start = self.sync(work, blocks * self.core.copy, step)
         seconds = blocks * self.buffers[buffer].block_bytes / (self.job.topology.hbm or math.inf)
@@ -173,22 +172,23 @@ class _Kernel:
         self.awaited[role, key] = self.wait(_Work(role, [moved], rank), buffer, blocks, key)
         return self.awaited[role, key]
 
+    def after_copy(self, work: _Work, action: str, number: int) -> _Work:
+        """After the last DMA on that semaphore, if there has been one."""
+        last = self.awaited.get((work.role, (action, number)))
+        return work if last is None else work.after(last)
+
     def signalled(
         self, signal: str, wait: str, slot: tuple[int, ...], needs: dict[int, Any], rank: float
     ) -> dict[int, int]:
         """Every chip signals its neighbours, and then waits for them all at once."""
-        given: dict[int, list[int]] = defaultdict(list)
-        got: dict[int, list[int]] = defaultdict(list)
-        for src, peer, dst, _, line in self.group.links:
-            step = Instruction(signal, (*slot, peer))
-            got[dst].append(
-                self.sync(_Work(src, needs[src], rank), self.core.signal, step, line.latency)
-            )
-            given[src].append(got[dst][-1])
-        waits = {}
-        for role, signals in got.items():
-            work = _Work(role, [*given[role], *signals], rank)
-            waits[role] = self.sync(work, self.core.wait, Instruction(wait, (*slot, len(signals))))
+        given, waits, hop = {}, {}, max(line.latency for line in self.group.lines)
+        for role, links in self.group.links.items():
+            step = Instruction(signal, (*slot, *(link.peer for link in links)))
+            work = _Work(role, needs[role], rank)
+            given[role] = self.sync(work, len(links) * self.core.signal, step, hop)
+        for role, links in self.group.links.items():
+            work = _Work(role, [given[role], *(given[link.dst] for link in links)], rank)
+            waits[role] = self.sync(work, self.core.wait, Instruction(wait, (*slot, len(links))))
         return waits
 
     def send(self, message: Message, needs: Iterable[int], rank: float) -> int:
@@ -210,7 +210,7 @@ class _Kernel:
 
     def multiply(self, work: _Work, run: range, inputs: int, step: Instruction) -> int:
         role, cycles = work.role, self.core.enter + len(run) * self.cycles(True, inputs)
-        task = self.order(work.after(self.tiled[role]), cycles, step)
+        task = self.order(self.after_copy(work, "load_tile", self.tile), cycles, step)
         for used in "slot", "tile":
             self.users[role, used, self.stripe.number].append(task)
         for place in self.places(run):
@@ -230,32 +230,28 @@ class _Gather(_Kernel):
         return {role: self.order(_Work(role, [], 0), cycles, clear) for role in self.group.roles}
 
     def exchange(self) -> None:
-        size, stripe = self.group.size, self.stripe
+        size, roles, stripe = self.group.size, self.group.roles, self.stripe
         # For each block of the stripe, the task after which it is there, and that task's rank.
-        arrivals = {role: [(self.own(role), float(stripe.number))] * size for role in self.tiled}
+        arrivals = {role: [(self.own(role), float(stripe.number))] * size for role in roles}
         for message, progress in stripe.colour.pieces(self.tiling.piece):
             _, link, first, lands, blocks = message
             rank = stripe.number + self.tiling.lead * progress
             needs = [task for task, _ in arrivals[link.src][first : first + blocks]]
-            arrivals[link.dst][lands : lands + blocks] = [
-                (self.send(message, needs, rank), rank)
-            ] * blocks
+            arrival = self.send(message, needs, rank), rank
+            arrivals[link.dst][lands : lands + blocks] = [arrival] * blocks
         for role, arrived in arrivals.items():
             if stripe.column + 1 == self.job.stripes(self.tiling):
                 self.finish(role, arrived)
                 continue
             for run in self.runs(0, size, arrived):
                 operands = self.base + run.start, len(run), *self.operands(run)
-                self.multiply(
-                    self.ready(role, run, arrived), run, 0, Instruction("accumulate", operands)
-                )
+                work = self.ready(role, run, arrived)
+                self.multiply(work, run, 0, Instruction("accumulate", operands))
 
     def own(self, role: int) -> int:
         number, panel, column, slot, colour = self.stripe
-        at, work = (
-            self.base + colour.layout.index(role),
-            _Work(role, self.freed[role], number - 0.5),
-        )
+        at = self.base + colour.layout.index(role)
+        work = _Work(role, self.freed[role], number - 0.5)
         if not self.job.int8:
             return self.copy(work, ("move_own", at, panel, column), "pool", slot)
         loaded = self.copy(work, ("move_own", slot, panel, column), "own", slot)
@@ -277,8 +273,7 @@ class _Gather(_Kernel):
             groups.append((latest, run, work.after(*before)))
         for turn, (rank, run, work) in enumerate(sorted(groups, key=lambda group: group[0])):
             stage = (panel * len(groups) + turn) % STAGES
-            if stored := self.awaited.get((role, ("move_wide", stage))):
-                work = work.after(stored)
+            work = self.after_copy(work, "move_wide", stage)
             step = Instruction("finish", (self.base + run.start, stage * size, *self.operands(run)))
             task = self.multiply(work, run, 0, step)
             self.users |= {(role, panel, place): [task] for place in self.places(run)}
@@ -294,17 +289,17 @@ class _Sum(NamedTuple):
 
 
 class _Scatter(_Kernel):
-    def __init__(self, job: Job, group: Group, tiling: Tiling) -> None:
-        super().__init__(job, group, tiling)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.fetched: dict[tuple[int, int], int] = {}
         self.fetches: Counter[int] = Counter()
 
     def exchange(self) -> None:
         (number, panel, column, slot, colour), tiling = self.stripe, self.tiling
-        size = self.group.size
+        size, roles = self.group.size, self.group.roles
         # For each block of the stripe: the sums that await adding, and the task that last wrote it.
-        self.pending: dict[int, list[tuple[_Sum, ...]]] = {role: [()] * size for role in self.tiled}
-        self.written: dict[int, dict[int, int]] = {role: {} for role in self.tiled}
+        self.pending: dict[int, list[tuple[_Sum, ...]]] = {role: [()] * size for role in roles}
+        self.written: dict[int, dict[int, int]] = {role: {} for role in roles}
         for message, adds_to, progress in colour.backwards(tiling.piece, tiling.group):
             _, link, first, lands, blocks = message
             work = _Work(link.src, self.freed[link.src], number + tiling.lead * progress)
@@ -312,13 +307,12 @@ class _Scatter(_Kernel):
             arrived = _Sum(lands - adds_to, self.send(message, summed, work.rank))
             for block in range(adds_to, adds_to + blocks):
                 self.pending[link.dst][block] += (arrived,)
-        for role in self.tiled:
+        for role in roles:
             work, own = (
                 _Work(role, self.freed[role], number + tiling.lead),
                 colour.layout.index(role),
             )
-            if stored := self.awaited.get((role, ("move_own", slot))):
-                work = work.after(stored)
+            work = self.after_copy(work, "move_own", slot)
             summed = self.add_up(work, range(own, own + 1), final=True)
             self.copy(work.after(*summed), ("move_own", slot, panel, column), "own", slot)
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import textwrap
-from functools import cache
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from schedc.backends import pallas, ppermute
-from schedc.backends.ppermute.scope import names_in, needed_by
+from schedc.backends.ppermute.scope import RUNTIME
 from schedc.backends.pysource.artifact import Supplement
-from schedc.backends.pysource.function_text import definitions_in, literal
+from schedc.backends.pysource.function_text import literal, names_in, needed_by
 from schedc.backends.pysource.lines import INDENT, WIDTH, block, harmless, indented
 from schedc.codecs import Int8Lanes
-from schedc.ir.device.fused import FusedProgram, Job, rings
+from schedc.ir.device.fused import FusedProgram, Instruction, Job, rings
 from schedc.ir.device.wire import SPILL_BYTES
 from schedc.ir.module import Module
 
+_RUNTIME = "pallas/runtime/launch.py", "fused/runtime.py", *RUNTIME
 _IMPORTS = {
     "base64": "import base64",
     "os": "import os",
@@ -98,7 +101,8 @@ def numpy_source(module: Module, job: Job, algorithm: str) -> str:
     library = "ml_dtypes" if spec.dtype == "bfloat16" else "np"
     imports = "import ml_dtypes\n" * (library != "np") + "import numpy as np"
     transpose = ".swapaxes(1, 2)" if spec.transposed else ""
-    code = _with_runtime(_NUMPY.format(function=_function(job), transpose=transpose))
+    own = _NUMPY.format(function=_function(job), transpose=transpose)
+    code = "\n\n\n".join([own, *needed_by(own, *_RUNTIME)])
     head = [
         _docstring(module, "y = run(x, w)"),
         *_imports(code),
@@ -121,8 +125,7 @@ def _jax_source(module: Module, job: Job, body: list[str], data: str) -> str:
     }
     wide = f'{INDENT}require_x64("float64")\n' if spec.dtype == "float64" else ""
     own = _INTERFACE.format(body=block(indented(body)), wide=wide)
-    code = _with_runtime(own, data)
-    code = "\n\n\n".join([code, *needed_by(f"{code}\n{data}\nmake_mesh"), data]).rstrip()
+    code = "\n\n\n".join([own, *needed_by(f"{own}\n{data}\nmake_mesh", *_RUNTIME), data]).rstrip()
     head = [
         _docstring(module, "y = build(make_mesh())(x, w)"),
         ppermute.imports(Supplement(tuple(_imports(code)))),
@@ -151,50 +154,41 @@ def _blocks(job: Job) -> tuple[int, ...]:
     return tuple(np.argsort(job.topology.groups(job.spec.axes_in(job.topology))[0]).tolist())
 
 
-@cache
-def _runtime() -> dict[str, tuple[str, set[str]]]:
-    """Each definition, with the names that it uses."""
-    found = definitions_in("pallas/runtime/launch.py") | definitions_in("fused/runtime.py")
-    return {name: (text, names_in(text)) for name, text in found.items()}
-
-
-def _with_runtime(code: str, data: str = "") -> str:
-    runtime = _runtime()
-    wanted = sorted(names_in(f"{code}\n{data}") & runtime.keys())
-    for name in wanted:  # The list grows as definitions are read.
-        wanted += sorted(runtime[name][1] & runtime.keys() - {*wanted})
-    return "\n\n\n".join([code, *(text for name, (text, _) in runtime.items() if name in wanted)])
-
-
 def _kernel(program: FusedProgram) -> str:
     job, tiling = program.job, program.tiling
-    kinds = sorted({step.kind for role in program.roles for step in role})
-    numbers = {kind: number for number, kind in enumerate(kinds)}
-    tables = np.zeros((len(program.roles), max(map(len, program.roles)), program.words), int)
-    for table, role in zip(tables, program.roles, strict=True):
-        for row, step in zip(table, role, strict=False):
-            row[: 1 + len(step.operands)] = numbers[step.kind], *step.operands
+    counts = Counter(step.kind for role in program.roles for step in role)
+    kinds = [kind for kind, _ in counts.most_common()]
+    tables = zip_longest(*(_table(role, kinds) for role in program.roles), fillvalue=0)
     fields = {
         "name": f"schedc_{job.spec.kind}",
         "gathers": job.spec.gathers,
         "transposed": job.spec.transposed,
         "padded": job.padded(tiling),
-        **{name: getattr(tiling, name) for name in ("rows", "width", "bands", "group", "slots")},
+        "width": job.width(tiling),
+        **{name: getattr(tiling, name) for name in ("rows", "bands", "group", "slots")},
         "buffers": {name: tuple(held) for name, held in job.buffers(tiling, program.pool).items()},
         "semaphores": program.semaphores,
         "vmem_limit": program.vmem_bytes + SPILL_BYTES,
         "kinds": kinds,
-        "words": program.words,
-        "lengths": [len(role) for role in program.roles],
     }
     arrays = {
         "cast": program.cast,
         "frames": program.frames,
         "links": program.links,
         "layouts": program.layouts.ravel(),
-        "tables": tables.reshape(len(tables), -1),
+        "tables": np.transpose(list(tables)),
     }
     lines = [block([f"{INDENT}{key}={literal(value)},"]) for key, value in fields.items()]
     lines.append(f"{INDENT}codec={'(schedc_encode, schedc_decode)' if job.int8 else None},")
     lines += [line for key, array in arrays.items() for line in pallas.array_lines(key, array)]
     return "\n".join(["KERNEL = FusedKernel(", *lines, ")"])
+
+
+def _table(role: Sequence[Instruction], kinds: list[Any]) -> list[int]:
+    """Where each instruction starts, and then each one once: its kind and its operands."""
+    starts: dict[Instruction, int] = {}
+    words: list[int] = []
+    for step in dict.fromkeys(role):
+        starts[step] = len(role) + len(words)
+        words += kinds.index(step.kind), *step.operands
+    return [*(starts[step] for step in role), *words]

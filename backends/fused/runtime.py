@@ -21,7 +21,8 @@ class FusedKernel(SimpleNamespace):
 
     A block is one chip's tokens. Its narrow side travels, cut into stripes of columns, and its wide
     side stays in VMEM, a panel of rows at a time. Chip c follows `tables[cast[c]]`, in which place
-    p stands for chip `frames[c, p]`. A row of a table is a number in `kinds`, and its operands.
+    p stands for chip `frames[c, p]`. A table lists where its instructions start, and each
+    of those is a number in `kinds` followed by its operands.
     """
 
     def __call__(self, x: Any, w: Any, axes: Any, devices: Any, blocks: Any) -> Any:
@@ -32,8 +33,7 @@ class FusedKernel(SimpleNamespace):
         rows, wanted = len(x) // inward, w.shape[0 if self.transposed else 1]
         x = with_zeros(x.reshape(inward, -1, x.shape[1]), (inward, tokens, inner))
         w = with_zeros(w, (columns, inner) if self.transposed else (inner, columns))
-        lengths = np.array(self.lengths)[self.cast]
-        each = np.column_stack([self.cast, lengths, devices[self.frames], blocks[self.frames]])
+        each = np.column_stack([self.cast, devices[self.frames], blocks[self.frames]])
         own = lookup(each[np.argsort(devices)].astype("int32"), lax.axis_index(axes))
         tables = own, lookup(self.tables, own[0]), jnp.asarray(self.layouts)
         operands = varying((*tables, x.reshape(-1, inner), w))
@@ -76,8 +76,8 @@ def with_zeros(x: Any, shape: Any) -> Any:
 
 
 class FusedCore:
-    """One chip's part of a kernel. `own` holds its role, the length of its table, and for each
-    place first the device and then the block. Most methods are instructions."""
+    """One chip's part of a kernel. `own` holds its role, and for each place first the device and
+    then the block. Most methods are instructions."""
 
     def __init__(self, kernel: Any, axes: Any, *refs: Any) -> None:
         self.kernel, self.axes = kernel, axes
@@ -96,15 +96,15 @@ class FusedCore:
             def _(block: Any) -> None:
                 self.sums[block] = self.zeros
 
-        pl.loop(0, self.own[1])(self.step)
+        pl.loop(0, self.table[0])(self.step)  # The first instruction starts where the list ends.
 
     def step(self, number: Any) -> None:
-        at = number * self.kernel.words
+        at = self.table[number]
         kind = self.table[at]
 
         def carry_out(low: int, high: int) -> None:
             if high - low > 1:
-                middle = (low + high) // 2
+                middle = (2 * low + high + 1) // 3  # The commonest kinds come first.
                 pl.when(kind < middle)(partial(carry_out, low, middle))
                 pl.when(kind >= middle)(partial(carry_out, middle, high))
             else:
@@ -114,16 +114,18 @@ class FusedCore:
         carry_out(0, len(self.kernel.kinds))
 
     def peer(self, place: Any) -> Any:
-        return device_at(self.axes, self.own[2 + place])
+        return device_at(self.axes, self.own[1 + place])
 
-    def greet(self, place: Any) -> None:
-        pl.semaphore_signal(self.barrier, 1, device_id=self.peer(place))
+    def greet(self, *places: Any) -> None:
+        for place in places:
+            pl.semaphore_signal(self.barrier, 1, device_id=self.peer(place))
 
     def meet(self, neighbours: Any) -> None:
         pl.semaphore_wait(self.barrier, neighbours)
 
-    def release(self, slot: Any, place: Any) -> None:
-        pl.semaphore_signal(self.credits.at[slot], 1, device_id=self.peer(place))
+    def release(self, slot: Any, *places: Any) -> None:
+        for place in places:
+            pl.semaphore_signal(self.credits.at[slot], 1, device_id=self.peer(place))
 
     def claim(self, slot: Any, neighbours: Any) -> None:
         pl.semaphore_wait(self.credits.at[slot], neighbours)
@@ -150,14 +152,18 @@ class FusedCore:
         whole = self.kernel.bands == 1
         return slice(None) if whole else nth(lax.rem(panel, self.kernel.bands), self.wide.shape[2])
 
+    def columns(self, stripe: Any) -> Any:
+        whole = self.kernel.width == self.kernel.padded[1]
+        return slice(None) if whole else nth(stripe, self.kernel.width)
+
     def load_tile(self, tile: Any, panel: Any, stripe: Any, semaphore: Any) -> None:
-        narrow, wide = nth(stripe, self.kernel.width), self.band(panel)
+        narrow, wide = self.columns(stripe), self.band(panel)
         by_rows = self.kernel.gathers != self.kernel.transposed
         far = self.w.at[narrow, wide] if by_rows else self.w.at[wide, narrow]
         self.copy(far, self.tiles.at[tile], True, semaphore)
 
     def move_own(self, at: Any, panel: Any, stripe: Any, semaphore: Any) -> None:
-        far = self.narrow.at[self.rows(panel), nth(stripe, self.kernel.width)]
+        far = self.narrow.at[self.rows(panel), self.columns(stripe)]
         near = self.buffers.get("own", self.pool).at[at]
         self.copy(far, near, self.kernel.gathers, semaphore)
 
@@ -167,7 +173,7 @@ class FusedCore:
         @pl.loop(0, count)
         def _(i: Any) -> None:
             place = self.layouts[layout + i]
-            block = self.own[2 + len(kernel.cast) + place]
+            block = self.own[1 + len(kernel.cast) + place]
             far = self.far.at[self.rows(panel, block), self.band(panel)]
             near = self.buffers["stage"].at[at + i] if kernel.gathers else self.wide.at[at + place]
             self.copy(far, near, not kernel.gathers, semaphore)

@@ -12,7 +12,6 @@ result for a scatter. The *wide* side stays in VMEM: a gather's float32 sums, a 
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
@@ -112,21 +111,29 @@ class Job:
         return -(-self.tokens // tiling.rows) * tiling.bands
 
     def band(self, tiling: Tiling) -> int:
-        """The columns of a panel's wide side."""
-        return rounded_up(-(-self.wide // tiling.bands), LANES)
+        """The columns of a panel's wide side. A DMA takes whole tiles, or else a whole side."""
+        return self.wide if tiling.bands == 1 else rounded_up(-(-self.wide // tiling.bands), LANES)
+
+    def width(self, tiling: Tiling) -> int:
+        """The columns of a stripe."""
+        return tiling.width if self.int8 else min(self.narrow, tiling.width)
 
     def stripes(self, tiling: Tiling) -> int:
         """Of one panel."""
         return -(-self.narrow // tiling.width)
 
+    def tiles(self, tiling: Tiling) -> int:
+        """Of all the weights."""
+        return self.stripes(tiling) * tiling.bands
+
     def padded(self, tiling: Tiling) -> tuple[int, int, int]:
         """The tokens, and the narrow and the wide side, as the kernel takes them."""
-        tokens, narrow = rounded_up(self.tokens, tiling.rows), rounded_up(self.narrow, tiling.width)
-        return tokens, narrow, tiling.bands * self.band(tiling)
+        narrow, wide = self.stripes(tiling) * self.width(tiling), tiling.bands * self.band(tiling)
+        return rounded_up(self.tokens, tiling.rows), narrow, wide
 
     def buffers(self, tiling: Tiling, pool: int) -> dict[str, Buffer]:
         """A kernel's VMEM, if `pool` blocks of stripes are held at once."""
-        spec, rows, width, wide = self.spec, tiling.rows, tiling.width, self.band(tiling)
+        spec, rows, width, wide = self.spec, tiling.rows, self.width(tiling), self.band(tiling)
         tile = (width, wide) if spec.gathers != spec.transposed else (wide, width)
         held = tiling.banks * self.members
         buffers = {
@@ -160,7 +167,8 @@ class Buffer(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * dtypes.itemsize(self.dtype)
+        _, rows, columns = self.shape
+        return rounded_up(rows, SUBLANES) * rounded_up(columns, LANES) * dtypes.itemsize(self.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -205,9 +213,9 @@ class FusedProgram:
         return self.job.vmem_bytes(self.tiling, self.pool)
 
     @cached_property
-    def words(self) -> int:
-        """Of each instruction in a table: its kind, and room for its operands."""
-        return 1 + max(len(step.operands) for role in self.roles for step in role)
+    def smem_bytes(self) -> int:
+        """A word for each instruction, and the kind and the operands of each different one."""
+        return 4 * max(len(role) + sum(1 + len(s.operands) for s in {*role}) for role in self.roles)
 
 
 def rings(job: Job, algorithm: str) -> list[tuple[int, int, list[tuple[int, int]]]]:

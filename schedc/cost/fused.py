@@ -86,7 +86,8 @@ def of_kernel(program: FusedProgram) -> Estimate:
     """With the fixed cost of a launch, and the passes that pad a ragged shape."""
     job, tiling, topology = program.job, program.tiling, program.job.topology
     padding, launch = padding_bytes(job, tiling), topology.fixed_costs.collective
-    hbm_bytes = _hbm_bytes(job, job.panels(tiling) // tiling.bands, tiling.bands) + padding
+    reads = job.panels(tiling) // tiling.bands if tiling.tiles < job.tiles(tiling) else 1
+    hbm_bytes = _hbm_bytes(job, reads, tiling.bands) + padding
     busy: dict[Limit, float] = {
         "arithmetic": program.busy["core"],
         "memory": _in_memory(topology, hbm_bytes),
@@ -109,7 +110,8 @@ def block_cycles(core: Core, job: Job, tiling: Tiling, multiplies: bool, inputs:
     narrow = tiling.rows * tiling.width / VECTOR
     unpack, pack = (3 + core.repack, 7 + core.repack) if job.int8 else (1, 1)
     if not job.spec.gathers:
-        stores, operations = narrow, narrow * (1 + inputs * (unpack + 1) + pack)
+        adds = inputs + 1 if multiplies else inputs - 1
+        stores, operations = narrow, narrow * (inputs * unpack + adds + pack)
     elif multiplies:
         stores = tiling.rows * job.band(tiling) / VECTOR
         operations = 2 * stores + narrow * unpack * bool(job.int8)

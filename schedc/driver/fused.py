@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,16 +45,20 @@ from schedc.verifier.verdict import Counterexample, Verdict
 MOST_CHIPS = 256
 MOST_ROWS, MOST_WIDTH, MOST_GROUP = 1024, 4096, 32
 """Of one product, whose code the TPU compiler unrolls."""
-BAND_BYTES = 8192
-"""The VMEM that a column of a gather's wide side should have: a float32 for 2,048 tokens."""
+BAND_BYTES = 16384
+"""The VMEM that a column of a gather's wide side should have: a float32 for 4,096 tokens."""
 EFFORT = 25_000
 """The instructions that a search may schedule for 8 chips, over all the tilings that it tries."""
+SAMPLE = 64
+"""The stripes that suffice to time a tiling."""
+INSTRUCTION_BYTES = 16
+"""Of SMEM, with room to spare in a long table, where most instructions recur."""
 STARTS, MOST_SLOTS = 6, 64
 SURCHARGE = 5e-6
 """The share of a kernel's time that the search pays for one instruction fewer on each chip. Long
 tables take long to prove, and finding an instruction's code costs cycles that the model lacks."""
-GAIN = 1.001
-"""The least that a step of the search must win."""
+SLACK = 1.1
+"""A tiling is timed unless it is likely to take this many times as long as the fastest."""
 _INT8_UNIT = INT8_TILES * 32 * LANES
 """The fewest values in an encoded block: the codes of each tile must fill whole registers."""
 
@@ -127,9 +132,11 @@ class Fusion:
     def program(self) -> FusedProgram:
         tiling, group = self.module.tiling, Group(self.job)
         assert tiling is not None
-        if reason := _misfit(self.job, group, tiling):
-            raise SchedcError(f"no kernel for {self.module.title}: {reason}")
-        return fuse(self.job, group, tiling)
+        if not (reason := _misfit(self.job, group, tiling)):
+            program = fuse(self.job, group, tiling)
+            if not (reason := _past(program.smem_bytes, "bytes of SMEM", SMEM_BYTES)):
+                return program
+        raise SchedcError(f"no kernel for {self.module.title}: {reason}")
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -185,95 +192,103 @@ def _misfit(job: Job, group: Group, tiling: Tiling) -> str | None:
         return f"int8 cannot code a block of {values:,} values"
     blocks, messages = slot_size(group, job.spec.gathers, tiling.piece, tiling.group)
     vmem = job.vmem_bytes(tiling, max(tiling.slots, 2) * blocks) + SPILL_BYTES
-    words = 7 + 2 * len(group.lines)  # A scatter's sum names an input from each link.
-    needs = {
-        "bytes of VMEM": (vmem, core_of(job.topology).vmem_bytes),
-        "semaphores": (tiling.slots * (messages + 3) + tiling.tiles + FETCHES + 1, SEMAPHORES),
-        "bytes of SMEM": (4 * words * _instructions(job, group, tiling), SMEM_BYTES),
-    }
-    for what, (needed, limit) in needs.items():
-        if needed > limit:
-            return f"it needs {needed:,} {what}, and a chip has {limit:,}"
-    return None
+    semaphores = tiling.slots * (messages + 3) + tiling.tiles + FETCHES + 1
+    return (
+        _past(vmem, "bytes of VMEM", core_of(job.topology).vmem_bytes)
+        or _past(semaphores, "semaphores", SEMAPHORES)
+        or _past(INSTRUCTION_BYTES * _instructions(job, group, tiling), "bytes of SMEM", SMEM_BYTES)
+    )
+
+
+def _past(needed: int, what: str, limit: int) -> str | None:
+    return f"it needs {needed:,} {what}, and a chip has {limit:,}" if needed > limit else None
 
 
 def _instructions(job: Job, group: Group, tiling: Tiling) -> int:
     """On one chip, at most. Each message is sent and awaited, and may need a sum of its own."""
     _, messages = slot_size(group, job.spec.gathers, tiling.piece, tiling.group)
     products = group.size // tiling.group
-    each = 3 * messages + products + 2 * len(group.lines) + 8
+    each = 3 * messages + products + 8
     return job.panels(tiling) * (job.stripes(tiling) * each + 2 * products)
 
 
-class _Point(NamedTuple):
-    """What the search varies. Slots then fill VMEM, each with `share` tiles and `lead` stripes."""
-
+class _Cut(NamedTuple):
     rows: int
     width: int
     banks: int
     bands: int
+
+
+class _Point(NamedTuple):
+    """What the search varies. Slots then fill VMEM, each with `share` tiles."""
+
+    cut: _Cut
     piece: int
     share: float
-    lead: float = 0.5
 
 
 class _Search:
-    """Times the tilings that a rough formula likes best, and then walks downhill from each."""
+    """Times the tiling that a rough formula likes best, queues its neighbours, and so on."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.group, self.core = job, Group(job), core_of(job.topology)
-        self.timed: dict[Tiling, float] = {}
-        self.effort = EFFORT * max(job.members / 8, 1) ** (2 / 3)
+        self.cuts, self.instructions = sorted(_cuts(job)), partial(_instructions, job, self.group)
         longest = max(
             message.blocks for colour in self.group.colours for message in colour.messages
         )
         self.pieces = sorted({-(-longest // 2**cuts) for cuts in range(longest.bit_length() + 1)})
 
     def best(self) -> Tiling:
-        starts = []
-        for cut in self.cuts():
-            points = [_Point(*cut, piece, share) for piece in self.pieces for share in (1, 0.25)]
-            starts += sorted((self.guess(t), p) for p in points if (t := self.fitted(p)))[:1]
-        if not starts:
+        queue: list[tuple[float, _Point, Tiling]] = []
+        for cut in self.cuts:
+            points = (_Point(cut, piece, share) for piece in self.pieces for share in (1, 0.25))
+            queue += sorted(self.guessed(points))[:1]
+        if not queue:
             title = f"{self.job.spec} on {self.job.topology}"
             raise SchedcError(f"no kernel for {title}: {self.refusal()}; use smaller matrices")
-        for seconds, point in sorted((self.seconds(p), p) for _, p in sorted(starts)[:STARTS]):
-            while better := self.downhill(point, seconds):
-                seconds, point = better
-        best = min(self.timed, key=self.timed.__getitem__)
-        return replace(best, passes=6) if len(self.timed) > STARTS else best
+        timed: dict[Tiling, float] = {}
+        queue, effort = sorted(queue)[:STARTS], EFFORT * max(self.job.members / 8, 1) ** (2 / 3)
+        while queue and effort > 0 and queue[0][0] < SLACK * min(timed.values(), default=math.inf):
+            _, point, tiling = heapq.heappop(queue)
+            if tiling not in timed:
+                seconds, instructions = self.sampled(tiling)
+                if seconds not in timed.values():  # Of tilings that tie, one is enough to follow.
+                    for near in self.guessed(self.neighbours(point), seconds / self.guess(tiling)):
+                        heapq.heappush(queue, near)
+                timed[tiling], effort = seconds, effort - instructions
+        best = min(timed, key=timed.__getitem__)
+        for lead in math.ceil(best.slots / 4), best.slots, 2 * best.slots:
+            timed[replace(best, lead=lead)], _ = self.sampled(replace(best, lead=lead))
+        best = min(timed, key=timed.__getitem__)
+        return replace(best, passes=6) if self.instructions(best) < EFFORT / 4 else best
 
-    def cuts(self) -> Iterator[tuple[int, int, int, int]]:
-        """Rows, widths and bands that leave little or nothing to pad, with one bank or two."""
-        job, counts = self.job, {1}
-        if job.spec.gathers and job.wide * BAND_BYTES > self.core.vmem_bytes:
-            bands = _lengths(job.wide, LANES, self.core.vmem_bytes // BAND_BYTES * 2)[-4:]
-            counts |= {-(-job.wide // band) for band in bands}
-        for width in _lengths(job.narrow, LANES, MOST_WIDTH):
-            unit = math.lcm(SUBLANES, _INT8_UNIT // math.gcd(_INT8_UNIT, width) if job.int8 else 1)
-            for rows, count in itertools.product(_lengths(job.tokens, unit, MOST_ROWS), counts):
-                yield rows, width, 1, count
-                if rows < job.tokens or count > 1:
-                    yield rows, width, 2, count
+    def guessed(self, points: Iterable[_Point], error: float = 1) -> list[Any]:
+        """Those that fit, each between its likely time and its tiling."""
+        fitted = ((point, self.fitted(point)) for point in points)
+        return [(error * self.guess(tiling), point, tiling) for point, tiling in fitted if tiling]
 
-    def downhill(self, point: _Point, seconds: float) -> tuple[float, _Point] | None:
-        """The first neighbour that is faster."""
-        at = self.pieces.index(point.piece)
-        moves = [point._replace(piece=piece) for piece in self.pieces[max(at - 1, 0) : at + 2]]
-        for factor in 2, 0.5:
-            moves.append(point._replace(lead=point.lead * factor))
-            moves.append(point._replace(share=point.share * factor))
-        timed = ((self.seconds(move), move) for move in moves)
-        return next((pair for pair in timed if pair[0] * GAIN < seconds), None)
+    def sampled(self, tiling: Tiling) -> tuple[float, int]:
+        """The time, and the instructions scheduled. Of many panels, the first stand for all."""
+        job, panels = self.job, self.job.panels(tiling)
+        first = min(panels, max(tiling.banks, SAMPLE // job.stripes(tiling)))
+        program = fuse(job, self.group, tiling, first)
+        return self.charged(tiling, program.seconds * panels / first), sum(map(len, program.roles))
+
+    def neighbours(self, point: _Point) -> Iterator[_Point]:
+        for name, value in point.cut._asdict().items():
+            line = [cut for cut in self.cuts if cut._replace(**{name: value}) == point.cut]
+            yield from (point._replace(cut=cut) for cut in _beside(point.cut, line))
+        yield from (point._replace(piece=piece) for piece in _beside(point.piece, self.pieces))
+        yield from (point._replace(share=point.share * factor) for factor in (2, 0.5))
 
     def tiling(self, point: _Point, slots: int) -> Tiling:
-        (rows, width, banks, bands, piece, share, lead), chips = point, self.group.size
+        ((rows, width, banks, bands), piece, share), chips = point, self.group.size
         sizes = [size for size in range(1, min(chips, MOST_GROUP) + 1) if chips % size == 0]
         group = next((size for size in sizes if size * rows >= self.core.mxu_size), sizes[-1])
-        stripes = -(-self.job.tokens // rows) * -(-self.job.narrow // width) * bands
-        slots = min(slots, stripes)
-        tiles = min(stripes, max(2, round(share * slots)))
-        ahead = math.ceil(lead * slots)
+        weights = -(-self.job.narrow // width) * bands
+        slots = min(slots, weights * -(-self.job.tokens // rows))
+        tiles = min(weights, max(2, round(share * slots)))
+        ahead = math.ceil(slots / 2)
         return Tiling(rows, width, slots, tiles, banks, bands, group, piece, ahead, passes=2)
 
     def fitted(self, point: _Point) -> Tiling | None:
@@ -285,13 +300,13 @@ class _Search:
 
         job, group = self.job, self.group
         if tiling := last(lambda slots: self.tiling(point, slots), range(1, MOST_SLOTS + 1)):
-            more = range(tiling.tiles, tiling.slots + 1)
+            more = range(tiling.tiles, min(job.tiles(tiling), MOST_SLOTS) + 1)
             return last(lambda tiles: replace(tiling, tiles=tiles), more) or tiling
         return None
 
     def refusal(self) -> str:
         """Small tilings have too many instructions for SMEM, or else even they exceed a limit."""
-        points = (_Point(*cut, self.pieces[-1], 1) for cut in sorted(self.cuts()))
+        points = (_Point(cut, self.pieces[-1], 1) for cut in self.cuts)
         reasons = [str(_misfit(self.job, self.group, self.tiling(point, 1))) for point in points]
         return next((reason for reason in reversed(reasons) if "SMEM" in reason), reasons[0])
 
@@ -304,29 +319,42 @@ class _Search:
         tile, wide = (buffers[name].block_bytes / hbm for name in ("tiles", "wide"))
         product = cost.block_cycles(core, job, tiling, True, 1) / core.clock
         work = chips * product + (messages + len(lines) + 3) * (core.send + core.wait) / core.clock
-        links = (chips - 1) * block / sum(link.src == 0 for link in self.group.links)
-        memory = tile + chips * wide / job.stripes(tiling)
-        # A stripe holds its slot until its blocks have crossed, and its tile for much of that time.
+        links = (chips - 1) * block / len(self.group.links[0])
+        reads = 1 if tiling.tiles < job.tiles(tiling) else tiling.bands / job.panels(tiling)
+        memory = reads * tile + chips * wide / job.stripes(tiling)
+        # A stripe holds its slot until its blocks have crossed, and in a scatter its tile for much
+        # of that time.
         hops = (self.group.colours[0].messages[-1].round + 2) * lines[0].latency
         held = (chips + tiling.piece * len(lines)) / 2 * block + hops + work
-        buffered = max(held / tiling.slots, (tile + work + held / 2) / tiling.tiles)
+        used = tile + work + (0 if job.spec.gathers else held / 2)
+        buffered = max(held / tiling.slots, reads * used / tiling.tiles)
         # The pipeline fills for each panel, unless a second bank hides most of that.
         fills = 1 + (job.panels(tiling) - 1) / tiling.banks**2
         seconds = job.panels(tiling) * job.stripes(tiling) * max(work, links, memory, buffered)
         seconds += fills * (tile + wide + tiling.piece * (block + product) / 2)
-        return self.charged(tiling, seconds + cost.padding_bytes(job, tiling) / hbm)
+        return self.charged(tiling, seconds)
 
     def charged(self, tiling: Tiling, seconds: float) -> float:
-        return seconds * (1 + SURCHARGE * _instructions(self.job, self.group, tiling))
+        seconds += cost.padding_bytes(self.job, tiling) / (self.job.topology.hbm or math.inf)
+        return seconds * (1 + SURCHARGE * self.instructions(tiling))
 
-    def seconds(self, point: _Point) -> float:
-        """Infinite for what does not fit, and for anything new once the effort is spent."""
-        tiling = self.fitted(point)
-        if tiling and tiling not in self.timed and self.effort > 0:
-            program = fuse(self.job, self.group, tiling)
-            self.effort -= sum(map(len, program.roles))
-            self.timed[tiling] = self.charged(tiling, cost.of_kernel(program).seconds)
-        return self.timed.get(tiling, math.inf) if tiling else math.inf
+
+def _beside(value: Any, ordered: list[Any]) -> list[Any]:
+    at = ordered.index(value)
+    return ordered[max(at - 1, 0) : at + 2]
+
+
+def _cuts(job: Job) -> Iterator[_Cut]:
+    """Rows, widths and bands that leave little or nothing to pad, with one bank or two."""
+    counts, columns = {1}, core_of(job.topology).vmem_bytes // BAND_BYTES
+    if job.spec.gathers and job.wide > columns:
+        counts |= {-(-job.wide // band) for band in _lengths(job.wide, LANES, 4 * columns)[-4:]}
+    for width in _lengths(job.narrow, LANES, MOST_WIDTH):
+        unit = math.lcm(SUBLANES, _INT8_UNIT // math.gcd(_INT8_UNIT, width) if job.int8 else 1)
+        for rows, bands in itertools.product(_lengths(job.tokens, unit, MOST_ROWS), counts):
+            yield _Cut(rows, width, 1, bands)
+            if rows < job.tokens or bands > 1:
+                yield _Cut(rows, width, 2, bands)
 
 
 def _lengths(total: int, unit: int, most: int) -> list[int]:

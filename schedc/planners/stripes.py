@@ -144,16 +144,19 @@ class Group:
         return [self._colour(order, turn) for order in orders for turn in turns]
 
     @cached_property
-    def links(self) -> list[Link]:
-        return sorted({message.link for message in self.colours[0].messages})
+    def links(self) -> dict[int, list[Link]]:
+        """Those that leave each role."""
+        links = sorted({message.link for message in self.colours[0].messages})
+        return {role: [link for link in links if link.src == role] for role in self.roles}
 
     def balanced(self, stripes: int) -> list[Colour]:
         """A colour for each stripe: the one that leaves the busiest links lightest."""
-        loads = np.zeros((len(self.colours), len(self.links)))
+        links = list(itertools.chain(*self.links.values()))
+        loads = np.zeros((len(self.colours), len(links)))
         for load, colour in zip(loads, self.colours, strict=True):
             for message in colour.messages:
-                load[self.links.index(message.link)] += message.blocks / message.link.line.bandwidth
-        loads, total, chosen = np.rint(loads / loads.max() * 1e6), np.zeros(len(self.links)), []
+                load[links.index(message.link)] += message.blocks / message.link.line.bandwidth
+        loads, total, chosen = np.rint(loads / loads.max() * 1e6), np.zeros(len(links)), []
         for _ in range(stripes):
             best = np.lexsort(np.sort(total + loads).T)[0]
             total += loads[best]

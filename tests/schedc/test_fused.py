@@ -79,6 +79,28 @@ def test_a_kernel_that_reuses_every_buffer_is_right_in_the_interpreter(gathers):
 
 @pytest.mark.slow
 @KINDS
+@pytest.mark.parametrize(("narrow", "transposed"), [(256, False), (256, True), (100, False)])
+def test_a_side_that_is_taken_whole_needs_no_padding(gathers, narrow, transposed):
+    pair, spec = Topology.torus((2,)), spec_of(gathers, 2, 16, narrow, 150, transposed=transposed)
+    schedule = with_tiling(spec, pair, "rows=8 width=128 slots=2 tiles=2 group=2")
+    inputs = operands(spec, pair)
+    np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, pair, *inputs))
+    assert " pad[" not in str(schedule.to_jax().trace(*inputs).jaxpr)
+    assert "padding" not in schedule.explain()
+
+
+@KINDS
+@pytest.mark.parametrize(("tiles", "loads"), [(2, 12), (3, 3)])
+def test_weights_that_fit_are_read_once_for_all_panels(gathers, tiles, loads):
+    tiling = f"rows=8 width=128 slots=2 tiles={tiles}"
+    schedule = with_tiling(spec_of(gathers, 2, 32, 384, 128), Topology.torus((2,)), tiling)
+    (steps,) = schedule._fusion.program.roles
+    assert sum(step.action == "load_tile" for step in steps) == loads
+    assert schedc.verify(schedule)
+
+
+@pytest.mark.slow
+@KINDS
 def test_int8_errs_by_about_a_step_in_the_kernel_and_in_numpy(gathers):
     pair, spec = Topology.torus((2,)), spec_of(gathers, 2, 60, 1000, 128)
     schedule = with_tiling(spec, pair, "rows=64 width=512 slots=1 tiles=1 group=2", "int8")
@@ -144,6 +166,16 @@ def test_a_layer_takes_little_more_than_its_links_do(gathers):
     assert schedule.estimate("xla").seconds > links + 2 * 2048 * 8192 * 4096 / 918e12
 
 
+@pytest.mark.slow
+def test_a_long_table_fits_smem_since_its_instructions_recur():
+    spec = spec_of(False, 8, 1024, 16384, 6656, "bfloat16")
+    head = str(schedc.compile(spec_of(False, 8, 8, 128, 128), "v4:2x2x2", backend="pallas"))
+    request = fused.replace(schedc.parse(head)._module, specs=(spec,))
+    program = schedc.Schedule(fused.lowered(request, "auto", "pallas"))._fusion.program
+    assert len(program.roles[0]) > 30_000
+    assert program.seconds < 1.1 * 2 * 8192 * 16384 * 6656 / (2**17 * 1.05e9)
+
+
 @pytest.mark.parametrize("backend", ["pallas", "ppermute"])
 def test_a_schedule_comes_back_from_its_file_and_its_pickle(backend, tmp_path):
     schedule = schedc.compile(spec_of(True, 4, 8, 256, 128), "v5e:2x2", backend=backend)
@@ -151,6 +183,18 @@ def test_a_schedule_comes_back_from_its_file_and_its_pickle(backend, tmp_path):
     for loaded in schedc.load(tmp_path / "layer.sched"), pickle.loads(pickle.dumps(schedule)):
         assert loaded == schedule
         assert loaded.emit("pallas") == schedule.emit("pallas")
+
+
+def test_a_stored_tiling_of_a_ragged_shape_opens_and_is_proved():
+    stored = """schedc 2
+topology torus dims=[2,2] names=[x,y] wrap=false bandwidth=4.5e+10 latency=1e-06 hbm=8.19e+11
+spec all_gather_matmul shape=[24,300] dtype=float32 columns=200
+algorithm striped
+backend pallas
+
+main fused rows=8 width=128 slots=9 tiles=9 banks=2 bands=1 group=4 piece=1 lead=5 passes=6
+"""
+    assert schedc.verify(schedc.parse(stored))
 
 
 def test_a_tiling_that_does_not_fit_is_refuted():
