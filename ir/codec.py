@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from schedc.support.errors import SchedcError, unknown
+from schedc.support.errors import SchedcError, one_of, unknown
 
 LONG_ROW = 2**20
 """Past this many elements, it is quicker to load JAX and trace a codec than to run it."""
@@ -161,8 +161,7 @@ def resolve(compression: Any) -> Compressor:
     arguments = _arguments(match[2] or "", compression)
     known = [field.name for field in dataclasses.fields(cls)]
     for key in arguments:
-        if key not in known:
-            raise unknown(f"{cls.name} argument", key, known)
+        one_of(f"{cls.name} argument", key, known)
     try:
         return cls(**arguments)
     except (TypeError, ValueError) as error:

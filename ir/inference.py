@@ -11,7 +11,7 @@ from schedc.ir import dtypes, ops
 from schedc.ir.codec import Codec
 from schedc.ir.specs import Spec
 from schedc.support import limits
-from schedc.support.errors import SchedcError, unknown
+from schedc.support.errors import SchedcError, one_of
 from schedc.topology.topology import Topology
 
 
@@ -99,8 +99,7 @@ def _result(module: Context, op: ops.Op, operands: list[Type]) -> Type:
     dtype, size = operands[0] if operands else Type("", 0)
     require(all(other.dtype == dtype for other in operands), "its operands differ in dtype")
     if isinstance(op, ops.Fold | ops.Reducing):
-        if op.op not in ops.COMBINERS:
-            raise unknown("op", op.op, ops.COMBINERS)
+        one_of("op", op.op, ops.COMBINERS)
         require(dtype not in dtypes.COMPLEX or op.op in ("sum", "prod"), f"{dtype} has no order")
     match op:
         case ops.Input(index=index):

@@ -70,6 +70,10 @@ class Body:
                 needed.update(op.args)
         return tuple(op for op in self.ops if op.name in needed)
 
+    def inside(self, region: Region) -> list[Op]:
+        before = {op.name for op in self.behind(region.operand)}
+        return [op for op in self.behind(region.result) if op.name not in before]
+
     @cached_property
     def users(self) -> dict[str, list[Op]]:
         """The ops that read each value, once per operand."""
@@ -157,6 +161,11 @@ class Module:
         for _, body in self.warmup:
             yield replace(self, body=body, warmup=())
         yield replace(self, warmup=()) if self.warmup else self
+
+    def pruned(self) -> Module:
+        """Less the programs that no op uses."""
+        used = {op.program for stage in self.stages() for op in stage.body.collectives}
+        return replace(self, programs=tuple(p for p in self.programs if p.name in used))
 
     def state_type(self, kind: str, index: int) -> Type | None:
         """The type of one piece of state, or None if this module's compression has no such."""

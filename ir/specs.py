@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from schedc.ir import dtypes
 from schedc.support import limits
-from schedc.support.errors import SchedcError, instance, sequence, unknown, whole_number
+from schedc.support.errors import SchedcError, instance, one_of, sequence, whole_number
 from schedc.topology.topology import Axes, Topology
 
 ReductionOp = Literal["sum", "mean", "max", "min", "prod"]
@@ -117,8 +117,7 @@ class Reduction(Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.op, str) or self.op not in REDUCTIONS:
-            raise unknown("op", self.op, REDUCTIONS)
+        one_of("op", self.op, REDUCTIONS)
         if self.dtype in dtypes.COMPLEX and self.op in ("max", "min"):
             raise SchedcError(f"{self.dtype} has no order, so no {self.op}; use sum, mean or prod")
         if self.accumulate is not None:

@@ -17,7 +17,7 @@ from schedc.passes.lower import lower
 from schedc.passes.native import native
 from schedc.passes.schedule import schedule
 from schedc.passes.simplify import simplify
-from schedc.support.errors import SchedcError, unknown
+from schedc.support.errors import SchedcError, one_of
 
 Pass = Callable[[Module], Module]
 
@@ -30,8 +30,7 @@ PASSES: dict[str, Pass] = {step.__name__: step for step in (*_ORDER, native, arr
 def stages(module: Module, names: Iterable[str] = PIPELINE) -> Iterator[tuple[str, Module]]:
     """The name of each pass, and the module after it."""
     for name in names:
-        if name not in PASSES:
-            raise unknown("pass", name, PASSES)
+        one_of("pass", name, PASSES)
         module = PASSES[name](module)
         try:
             check(module)

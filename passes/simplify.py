@@ -22,9 +22,7 @@ from schedc.passes.contract import contract
 
 @contract(needs=Level.REQUESTED)
 def simplify(module: Module) -> Module:
-    module = map_stages(rewrite_stages(module, _fused), _live)
-    used = {op.program for stage in module.stages() for op in stage.body.collectives}
-    return replace(module, programs=tuple(p for p in module.programs if p.name in used))
+    return map_stages(rewrite_stages(module, _fused), _live).pruned()
 
 
 def _fused(builder: Builder, op: ops.Op) -> str | None:

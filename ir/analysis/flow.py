@@ -133,8 +133,7 @@ def striping(module: Module, region: Region) -> Striping:
 def _taken_apart(module: Module, region: Region) -> Striping:
     body, types = module.body, module.types
     require(region.operand in types and region.result in types, "a value is not defined")
-    before = {op.name for op in body.behind(region.operand)}
-    inside = [op for op in body.behind(region.result) if op.name not in before]
+    inside = body.inside(region)
     names = {op.name for op in inside}
     match inside:
         case [ops.Pad() as pad, ops.Transpose() as deal, *inner, ops.Transpose() as back, last] if (
@@ -159,16 +158,9 @@ def _taken_apart(module: Module, region: Region) -> Striping:
     same = (stripes_out, cells_out, last.start, last.stop) == (stripes, cells, 0, size)
     require(same and types[back.name].size == shards_out * pad.length, "its two ends differ")
     require(types[region.operand].dtype == types[region.result].dtype, "its ends differ in dtype")
-    found = Striping(
-        module,
-        region,
-        stripes,
-        Side(types[region.operand].dtype, shards, size, cells),
-        Side(types[region.result].dtype, shards_out, size, cells),
-        deal.name,
-        back.args[0],
-        tuple(inner),
-    )
+    operand = Side(types[region.operand].dtype, shards, size, cells)
+    result, ends = operand._replace(shards=shards_out), (deal.name, back.args[0])
+    found = Striping(module, region, stripes, operand, result, *ends, tuple(inner))
     require(found.collectives, "it holds no collective")
     require(len(found.programs) == len(found.collectives), "a collective has no program")
     return found
@@ -242,10 +234,9 @@ class _Follower(Generic[V]):
                 return each(Function("scale", dtype, int(size) * op.over / op.times), x)
             case ops.Compress() | ops.Decompress():
                 require(op.length % self.found.cell == 0, f"%{op.name} codes parts of cells")
-                encodes = isinstance(op, ops.Compress)
-                return each(
-                    Function("encode", PAYLOAD) if encodes else Function("decode", dtype), x
-                )
+                if isinstance(op, ops.Compress):
+                    return each(Function("encode", PAYLOAD), x)
+                return each(Function("decode", dtype), x)
             case ops.Add():
                 return each(Function("sum", dtype), x, *others)
             case ops.Fold():
@@ -261,8 +252,7 @@ class _Follower(Generic[V]):
                 return [cell for row in parts for part in row for cell in part]
             case ops.Transpose():
                 blocks = rows(x, math.prod(op.shape))
-                order = np.arange(len(blocks)).reshape(op.shape).transpose(op.order).ravel()
-                return [cell for block in order for cell in blocks[block]]
+                return [cell for block in op.sources() for cell in blocks[block]]
             case ops.Input() | ops.State() | ops.Embed() | ops.Error() | ops.Apply() | ops.Expand():
                 raise SchedcError(f"a kernel cannot hold %{op.name} = {op.opcode}")
         assert_never(op)

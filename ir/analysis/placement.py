@@ -166,6 +166,3 @@ class Places:
         spans = sorted((each.start, each.stop) for each in slices)
         apart = len(slices) == len(readers) and all(a[1] <= b[0] for a, b in pairwise(spans))
         return apart and self.is_private(op.args[0])
-
-
-place = Places

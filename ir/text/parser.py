@@ -21,7 +21,7 @@ from schedc.ir.specs import FUSED, SPECS, Spec
 from schedc.ir.text.printer import FORMAT_VERSION, WORD
 from schedc.ir.text.scanner import Line
 from schedc.support import limits
-from schedc.support.errors import SchedcError, unknown, whole_number
+from schedc.support.errors import SchedcError, one_of, whole_number
 from schedc.topology import presets
 from schedc.topology.links import DEFAULT_BANDWIDTH, DEFAULT_LATENCY, Shifts, Twist, merged
 from schedc.topology.profile import only_swaps, read_curves
@@ -201,8 +201,8 @@ class _Parser:
                 line.end()
                 if tpu_name is not None:
                     presets.shape_of(tpu_name)
-                if part_of is not None and part_of not in presets.GENERATIONS:
-                    raise unknown("TPU generation", part_of, presets.GENERATIONS)
+                if part_of is not None:
+                    one_of("TPU generation", part_of, presets.GENERATIONS)
                 topology = Topology.torus(**fields).twisted(twist).joined(joins)
                 topology = replace(topology, tpu_name=tpu_name, part_of=part_of)
             curves = curves or [only_swaps(swap)] * len(topology.dims)

@@ -97,7 +97,7 @@ Chooser = Callable[[Job], tuple[Module, Tuning]]
 
 @contract(needs=Level.LOWERED)
 def stripe(module: Module, codec: Codec | None, choose: Chooser) -> Module:
-    programs = {program.name: program for program in module.programs}
+    programs = dict(module.tables)
     striped = map_stages(module, lambda stage: _striped(stage, codec, choose, programs))
     return replace(striped, programs=tuple(programs.values()))
 
@@ -114,17 +114,14 @@ def alone(job: Job, pattern: Module, tuning: Tuning) -> Module:
 def collapsed(module: Module) -> Module:
     """The module with one op for each region, as the code round the kernels sees it. Its kind
     says only how long the result is."""
-    outer = map_stages(module, _collapsed)
-    used = {op.program for stage in outer.stages() for op in stage.body.collectives}
-    return replace(outer, programs=tuple(p for p in module.programs if p.name in used))
+    return map_stages(module, _collapsed).pruned()
 
 
 def _collapsed(module: Module) -> Body:
     body, types = module.body, module.types
     calls: dict[str, ops.Op] = {}
     for region in body.kernels:
-        before = {op.name for op in body.behind(region.operand)}
-        inside = [op for op in body.behind(region.result) if op.name not in before]
+        inside = body.inside(region)
         used = {axis for op in inside if isinstance(op, ops.Collective) for axis in op.axes}
         axes = tuple(axis for axis in module.topology.names if axis in used)
         growth = types[region.result].size - types[region.operand].size

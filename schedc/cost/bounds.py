@@ -158,9 +158,8 @@ def _across(job: Job, labels: np.ndarray, name: str) -> Bound:
         cut = f"cutting {name} leaves {len(parts):,} parts"
     else:
         shown = [part(label) for label in parts[np.argsort(-sizes, kind="stable")[:4]]]
-        cut = (
-            f"cut into {len(parts):,} parts ({'; '.join(shown)}{'; ...' if len(parts) > 4 else ''})"
-        )
+        more = "; ..." if len(parts) > 4 else ""
+        cut = f"cut into {len(parts):,} parts ({'; '.join(shown)}{more})"
     crossing = min(leaving, entering, key=lambda side: job.rates[side >= 0].sum()) >= 0
     claim = f"{cut}, and {_payloads(total)} must cross between them"
     bounds = [_bound(job, claim, total, crossing)]
@@ -228,8 +227,7 @@ MOST_SOURCES = 256
 
 @lru_cache(maxsize=64)
 def distance_bound(job: Job) -> Bound:
-    topology, links = job.topology, job.topology.wiring.wires
-    groups = topology.groups(job.axes)
+    topology, links, groups = job.topology, job.topology.wiring.wires, job.groups
     if groups.shape[1] == 1:
         return NOTHING
     group_of = partitions.by_group(topology, job.axes)
@@ -242,20 +240,16 @@ def distance_bound(job: Job) -> Bound:
         row, end = np.unravel_index(seconds.argmax(), seconds.shape)
         return float(seconds[row, end]), int(sources[row]), int(end)
 
-    seconds, start, end = furthest(_sources(topology, groups, job))
+    chips = groups[:, job.root] if job.kind == "broadcast" else groups[groups >= 0]
+    if topology.is_regular and not topology.twist:
+        chips = chips[:1]  # A corner, or as good as any.
+    seconds, start, end = furthest(chips[:: len(chips) // 8 if len(chips) > MOST_SOURCES else 1])
     if job.kind != "broadcast" and (onward := furthest(np.array([end])))[0] > seconds:
         seconds, start, end = onward
     if seconds < 1e-300:
         return NOTHING
     reason = f"chip {end} needs data from chip {start}, which is {seconds * 1e6:.4g} µs away"
     return Bound(seconds, reason)
-
-
-def _sources(topology: Topology, groups: np.ndarray, job: Job) -> np.ndarray:
-    chips = groups[:, job.root] if job.kind == "broadcast" else groups[groups >= 0]
-    if topology.is_regular and not topology.twist:
-        return chips[:1]  # A corner, or as good as any.
-    return chips if len(chips) <= MOST_SOURCES else chips[:: len(chips) // 8]
 
 
 _ROUNDING = 1e-11

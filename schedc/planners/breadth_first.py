@@ -118,14 +118,9 @@ def _solved(
     covers, loads = coo_matrix((ones, (kind, columns))), coo_matrix((ones, (row, columns)))
     lengths = coo_matrix((-rate, (np.arange(len(uses)), when)))
     spans = lengths.shape[1]
-    relaxed = linprog(
-        np.append(0 * ones, np.ones(spans)),
-        hstack([loads, lengths]),
-        0 * rate,
-        hstack([covers, coo_matrix((len(totals), spans))]),
-        totals,
-        method="highs-ds",
-    )
+    objective, within = np.append(0 * ones, np.ones(spans)), hstack([loads, lengths])
+    covered = hstack([covers, coo_matrix((len(totals), spans))])
+    relaxed = linprog(objective, within, 0 * rate, covered, totals, method="highs-ds")
     limits = np.ceil(relaxed.x[len(kind) :][when] * rate - 1e-6)
     # Where limits were rounded up, the slack goes to the slow links.
     whole = linprog(1 / rates[link], loads, limits, covers, totals, method="highs-ds")
@@ -166,9 +161,7 @@ def step(request: Request) -> Step:
     if _is_regular(request):
         return Step(axes, "breadth_first", _even_pieces(request, distinct_networks(request)[0]))
     affordable = ENTRIES // (chips_listed(request) * request.shards)
-    forks = any(
-        len(network.links) > 2 * (network.size - 1) for network in distinct_networks(request)
-    )
+    forks = any(len(net.links) > 2 * (net.size - 1) for net in distinct_networks(request))
     return Step(axes, "breadth_first", max(1, min(4 * forks, affordable, request.most_pieces)))
 
 

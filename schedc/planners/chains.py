@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.program import WRITE, Program, reversed_table
-from schedc.planners.plan import DoesNotApplyError, Request, TableWriter
+from schedc.planners.plan import DoesNotApplyError, Request
 from schedc.support import limits
 from schedc.topology.links import Shifts
 from schedc.topology.topology import Topology
@@ -92,22 +92,20 @@ def _runs(members: list[int]) -> Iterator[tuple[int, int]]:
     return zip(starts, stops, strict=True)
 
 
-def _writer(name: str) -> TableWriter:
-    def write(request: Request) -> Program:
-        n, op = request.members, request.op
-        chains = {
-            "ring": Chain(range(n), n - 1, 0),
-            "ring_back": Chain(range(n), 0, n - 1),
-            "two_way": Chain(range(n), n // 2, (n - 1) // 2),
-            "two_way_back": Chain(range(n), (n - 1) // 2, n // 2),
-            "line": Chain(range(n), n - 1, n - 1, closed=False),
-        }
-        return chains[name].program(name, op)
-
-    return write
+def _write(name: str, request: Request) -> Program:
+    n = request.members
+    reaches = {
+        "ring": (n - 1, 0),
+        "ring_back": (0, n - 1),
+        "two_way": (n // 2, (n - 1) // 2),
+        "two_way_back": ((n - 1) // 2, n // 2),
+        "line": (n - 1, n - 1),
+    }
+    return Chain(range(n), *reaches[name], closed=name != "line").program(name, request.op)
 
 
-TABLES = {name: _writer(name) for name in ("ring", "ring_back", "two_way", "two_way_back", "line")}
+_NAMES = "ring", "ring_back", "two_way", "two_way_back", "line"
+TABLES = {name: partial(_write, name) for name in _NAMES}
 
 
 @lru_cache(maxsize=64)

@@ -90,10 +90,8 @@ def _best_stages(line: Line, most: int) -> Stages:
     busy = max(scatter.seconds + gather.seconds, cross.seconds)
     for count in range(2, min(MOST_STAGES, most) + 1):
         charge = 1 + GAIN * (count - 1)
-        if (
-            max(count * max(scatter.latency + gather.latency, cross.latency), busy * charge)
-            > best.score
-        ):
+        waiting = count * max(scatter.latency + gather.latency, cross.latency)
+        if max(waiting, busy * charge) > best.score:
             break
         if line.order == "interleaved" and count * cross.delay > cross.seconds:
             break  # Half a stage is too short to hide the delay of the one before.
@@ -172,25 +170,20 @@ def _write_islands(request: Request) -> Program:
         raise DoesNotApplyError(f"islands has no table for this {op.opcode}")
     pieces = op.pieces * request.shards // members
     splits = _island_splits(request.topology, op.axes)
-    stages, tiers = min(
-        ((_island_stages(request, split, pieces), split) for split in splits),
-        key=lambda pair: pair[0],
-    )
+    options = [(_island_stages(request, split, pieces), split) for split in splits]
+    stages, tiers = min(options, key=lambda option: option[0])
     shares = stages.shares[::-1] if isinstance(op, ops.AllGather) else stages.shares
     edges = np.rint(np.cumsum([0, *shares]) / sum(shares) * pieces).astype(np.int64)
-    moves = [
-        (tier.src, tier.dst, tier.shard, ADD) for tier in tiers if isinstance(op, ops.Reducing)
-    ]
-    if not isinstance(op, ops.ReduceScatter):
-        moves += [(tier.dst, tier.src, tier.shard, WRITE) for tier in tiers[::-1]]
+    inward = [(tier.src, tier.dst, tier.shard, ADD) for tier in tiers]
+    outward = [(tier.dst, tier.src, tier.shard, WRITE) for tier in tiers[::-1]]
+    moves = {"reduce_scatter": inward, "all_gather": outward}.get(op.opcode, inward + outward)
     rows = []
     for stage in np.flatnonzero(np.diff(edges)).tolist():
         numbers = phases(stage, stages, there_and_back=isinstance(op, ops.AllReduce))
         for number, (src, dst, shard, flags) in zip(numbers, moves, strict=True):
             start, stop = (shard * pieces + edge for edge in edges[stage : stage + 2])
-            rows.append(
-                np.column_stack(np.broadcast_arrays(number, src, dst, start, stop, start, flags))
-            )
+            columns = np.broadcast_arrays(number, src, dst, start, stop, start, flags)
+            rows.append(np.column_stack(columns))
     table, chips = np.concatenate(rows), request.topology.groups(op.axes)[0]
     table[:, ROUND] = np.unique(table[:, ROUND], return_inverse=True)[1] + 1
     link = request.topology.links.find(chips[table[:, SRC]], chips[table[:, DST]])
@@ -217,9 +210,10 @@ def _island_splits(topology: Topology, axes: Axes) -> list[tuple[_Tier, _Tier]]:
         if not 0 < island.max() < len(chips) - 1:
             continue
         agent = _agents(island)
-        member, shard = np.meshgrid(*[np.arange(len(chips))] * 2, indexing="ij")
-        inner = _tier(topology, chips, member, agent, shard, member != agent)
-        cross = _tier(topology, chips, member, shard, shard, (member == agent) & (member != shard))
+        member, shard = np.indices(agent.shape)
+        crosses = (member == agent) & (member != shard)
+        inner = _tier(topology, chips, np.array([member, agent, shard])[:, member != agent])
+        cross = _tier(topology, chips, np.array([member, shard, shard])[:, crosses])
         if inner and cross:
             found.append((inner, cross))
     if not found:
@@ -235,23 +229,15 @@ def _agents(island: np.ndarray) -> np.ndarray:
     return order[first + (rank - first) % sizes[island, None]]
 
 
-def _tier(
-    topology: Topology,
-    chips: np.ndarray,
-    src: np.ndarray,
-    dst: np.ndarray,
-    shard: np.ndarray,
-    sent: np.ndarray,
-) -> _Tier | None:
-    """None unless each pair has links both ways."""
-    ends = chips[src[sent]], chips[dst[sent]]
+def _tier(topology: Topology, chips: np.ndarray, sends: np.ndarray) -> _Tier | None:
+    """From rows of senders, receivers and shards. None unless each pair has links both ways."""
+    src, dst, shard = sends
+    ends = chips[src], chips[dst]
     if min(topology.links.find(*ends).min(), topology.links.find(*ends[::-1]).min()) < 0:
         return None
     shares, _, latency, _ = topology.resources(*ends)
     seconds = (np.ravel(shares.sum(axis=0)) / topology.wiring.wires.bandwidth).max()
-    return _Tier(
-        src[sent], dst[sent], shard[sent], Time(float(seconds), delay=float(latency.max()))
-    )
+    return _Tier(src, dst, shard, Time(float(seconds), delay=float(latency.max())))
 
 
 def plan(request: Request) -> Plan:

@@ -104,9 +104,8 @@ def networks(topology: Topology, axes: Axes) -> tuple[tuple[Network, np.ndarray]
     group_of = partitions.by_group(topology, axes)
     # Without a twist, the first group of a regular topology stands for all.
     listed = groups[:1] if topology.is_regular and not topology.twist else groups
-    inside = np.flatnonzero(
-        partitions.within_groups(topology, axes) & (group_of[links.src] < len(listed))
-    )
+    within = partitions.within_groups(topology, axes)
+    inside = np.flatnonzero(within & (group_of[links.src] < len(listed)))
     inside = inside[np.argsort(group_of[links.src[inside]], kind="stable")]
     own = np.split(inside, np.searchsorted(group_of[links.src[inside]], range(1, len(listed))))
     part = partitions.joined_by(links, inside)

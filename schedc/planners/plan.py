@@ -59,7 +59,7 @@ class Request:
     @property
     def shards(self) -> int:
         """How many shards the op's data has: one for each member, or one in all."""
-        return 1 if isinstance(self.op, ops.AllReduce | ops.Broadcast) else self.members
+        return self.members if ops.has_shards(self.op) else 1
 
     @property
     def whole_bytes(self) -> float:
@@ -69,7 +69,7 @@ class Request:
     @property
     def most_pieces(self) -> int:
         """The pieces per shard past which padding them to one length could cost over 1%."""
-        codec = self.op.codec if isinstance(self.op, ops.Reducing) else None
+        codec = ops.hop_codec(self.op)
         shard = self.size // (1 if isinstance(self.op, ops.AllGather) else self.shards)
         return max(1, shard // (100 * (codec.alignment if codec else 1)))
 

@@ -58,7 +58,7 @@ class Registered:
     def _plan(self, request: Request, *parts: ops.Collective) -> Plan:
         """One step, with a table for each of the ops that it becomes."""
         tables = {part.opcode: self._table(request, part) for part in parts}
-        shards = request.members if ops.has_shards(parts[0]) else 1
+        shards = replace(request, op=parts[0]).shards
         pieces = math.lcm(*(table.slots // shards for table in tables.values()))
         written = {
             opcode: explicit.recut(table, partial(np.multiply, shards * pieces // table.slots))

@@ -28,9 +28,8 @@ def tour(request: Request) -> Program:
     groups = topology.groups(op.axes)
 
     def is_linked(order: list[int]) -> bool:
-        return bool(
-            (topology.links.find(groups[:, order], groups[:, np.roll(order, -1)]) >= 0).all()
-        )
+        found = topology.links.find(groups[:, order], groups[:, np.roll(order, -1)])
+        return bool(found.min() >= 0)
 
     order = [*range(groups.shape[1])] if topology.failed_chips else _snake(topology, op.axes)
     if not is_linked(order) and request.irregular:

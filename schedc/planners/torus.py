@@ -19,13 +19,12 @@ def plan(request: Request) -> Plan:
     turning = tuple(axis for axis in axes if axis not in slow)
     share = 1 / (len(turning) * len(directions))
     orders = [turning[first:] + turning[:first] + slow for first in range(len(turning))]
-    return Plan(
-        tuple(
-            Colour(tuple(axis_step(request, axis, backward, share) for axis in order), share)
-            for order in orders
-            for backward in directions
-        )
-    )
+    colours = [
+        Colour(tuple(axis_step(request, axis, backward, share) for axis in order), share)
+        for order in orders
+        for backward in directions
+    ]
+    return Plan(tuple(colours))
 
 
 ALGORITHM = Algorithm("torus", plan, chains.TABLES, chains.axes_floor)

@@ -17,15 +17,8 @@ _BYTES = {prefix + "b": factor for prefix, factor in _PREFIXES.items()}
 # A bare K, M or G is binary, as in nccl-tests and dd.
 _BYTES |= {prefix: _PREFIXES[prefix + "i"] for prefix in "kmgt"} | {"": 1, "bytes": 1}
 _RATE = re.compile(r"([kmgt]i?)?(bits?|bytes?|b)?(/s|/sec|ps)?", re.IGNORECASE | re.ASCII)
-_SECONDS = {
-    "": 0,
-    "s": 0,
-    "seconds": 0,
-    "ms": -3,
-    "us": -6,
-    "\N{GREEK SMALL LETTER MU}s": -6,
-    "ns": -9,
-}
+_SECONDS = {"": 0, "s": 0, "seconds": 0, "ms": -3, "us": -6, "ns": -9}
+_SECONDS["\N{GREEK SMALL LETTER MU}s"] = -6
 
 
 def split(text: str) -> tuple[Decimal, str] | None:

@@ -10,7 +10,7 @@ from schedc.ir.device import msccl
 from schedc.ir.device.msccl import Algo, Block, Buffers, Gpu, Step
 from schedc.ir.specs import Broadcast, Spec
 from schedc.support import limits
-from schedc.support.errors import ParseError, SchedcError, line_of, unknown
+from schedc.support.errors import ParseError, SchedcError, line_of, one_of, unknown
 
 _NAME = r"[^\s<>/=!?\"']++"
 _ACCEPTED = re.compile(
@@ -222,8 +222,7 @@ class _Reader:
         block, kind = self.block, intern(attributes["type"])
         if kind == "ra":
             raise SchedcError('type "ra" is parsed by MSCCL but never run; use re or rrc')
-        if kind not in msccl.TYPES:
-            raise unknown("step type", kind, msccl.TYPES)
+        one_of("step type", kind, msccl.TYPES)
         step = Step(
             *(block.gpu, block.id, _number(attributes, "s"), kind),
             *(attributes["srcbuf"], _number(attributes, "srcoff", -_LARGEST)),
@@ -252,8 +251,7 @@ class _Reader:
         return step
 
     def check_range(self, operand: str, buffer: str, offset: int, count: int) -> None:
-        if buffer not in self.sizes:
-            raise unknown(f"{operand}buf", buffer, self.sizes)
+        one_of(f"{operand}buf", buffer, self.sizes)
         if not 0 <= offset <= self.sizes[buffer] - count:
             raise SchedcError(
                 f"{operand}off={offset} with cnt={count} reaches outside buffer {buffer}, "

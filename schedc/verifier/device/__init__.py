@@ -115,10 +115,9 @@ def prove(found: Striping, kernel: Kernel) -> Counterexample | None:
     """
     try:
         check_shape(found, kernel)
-        wiring = wired(found.module.topology, kernel)
-        waits = matched(kernel, wiring)
-        check_dataflow(found, kernel, wiring, waits)
-        check_reuse(kernel, wiring, waits)
+        order = matched(kernel, wired(found.module.topology, kernel))
+        check_dataflow(found, order)
+        check_reuse(order)
     except RefutedError as refuted:
         return refuted.counterexample
     return None

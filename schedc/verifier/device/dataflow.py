@@ -17,23 +17,15 @@ import numpy as np
 from schedc.ir.analysis.flow import Function, Striping, follow
 from schedc.ir.device import kernel as device
 from schedc.ir.device.kernel import INBOX, INPUT, OUTBOX, OUTPUT, Expression, Kernel, Place
-from schedc.verifier.device.semaphores import (
-    Moment,
-    Waits,
-    Wiring,
-    fault,
-    finish,
-    instructions,
-    use,
-)
+from schedc.verifier.device.semaphores import Moment, Order, fault, instructions, use
 from schedc.verifier.verdict import Counterexample, RefutedError
 
 
-def check_dataflow(found: Striping, kernel: Kernel, wiring: Wiring, waits: Waits) -> None:
-    terms, chips = _Terms(), found.module.topology.chips
+def check_dataflow(found: Striping, order: Order) -> None:
+    kernel, terms, chips = order.kernel, _Terms(), found.module.topology.chips
     if found.alike and (first := _one_group(kernel, found.module.topology.groups(found.axes))):
         kernel, chips = first
-    stored = _Stripe(kernel, wiring, waits, terms, chips).run()
+    stored = _Stripe(kernel, order, terms, chips).run()
     for chip, wanted in follow(found, terms, chips).items():
         if wrong := [cell for cell, term in enumerate(wanted) if term != stored[chip][cell]]:
             message = f"in the kernel, cell {wrong[0]} of chip {chip} is not that of the tables"
@@ -80,14 +72,11 @@ class _Cell(NamedTuple):
 
 
 class _Stripe:
-    def __init__(
-        self, kernel: Kernel, wiring: Wiring, waits: Waits, terms: _Terms, chips: tuple[int, ...]
-    ) -> None:
-        self.kernel, self.wiring, self.waits, self.terms = kernel, wiring, waits, terms
+    def __init__(self, kernel: Kernel, order: Order, terms: _Terms, chips: tuple[int, ...]) -> None:
+        self.kernel, self.order, self.terms = kernel, order, terms
         self.chips = [[chips[row] for row in rows] for rows in kernel.players]
-        self.operand_cells, self.result_cells = map(
-            kernel.cells_of, (kernel.operand, kernel.result)
-        )
+        self.operand_cells = kernel.cells_of(kernel.operand)
+        self.result_cells = kernel.cells_of(kernel.result)
         self.cells: dict[tuple[int, str, int, int], _Cell] = {}
         self.stored: dict[int, dict[int, int]] = {chip: {} for chip in chips}
 
@@ -99,11 +88,8 @@ class _Stripe:
                 message = f"stores cell {cell} of a stripe {stores[role, cell]} times"
                 raise fault("wrong result", kernel, role, message)
         agenda: list[tuple[Moment, Any, tuple[Any, ...]]] = []
-        for field, action in (
-            ("loads", self.load),
-            ("computes", self.compute),
-            ("stores", self.store),
-        ):
+        actions: tuple[Any, ...] = self.load, self.compute, self.store
+        for field, action in zip(("loads", "computes", "stores"), actions, strict=True):
             for role, at, given in instructions(kernel, field):
                 agenda.append((at.later(given.lag * kernel.steps), action, (role, at, given)))
         for role, at, send in instructions(kernel, "sends"):
@@ -134,7 +120,7 @@ class _Stripe:
         return cell.terms
 
     def load(self, role: int, at: Moment, copy: device.Copy) -> None:
-        done = finish(self.kernel, self.waits, role, device.LOADED, copy.done, at)
+        done = self.order.finish(role, device.LOADED, copy.done, at)
         meant = self.operand_cells[self.kernel.players[role], copy.cell].tolist()
         terms = list(map(self.terms.source, self.chips[role], meant))
         self.write(role, INPUT, copy.place, copy.lag, done, terms)
@@ -165,9 +151,9 @@ class _Stripe:
             self.write(role, name, place, compute.lag, at, value(result))
 
     def send(self, role: int, at: Moment, send: device.Send, lag: int, offsets: range) -> None:
-        kernel, far = self.kernel, self.wiring[role, send.port].role
+        kernel, far = self.kernel, self.order.wiring[role, send.port].role
         senders = np.argsort(kernel.peers[kernel.players[role], send.port]).tolist()
-        done = finish(kernel, self.waits, far, device.ARRIVED, send.arrived, at)
+        done = self.order.finish(far, device.ARRIVED, send.arrived, at)
         for offset in offsets:
             source, target = (Place(end.shift, end.cell + offset) for end in send[1:3])
             terms = self.read(role, OUTBOX, source, lag, at)

@@ -12,28 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from schedc.ir.device.kernel import (
-    ARRIVED,
-    CREDIT,
-    INBOX,
-    INPUT,
-    LOADED,
-    OUTBOX,
-    OUTPUT,
-    SENT,
-    STORED,
-    Kernel,
-    Ring,
-)
-from schedc.verifier.device.semaphores import (
-    Moment,
-    Waits,
-    Wiring,
-    fault,
-    finish,
-    instructions,
-    use,
-)
+from schedc.ir.device import kernel as device
+from schedc.ir.device.kernel import ARRIVED, CREDIT, LOADED, SENT, STORED, Kernel, Ring
+from schedc.verifier.device.semaphores import Moment, Order, fault, instructions, use
 
 
 class _Access(NamedTuple):
@@ -49,9 +30,10 @@ class _Access(NamedTuple):
     end: Moment
 
 
-def check_reuse(kernel: Kernel, wiring: Wiring, waits: Waits) -> None:
+def check_reuse(order: Order) -> None:
+    kernel, wiring, _ = order
     rings = kernel.semaphores | {name: buffer.ring for name, buffer in kernel.buffers.items()}
-    accesses = list(_accesses(kernel, wiring, waits))
+    accesses = list(_accesses(order))
     spacious = {name for name in rings if _is_never_reused(kernel, name, accesses)}
     accesses = [access for access in accesses if access.ring not in spacious]
     last: dict[tuple[int, str], dict[int, Moment]] = defaultdict(dict)
@@ -60,7 +42,7 @@ def check_reuse(kernel: Kernel, wiring: Wiring, waits: Waits) -> None:
         ends = last[role if port is None else wiring[role, port].role, name]
         ends[kind] = max(moment, ends.get(kind, moment))
     free = {key: _freed(kernel, rings[key[1]], ends) for key, ends in last.items()}
-    credits = _credits(kernel, wiring, waits)
+    credits = _credits(order)
     for role, port, name, shift, _, start, _ in (access for access in accesses if access.writes):
         kind, _, moment = use(kernel, rings[name], shift, start)
         owner, known = role, [moment]
@@ -97,13 +79,11 @@ def _freed(kernel: Kernel, ring: Ring, ends: dict[int, Moment]) -> dict[int, Mom
     return {kind: max(earlier(kind)) for kind in ends}
 
 
-def _credits(
-    kernel: Kernel, wiring: Wiring, waits: Waits
-) -> dict[tuple[int, int], list[tuple[Moment, Moment]]]:
+def _credits(order: Order) -> dict[tuple[int, int], list[tuple[Moment, Moment]]]:
     """By the role and port that they leave by, each signal and the wait that takes it."""
     pairs = defaultdict(list)
-    for role, at, (port, shift, _) in instructions(kernel, "signals"):
-        taken = finish(kernel, waits, wiring[role, port].role, CREDIT, shift, at)
+    for role, at, (port, shift, _) in instructions(order.kernel, "signals"):
+        taken = order.finish(order.wiring[role, port].role, CREDIT, shift, at)
         pairs[role, port].append((at, taken))
     return pairs
 
@@ -114,11 +94,12 @@ def _latest(kernel: Kernel, signal: Moment, taken: Moment, now: Moment) -> Momen
     return signal.later(steps if taken.later(steps) < now else steps - kernel.steps)
 
 
-def _accesses(kernel: Kernel, wiring: Wiring, waits: Waits) -> Iterator[_Access]:
-    for field, buffer, name in ("loads", INPUT, LOADED), ("stores", OUTPUT, STORED):
+def _accesses(order: Order) -> Iterator[_Access]:
+    kernel, wiring, _ = order
+    for field, name in ("loads", LOADED), ("stores", STORED):
         for role, at, copy in instructions(kernel, field):
-            end = finish(kernel, waits, role, name, copy.done, at)
-            yield _Access(role, None, buffer, copy.place.shift, buffer == INPUT, at, end)
+            end = order.finish(role, name, copy.done, at)
+            yield _Access(role, None, device.POSTS[name], copy.place.shift, name == LOADED, at, end)
             yield _Access(role, None, name, copy.done, True, at, end)
     for role, at, (number, _, operands, targets) in instructions(kernel, "computes"):
         reads, writes, _ = kernel.formulas[number]
@@ -126,12 +107,12 @@ def _accesses(kernel: Kernel, wiring: Wiring, waits: Waits) -> Iterator[_Access]
             for name, place in zip(names, places, strict=True):
                 yield _Access(role, None, name, place.shift, places is targets, at, at)
     for role, at, (port, source, target, _, sent, arrived) in instructions(kernel, "sends"):
-        end = finish(kernel, waits, role, SENT, sent, at)
-        yield _Access(role, None, OUTBOX, source.shift, False, at, end)
+        end = order.finish(role, SENT, sent, at)
+        yield _Access(role, None, device.OUTBOX, source.shift, False, at, end)
         yield _Access(role, None, SENT, sent, True, at, end)
-        end = finish(kernel, waits, wiring[role, port].role, ARRIVED, arrived, at)
-        yield _Access(role, port, INBOX, target.shift, True, at, end)
+        end = order.finish(wiring[role, port].role, ARRIVED, arrived, at)
+        yield _Access(role, port, device.INBOX, target.shift, True, at, end)
         yield _Access(role, port, ARRIVED, arrived, True, at, end)
     for role, at, (port, shift, _) in instructions(kernel, "signals"):
-        end = finish(kernel, waits, wiring[role, port].role, CREDIT, shift, at)
+        end = order.finish(wiring[role, port].role, CREDIT, shift, at)
         yield _Access(role, port, CREDIT, shift, True, at, end)

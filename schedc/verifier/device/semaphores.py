@@ -8,18 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedc.ir.device.kernel import (
-    ARRIVED,
-    CREDIT,
-    LOADED,
-    POSTS,
-    SENT,
-    STORED,
-    Kernel,
-    Ring,
-    Send,
-    Step,
-)
+from schedc.ir.device import kernel as device
+from schedc.ir.device.kernel import ARRIVED, CREDIT, LOADED, SENT, STORED, Kernel, Ring
 from schedc.topology.topology import Topology
 from schedc.verifier.verdict import Counterexample, RefutedError
 
@@ -57,7 +47,7 @@ def use(kernel: Kernel, ring: Ring, shift: int, at: Moment) -> Use:
 
 def instructions(kernel: Kernel, field: str) -> Iterator[tuple[int, Moment, Any]]:
     """Each role's instructions in one field of its steps, with their moments in the tick."""
-    index = Step._fields.index(field)
+    index = device.Step._fields.index(field)
     for role, (_, _, steps) in enumerate(kernel.roles):
         for count, step in enumerate(steps):
             for number, instruction in enumerate(step[index]):
@@ -100,7 +90,7 @@ def wired(topology: Topology, kernel: Kernel) -> Wiring:
             message = f"waits for {awaited} signals at its barrier, and gets {greeted[role]}"
             raise fault(kind, kernel, role, message)
     for role, at, given in (*instructions(kernel, "sends"), *instructions(kernel, "signals")):
-        lag = given.counts[0][0] if isinstance(given, Send) else 0
+        lag = given.counts[0][0] if isinstance(given, device.Send) else 0
         if at.later(lag * kernel.steps).step < kernel.meets:
             raise fault("race", kernel, role, f"touches port {given.port} before its barrier")
     for role, port in sorted(touches):
@@ -140,7 +130,19 @@ def _end(topology: Topology, kernel: Kernel, role: int, port: int) -> End:
 
 Key = tuple[int, str, int]
 """A role, a semaphore, and a class of its frames."""
-Waits = dict[Key, Moment]
+
+
+class Order(NamedTuple):
+    """`waits` has the wait for each class of frames, as the frame sees it."""
+
+    kernel: Kernel
+    wiring: Wiring
+    waits: dict[Key, Moment]
+
+    def finish(self, role: int, name: str, shift: int, at: Moment) -> Moment:
+        """The wait for what an instruction posts, counted from the instruction's own tick."""
+        kind, ticks, _ = use(self.kernel, self.kernel.semaphores[name], shift, at)
+        return self.waits[role, name, kind].later(ticks * self.kernel.steps)
 
 
 class _Entry(NamedTuple):
@@ -151,12 +153,11 @@ class _Entry(NamedTuple):
     amounts: Counter[Hashable]
 
 
-def matched(kernel: Kernel, wiring: Wiring) -> Waits:
-    """The wait for each class of frames, as the frame sees it."""
+def matched(kernel: Kernel, wiring: Wiring) -> Order:
     posts: dict[Key, list[_Entry]] = defaultdict(list)
     for post in _posts(kernel, wiring):
         posts[post.key].append(post)
-    waits: Waits = {}
+    waits: dict[Key, Moment] = {}
     for key, moment, wanted in _waits(kernel):
         role, name, _ = key
         where = f"{name} in step {moment.step % kernel.steps}"
@@ -170,7 +171,7 @@ def matched(kernel: Kernel, wiring: Wiring) -> Waits:
             raise fault("deadlock", kernel, role, f"waits on {where} before its post can start")
     for role, name, _ in sorted(key for key in posts if key not in waits):
         raise fault("semaphore", kernel, role, f"never waits for a post to {name}, which is left")
-    return waits
+    return Order(kernel, wiring, waits)
 
 
 def _stripes(
@@ -197,20 +198,13 @@ def _posts(kernel: Kernel, wiring: Wiring) -> Iterator[_Entry]:
         yield _stripes(kernel, role, SENT, send.sent, at, send.counts)
         yield _stripes(kernel, wiring[role, send.port].role, ARRIVED, send.arrived, at, send.counts)
     for role, at, signal in instructions(kernel, "signals"):
-        yield _credits(
-            kernel, wiring[role, signal.port].role, signal.shift, at, 1, (0, signal.ahead)
-        )
+        far = wiring[role, signal.port].role
+        yield _credits(kernel, far, signal.shift, at, 1, (0, signal.ahead))
 
 
 def _waits(kernel: Kernel) -> Iterator[_Entry]:
-    for name in POSTS:
+    for name in device.POSTS:
         for role, at, wait in instructions(kernel, name):
             yield _stripes(kernel, role, name, wait.shift, at, wait.counts)
     for role, at, take in instructions(kernel, "takes"):
         yield _credits(kernel, role, take.shift, at, take.credits, (take.behind, 0))
-
-
-def finish(kernel: Kernel, waits: Waits, role: int, name: str, shift: int, at: Moment) -> Moment:
-    """The wait for what an instruction posts, counted from the instruction's own tick."""
-    kind, ticks, _ = use(kernel, kernel.semaphores[name], shift, at)
-    return waits[role, name, kind].later(ticks * kernel.steps)
