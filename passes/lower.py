@@ -53,13 +53,13 @@ def _program(
         program = module.tables[op.using]
     else:
         raise unknown("table", op.using, writers)
-    name, table = program.name, program.table.copy()
-    if ops.hop_codec(op):
-        banks = module.compression is not None and module.compression.error_feedback
-        hops = table[:, SRC] != table[:, DST]
-        if banks:
-            # A chip that only relays has no residual to keep an error in, so it makes none.
-            hops &= table[:, STOP] <= program.slots
-        table[hops, FLAGS] |= ENCODE | BANK * banks
-        name += "_lossy"
-    return replace(program, name=name, table=table)
+    if not ops.hop_codec(op):
+        return program
+    table = program.table.copy()
+    banks = module.compression is not None and module.compression.error_feedback
+    hops = table[:, SRC] != table[:, DST]
+    if banks:
+        # A chip that only relays has no residual to keep an error in, so it makes none.
+        hops &= table[:, STOP] <= program.slots
+    table[hops, FLAGS] |= ENCODE | BANK * banks
+    return replace(program, name=f"{program.name}_lossy", table=table)
