@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from schedc.ir.codec import Compressor
 from schedc.jax.exchange import Options
-from schedc.jax.replicas import Replicas, axis_names
-from schedc.jax.row_gradients import Gradients
+from schedc.jax.gradients import Exact
+from schedc.jax.gradients.replicas import Replicas
 from schedc.support.errors import SchedcError
 
 try:
@@ -43,13 +43,11 @@ def value_and_grad(
     gives for the whole state. The other arguments are those of `schedc.jax.value_and_grad`.
     """
     if not isinstance(argnums, int | nnx.DiffState):
-        raise SchedcError(
-            f"argnums must name one argument, not {argnums}; pass models as one tuple"
-        )
+        raise SchedcError(f"argnums must name one argument, not {argnums}; pass models as a tuple")
     chosen = nnx.DiffState(argnums, nnx.Param) if isinstance(argnums, int) else argnums
     if isinstance(param_specs, nnx.Module | nnx.State):
         param_specs = _filtered(param_specs, chosen.filter)
-    exact = Gradients.of(axis_name, param_specs, compression, rows, mesh, options)
+    exact = Exact(axis_name, param_specs, compression, rows, mesh, options)
     plain = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
 
     @functools.wraps(fun)
@@ -75,7 +73,7 @@ def value_and_grad(
             return (outputs, nnx.from_flat_state(written)), found
 
         params = nnx.state(args[chosen.argnum], chosen.filter)
-        replicas = Replicas.of(axis_names(axis_name), mesh, (params, args))
+        replicas = Replicas.of(axis_name, mesh, (params, args))
         (outputs, written), found = exact(pure, params, replicas)
         nnx.update(objects, written)
         return outputs, found

@@ -3,8 +3,6 @@
 from schedc.jax.collectives import (
     all_gather,
     all_to_all,
-    local_grad,
-    local_value_and_grad,
     make_mesh,
     pmax,
     pmean,
@@ -13,9 +11,14 @@ from schedc.jax.collectives import (
     psum_scatter,
 )
 from schedc.jax.exchange import Options
+from schedc.jax.gradients import (
+    local_grad,
+    local_value_and_grad,
+    replica_value_and_grad,
+    value_and_grad,
+)
+from schedc.jax.gradients.row_means import replica_mean
 from schedc.jax.matmuls import all_gather_matmul, matmul_psum_scatter
-from schedc.jax.row_gradients import replica_value_and_grad, value_and_grad
-from schedc.jax.row_means import replica_mean
 
 __all__ = [
     "Options",

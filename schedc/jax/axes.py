@@ -12,29 +12,34 @@ import jax.numpy as jnp
 from jax import custom_batching, lax
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import Mesh
+from jax.sharding import Mesh, get_abstract_mesh
 
 from schedc.support.errors import SchedcError, nearest
 
-Names = tuple[Hashable, ...]
+Names = tuple[Any, ...]
 AxisName = Hashable | Sequence[Hashable]
 Placed = Callable[..., Sequence[Any]]
 """A function of a mesh, or None where its devices cannot be known, and of arrays."""
-
-LOCAL = "schedc_local_grad"
-"""The name of the scope in which `local_grad` differentiates."""
 
 
 def names(axis_name: Any) -> Names:
     """One name or several, as a tuple."""
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    if any(
-        a is None or isinstance(a, int | frozenset) or not isinstance(a, Hashable) for a in axes
-    ):
+    if any(isinstance(a, int | frozenset | None) or not isinstance(a, Hashable) for a in axes):
         raise SchedcError(f"axis_name is a name or a tuple of them, not {axis_name!r:.80}")
     if len(set(axes)) < len(axes):
         raise SchedcError(f"axis_name {axes} names an axis twice; name each once")
     return axes
+
+
+def named_in(*entries: Any) -> Names:
+    """The mesh axes that these entries of a `PartitionSpec` name."""
+    return tuple(axis for axis in jax.tree.leaves(entries) if axis is not jax.P.UNCONSTRAINED)
+
+
+def typed_spec(x: Any) -> jax.P:
+    """How its type says that `x` is sharded, which is along Explicit axes alone."""
+    return jax.P(*jax.typeof(x).sharding.spec)
 
 
 def is_bound(axis: Hashable) -> bool:
@@ -45,11 +50,16 @@ def is_bound(axis: Hashable) -> bool:
     return True
 
 
-def size(axes: Names) -> int:
+def are_manual(axes: Names) -> bool:
+    """Whether a `shard_map` has bound them all, rather than a `vmap`."""
+    return set(axes) <= set(get_abstract_mesh().manual_axes)
+
+
+def size(axes: Iterable[Hashable]) -> int:
     """The number of devices along the axes, which a `shard_map` or `vmap` must have bound."""
-    for axis in axes:
+    for axis in (axes := tuple(axes)):
         if not is_bound(axis):
-            manual = [str(name) for name in jax.sharding.get_abstract_mesh().manual_axes]
+            manual = [str(name) for name in get_abstract_mesh().manual_axes]
             raise SchedcError(
                 f"axis {axis!r} is not bound here (bound: {', '.join(manual) or 'none'}); call "
                 f"this inside a jax.shard_map over that axis{nearest(axis, manual)}"
@@ -61,19 +71,36 @@ def varies(x: Any) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def checked(axes: Iterable[Hashable]) -> Names:
+def checked(axes: Iterable[Hashable]) -> set[Hashable]:
     """The axes for which JAX keeps that record: not those of `vmap`, nor with check_vma off."""
-    return tuple(axis for axis in axes if axis in varies(lax.axis_index(axis)))
+    return {axis for axis in axes if axis in varies(lax.axis_index(axis))}
+
+
+def ordered(axes: Iterable[Hashable]) -> Names:
+    """A set of axes in an order that is the same on every host."""
+    return tuple(sorted(axes, key=str))
+
+
+def listed(axes: Iterable[Hashable]) -> str:
+    return ", ".join(map(str, ordered(axes)))
 
 
 def as_varying(tree: Any, axes: Iterable[Hashable]) -> Any:
-    wanted = checked(axes)
+    wanted = checked(ordered(axes))
 
     def cast(x: Any) -> Any:
-        missing = tuple(axis for axis in wanted if axis not in varies(x))
+        missing = ordered(wanted - varies(x))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
+
+
+def stacked(x: Any, axes: Names, to: str = "varying") -> Any:
+    """Every device's `x` as rows, in the order of `axis_index`."""
+    rows = x[None]
+    for axis in reversed(axes):
+        rows = lax.all_gather(rows, axis, tiled=True, to=to)
+    return rows
 
 
 def nested(equations: Iterable[Any], scope: str = "") -> Iterator[tuple[Any, str]]:
@@ -85,16 +112,10 @@ def nested(equations: Iterable[Any], scope: str = "") -> Iterator[tuple[Any, str
             yield from nested(jaxpr.eqns, own)
 
 
-def crossed(equation: Any) -> set[Hashable]:
-    """The axes along which an equation communicates."""
-    if equation.primitive.name in ("pvary", "axis_index"):
-        return set()
-    return set(jax.tree.leaves([equation.params.get(key) for key in ("axes", "axis_name")]))
-
-
-def crossed_backwards(scoped: Iterable[tuple[Any, str]]) -> set[Hashable]:
-    """The axes along which cotangents travel, in equations from `nested`."""
-    return {axis for e, scope in scoped if "transpose(" in scope for axis in crossed(e)}
+def crossed(equations: Iterable[Any]) -> set[Hashable]:
+    """The axes along which these equations communicate."""
+    sending = (e.params for e in equations if e.primitive.name not in ("pvary", "axis_index"))
+    return set(jax.tree.leaves([(each.get("axes"), each.get("axis_name")) for each in sending]))
 
 
 def as_replicated(x: Any, axes: Names, *, weak: bool = False) -> Any:
@@ -112,10 +133,8 @@ def _replicated_type(aval: Any, *, axes: Names, weak: bool) -> Any:
 
 def _replicated_transpose(cotangent: Any, x: Any, *, axes: Names, weak: bool) -> list[Any]:
     """The replicas are one value, so its cotangent must count once."""
-    if not axes:
-        return [cotangent]
-    spread = as_varying(cotangent, axes)
-    return [jnp.where(lax.axis_index(axes) == 0, spread, jnp.zeros_like(spread))]
+    counts = lax.axis_index(axes) == 0 if axes else True
+    return [jnp.where(counts, as_varying(cotangent, axes), 0)]
 
 
 _replicated = Primitive("schedc_replicated")
@@ -162,7 +181,7 @@ def with_devices(function: Placed, model: Callable[..., Sequence[Any]], *args: A
 
 
 def on_tpu() -> bool:
-    device = jax.sharding.get_abstract_mesh().abstract_device
+    device = get_abstract_mesh().abstract_device
     return device is not None and device.device_kind.startswith("TPU")
 
 
@@ -181,9 +200,7 @@ def _set_mesh(abstract: Any) -> Mesh | None:
     return mesh if abstract is not None and mesh.shape_tuple == abstract.shape_tuple else None
 
 
-def _batch(
-    args: Sequence[Any], dims: Sequence[int | None], *, function: Placed, model: Any, types: Any
-) -> tuple[list[Any], list[int]]:
+def _batch(args: Any, dims: Any, *, function: Placed, model: Any, types: Any) -> Any:
     def batched(mesh: Mesh | None, *xs: Any) -> Sequence[Any]:
         return jax.vmap(lambda *rows: function(mesh, *rows), tuple(dims))(*xs)
 

@@ -7,7 +7,7 @@ import numbers
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict, cast, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,22 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from schedc import compiler
-from schedc.driver.request import as_topology, make_compression, make_request
+from schedc.driver.request import make_compression, make_request
 from schedc.ir import dtypes, specs
-from schedc.ir.codec import Compressor
-from schedc.ir.module import Compression
-from schedc.jax import axes, buckets
+from schedc.ir.codec import Codec, Compressor
+from schedc.ir.module import Compression, Module
+from schedc.jax import axes
 from schedc.support.errors import SchedcError, nearest, sequence, unknown, whole_number
-from schedc.topology.topology import Topology
+from schedc.topology.topology import Topology, as_topology
 
 Backend = Literal["auto", "ppermute", "pallas", "xla"]
 Groups = tuple[tuple[int, ...], ...]
 IndexGroups = Sequence[Sequence[int]] | None
 
-BACKENDS = get_args(Backend)
 REDUCTIONS = ("sum", "mean", "max", "min")
 SMALL = 1024
 """Below this many elements, a codec's scales and padding eat most of what it saves."""
+_TRANSPOSES = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 _COMPILING = threading.RLock()
 
 
@@ -72,14 +72,19 @@ class Exchange:
     kind: str
     """One of `REDUCTIONS` for an AllReduce, or else the `kind` of a spec."""
     along: axes.Names
+    compression: Compression | None
+    backward: Compression | None
+    """That of the cotangents. Without it they travel by XLA's collective."""
+    groups: Groups | None
     topology: Topology | None = None
     algorithm: str = "auto"
-    compression: Compression | None = None
     backend: str = "auto"
-    bucket_bytes: int = buckets.DEFAULT_BYTES
-    groups: Groups | None = None
+    bucket_bytes: int = 64 * 2**20
+    """With int8 on v5p 4x4x4, this is on the links several times as long as its hops' latency."""
     smallest: int = 1
     """Arrays of fewer elements are not compressed."""
+    to: str = "varying"
+    """How the result of a gather is typed."""
     minor: bool = field(default=False, compare=False)
     """Whether these arrays are a lesser part of a tree, whose traffic is judged by the rest."""
 
@@ -90,106 +95,118 @@ class Exchange:
         axis_name: axes.AxisName,
         codec: Compressor | str | None,
         options: Options,
-        *,
-        error_feedback: bool | None = None,
         groups: IndexGroups = None,
+        backward: Compressor | str | None = None,
+        error_feedback: bool | None = None,
     ) -> Exchange:
-        """From a user's arguments, which it checks."""
-        known = Options.__annotations__
-        if stray := next((keyword for keyword in options if keyword not in known), None):
+        """From a user's arguments, which it checks. `compress_axes` serves either codec."""
+        known, given = Options.__annotations__, dict[str, Any](options)
+        if stray := next((keyword for keyword in given if keyword not in known), None):
             raise TypeError(f"unexpected keyword argument {stray!r}{nearest(stray, known)}")
-        along, topology = axes.names(axis_name), options.get("topology")
-        return Exchange(
-            kind,
-            along,
-            None if topology is None else as_topology(topology),
-            options.get("algorithm", "auto"),
-            make_compression(codec, error_feedback, options.get("compress_axes")),
-            options.get("backend", "auto"),
-            options.get("bucket_bytes", buckets.DEFAULT_BYTES),
-            None if groups is None else _checked_groups(groups, along),
-        )
+        along, compress_axes = axes.names(axis_name), given.pop("compress_axes", None)
+        if given.get("topology") is not None:
+            given["topology"] = as_topology(given["topology"])
+        forth = back = None
+        if backward is not None:
+            back = make_compression(backward, None, compress_axes)
+        if codec is not None or not back:
+            forth = make_compression(codec, error_feedback, compress_axes)
+        return Exchange(kind, along, forth, back, _checked_groups(groups, along), **given)
 
     def __post_init__(self) -> None:
         if self.algorithm not in compiler.algorithms():
             raise unknown("algorithm", self.algorithm, compiler.algorithms())
-        if not isinstance(self.backend, str) or self.backend not in BACKENDS:
-            raise unknown("backend", self.backend, BACKENDS)
+        if self.backend not in get_args(Backend):
+            raise unknown("backend", self.backend, get_args(Backend))
         whole_number("bucket_bytes", self.bucket_bytes, 1)
-        if self.backend == "xla" and (self.compression or self.algorithm != "auto"):
-            given = "compression" if self.compression else "algorithm"
+        compressed = self.compression or self.backward
+        if self.backend == "xla" and (compressed or self.algorithm != "auto"):
+            given = "compression" if compressed else "algorithm"
             raise SchedcError(f"backend='xla' is XLA's own collective; drop it, or drop {given}")
         if self.groups and self.topology is not None:
             raise SchedcError(
                 "axis_index_groups makes a ring of each group, in the order listed, so it takes "
                 "no topology; drop that, or split the mesh axis in two"
             )
-        if self.has_unequal_groups and (self.compression or self.kind not in REDUCTIONS):
+        if len(self.group_sizes) > 1 and (compressed or self.kind not in REDUCTIONS):
             raise SchedcError(
-                f"axis_index_groups has groups of {sorted({*map(len, self.groups or ())})} "
-                "members, which only an uncompressed psum, pmean, pmax or pmin allows; "
-                "make them equal"
+                f"axis_index_groups has groups of {self.group_sizes} members, which only an "
+                "uncompressed psum, pmean, pmax or pmin allows; make them equal"
             )
 
     @property
-    def has_unequal_groups(self) -> bool:
-        return len({*map(len, self.groups or ())}) > 1
+    def group_sizes(self) -> list[int]:
+        return sorted({*map(len, self.groups or ())})
 
-    def keeps_state(self) -> bool:
-        """Whether the codec carries residuals, factors or random keys from step to step."""
-        if self.compression is None:
-            return False
-        anywhere = replace(self.compression, axes=None)
-        return make_request(specs.AllReduce((1,)), Topology.torus((1,)), anywhere).stateful
+    @property
+    def codec(self) -> Compressor | None:
+        return self.compression.codec if self.compression else None
+
+    @property
+    def cuts_arrays(self) -> bool:
+        """Whether an array may travel in parts: not if the codec looks at the whole of it."""
+        if isinstance(codec := self.codec, Codec):
+            return not (codec.per_tensor or codec.momentum_decay)
+        return codec is None
+
+    def on_one_chip(self) -> Module:
+        """A request that shows which state the codec keeps."""
+        anywhere = self.compression and replace(self.compression, axes=None)
+        return make_request(specs.AllReduce((1,)), Topology.torus((1,)), anywhere)
 
     def stateless(self, transformation: str = "all_reduce") -> Exchange:
         """Itself, for a plain call. `transformation` is the one that takes the other codecs."""
-        if self.compression and self.keeps_state():
-            codec = self.compression.codec
-            raise SchedcError(
-                f"{codec.name} carries state from step to step (residuals, factors or random "
-                f"keys), which a plain collective cannot hold; use schedc.optax.{transformation}"
-                f"(axis_name, compression={str(codec)!r}), or a codec such as int8"
-            )
+        for way in self, self.transposed():
+            if way.codec and way.on_one_chip().stateful:
+                raise SchedcError(
+                    f"{way.codec.name} carries state from step to step (residuals, factors or "
+                    "random keys), which a plain collective cannot hold; use schedc.optax."
+                    f"{transformation}(axis_name, compression={str(way.codec)!r}), or a codec "
+                    "such as int8"
+                )
         return self
 
-    def members(self) -> int:
-        """The devices in a group; in the largest, if they differ."""
-        return max(map(len, self.groups)) if self.groups else axes.size(self.along)
-
-    def rows(self) -> int:
-        """Into how many parts it cuts dimension 0 of an input."""
-        return self.members() if self.kind in ("reduce_scatter", "all_to_all") else 1
+    def transposed(self) -> Exchange:
+        """For the cotangents."""
+        kind = _TRANSPOSES.get(self.kind, self.kind)
+        return replace(self, kind=kind, compression=self.backward, backward=None, smallest=SMALL)
 
     def dense(self) -> Exchange:
         """For the arrays of a tree that the codec leaves alone."""
-        if self.compression is None:
-            return self
-        return replace(self, compression=None, backend="auto")
+        return replace(self, compression=None, backend="auto") if self.compression else self
 
-    def spec(self, x: Any, along: tuple[str, ...] | None = None) -> specs.Spec:
-        if self.kind in ("all_gather", "all_to_all"):
-            return specs.SPECS[self.kind](x.shape, x.dtype, axes=along)
+    def members(self) -> int:
+        """The devices in a group; in the largest, if they differ."""
+        return max(self.group_sizes) if self.groups else axes.size(self.along)
+
+    def span(self) -> axes.Names:
+        """The mesh axes that take part. Round a failure, groups relay through each other."""
+        topology = self.topology
+        if topology is None or topology.is_regular or len(topology.chips) == self.members():
+            return self.along
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        return topology.names if axes.are_manual(topology.names) else tuple(manual)
+
+    def compresses(self, x: Any) -> bool:
+        return bool(self.compression) and x.dtype.name in dtypes.FLOATS and x.size >= self.smallest
+
+    def spec(self, x: Any, along: tuple[str, ...] | None) -> specs.Spec:
         # Adding in 16 bits would have twice the error of XLA's collective.
-        # Integers are added in their own type, as XLA adds them.
-        adds = self.kind not in ("max", "min")
-        wide = "float32" if adds and x.dtype.name in ("bfloat16", "float16") else None
-        if self.kind == "mean" and x.dtype.name in dtypes.INTEGERS:
-            wide = x.dtype.name
-        if self.kind == "reduce_scatter":
-            return specs.ReduceScatter(x.shape, x.dtype, axes=along, accumulate=wide)
-        op = cast(specs.ReductionOp, self.kind)
-        return specs.AllReduce(x.shape, x.dtype, axes=along, op=op, accumulate=wide)
+        is_narrow = x.dtype.name in ("bfloat16", "float16")
+        how: dict[str, Any] = {"op": self.kind} if self.kind in REDUCTIONS else {}
+        if self.kind in ("sum", "mean", "reduce_scatter") and is_narrow:
+            how["accumulate"] = "float32"
+        spec = specs.SPECS["all_reduce" if self.kind in REDUCTIONS else self.kind]
+        return spec(x.shape, x.dtype, axes=along, **how)
 
-    def by_xla(self, x: Any, *, replicated: bool = False) -> Any:
+    def by_xla(self, x: Any) -> Any:
         if self.kind == "mean" and getattr(x, "dtype", None) == jnp.float16:
             # The sum may overflow where the mean does not.
             return self.by_xla(x.astype(jnp.float32)).astype(x.dtype)
         options: dict[str, Any] = {"tiled": True, "axis_index_groups": self.groups}
         match self.kind:
             case "all_gather":
-                to = "invarying" if replicated else "varying"
-                return lax.all_gather(x, self.along, to=to, **options)
+                return lax.all_gather(x, self.along, to=self.to, **options)
             case "reduce_scatter":
                 return lax.psum_scatter(x, self.along, **options)
             case "all_to_all":
@@ -198,20 +215,10 @@ class Exchange:
             return _reduced_in_groups(self.kind, x, self.along, self.groups)
         return getattr(lax, f"p{self.kind}")(x, self.along)
 
-    def span(self) -> axes.Names:
-        """The mesh axes that take part. Round a failure, groups relay through each other."""
-        topology, manual = self.topology, jax.sharding.get_abstract_mesh().manual_axes
-        regular = topology is None or topology.is_regular
-        if topology is None or regular or len(topology.chips) == axes.size(self.along):
-            return self.along
-        return topology.names if set(topology.names) <= set(manual) else tuple(manual)
 
-    def compresses(self, x: Any) -> bool:
-        is_float = x.dtype.name in dtypes.FLOATS
-        return self.compression is not None and is_float and x.size >= self.smallest
-
-
-def _checked_groups(given: Any, along: axes.Names) -> Groups:
+def _checked_groups(given: IndexGroups, along: axes.Names) -> Groups | None:
+    if given is None:
+        return None
     groups = tuple(
         tuple(whole_number("an index in axis_index_groups", i) for i in sequence("a group", group))
         for group in sequence("axis_index_groups", given)
@@ -226,49 +233,30 @@ def _checked_groups(given: Any, along: axes.Names) -> Groups:
 
 
 def _reduced_in_groups(kind: str, x: Any, along: axes.Names, groups: Groups) -> Any:
-    """The sum, mean, max or min of each group, by collectives of XLA's that have derivatives.
-    `jax.lax`'s own reductions refuse groups when `shard_map` checks replication."""
-    manual = set(along) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    """`jax.lax`'s reductions refuse groups under `vmap`, when `shard_map` checks replication, and
+    on TPUs if they are unequal."""
     equal = len({*map(len, groups)}) == 1
     if equal and isinstance(x, numbers.Number):
         return x * len(groups[0]) if kind == "sum" else x  # type: ignore[operator]
     x = axes.as_varying(jnp.asarray(x), along)
     if kind in ("sum", "mean") and x.dtype == bool:
         x = x.astype(jnp.int32)
-    if manual and equal and x.size:
-        if kind == "mean" and not jnp.issubdtype(x.dtype, jnp.inexact):
-            x = x.astype(float)
-        return _in_equal_groups.bind(x, kind=kind, along=along, groups=groups)
-    return _from_everyone(kind, x, along, groups)
-
-
-def _scattered_and_gathered(x: Any, *, kind: str, along: axes.Names, groups: Groups) -> Any:
-    members = len(groups[0])
-    shards = jnp.pad(x.reshape(-1), (0, -x.size % members)).reshape(members, -1)
-    arrived = lax.all_to_all(shards, along, 0, 0, axis_index_groups=groups)
-    whole = lax.all_gather(_fold(kind, arrived), along, axis_index_groups=groups, tiled=True)
-    return whole[: x.size].reshape(x.shape)
-
-
-# A primitive, since before JAX 0.12 `vmap` has no rule for an `all_to_all` in groups.
-_in_equal_groups = Primitive("schedc_reduce_in_groups")
-_in_equal_groups.def_abstract_eval(lambda aval, **params: aval)
-mlir.register_lowering(_in_equal_groups, mlir.lower_fun(_scattered_and_gathered, False))
-batching.defvectorized(_in_equal_groups)
-ad.deflinear2(_in_equal_groups, lambda ct, x, **params: [_in_equal_groups.bind(ct, **params)])
-
-
-def _from_everyone(kind: str, x: Any, along: axes.Names, groups: Groups) -> Any:
-    everyone = x[None]
-    for axis in reversed(along):
-        everyone = lax.all_gather(everyone, axis, tiled=True)
-    own = np.zeros(len(everyone), np.int32)
+    if equal and axes.are_manual(along):
+        reduction = getattr(lax, "psum_p" if kind == "mean" else f"p{kind}_p")
+        y = _in_groups.bind(x, reduction=reduction, axes=along, axis_index_groups=groups)
+        return y / len(groups[0]) if kind == "mean" else y
+    rows, own = axes.stacked(x, along), np.zeros(axes.size(along), np.int32)
     for number, group in enumerate(groups):
         own[list(group)] = number
-    results = jnp.stack([_fold(kind, everyone[np.array(group)]) for group in groups])
-    return results[jnp.asarray(own)[lax.axis_index(along)]]
+    results = jnp.stack([getattr(jnp, kind)(rows[np.array(group)], axis=0) for group in groups])
+    y = results[jnp.asarray(own)[lax.axis_index(along)]]
+    return y if kind == "mean" else y.astype(x.dtype)
 
 
-def _fold(kind: str, rows: Any) -> Any:
-    result = getattr(jnp, kind)(rows, axis=0)
-    return result if kind == "mean" else result.astype(rows.dtype)
+# XLA's all-reduce, with a result that is typed as varying.
+_in_groups = Primitive("schedc_reduce_in_groups")
+_in_groups.def_impl(lambda x, reduction, **params: reduction.bind(x, **params))
+_in_groups.def_abstract_eval(lambda aval, **params: aval)
+mlir.register_lowering(_in_groups, mlir.lower_fun(_in_groups.impl, multiple_results=False))
+batching.defvectorized(_in_groups)
+ad.deflinear2(_in_groups, lambda ct, x, **params: [_in_groups.bind(ct, **params)])

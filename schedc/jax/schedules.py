@@ -1,149 +1,195 @@
-"""Running a list of arrays through a schedule, which is compiled and proved on first use."""
+"""Running a list of arrays through a schedule, which is compiled and proved on first use.
+
+A long list goes in buckets, each of which can leave as soon as its own arrays exist.
+"""
 
 from __future__ import annotations
 
+import bisect
 import functools
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 from schedc import compiler
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.codecs import Codec, arithmetic
 from schedc.codecs.state import State
+from schedc.cost import permutes, xla
 from schedc.driver.request import make_request
 from schedc.driver.targets import Backend
-from schedc.jax import axes, buckets, handover
-from schedc.jax.exchange import SMALL, Exchange, one_thread_at_a_time
+from schedc.ir.module import Module
+from schedc.ir.specs import Spec
+from schedc.jax import axes
+from schedc.jax.exchange import REDUCTIONS, SMALL, Exchange, one_thread_at_a_time
 from schedc.jax.placement import Placement, in_groups, place
 from schedc.planners import REGISTERED
-from schedc.support.errors import SchedcError, SchedcWarning
+from schedc.reports.advice import advise, without_kernels
+from schedc.support.errors import SchedcError, warn
+from schedc.topology.topology import Topology
 
 CACHED_SCHEDULES = 256
 
 
-def run(exchange: Exchange, xs: Sequence[Any], *, replicated: bool) -> list[Any]:
-    """The results for arrays that vary along `exchange.span()`, typed as `replicated` or not."""
+def run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
+    """The results for arrays that vary along `exchange.span()`, typed as `jax.lax`'s are."""
+    is_shared = exchange.to == "invarying" or (exchange.kind in REDUCTIONS and not exchange.groups)
 
-    def by_xla(*inputs: Any) -> list[Any]:
-        return [exchange.by_xla(x, replicated=replicated) for x in inputs]
+    def by_xla(*arrays: Any) -> list[Any]:
+        return list(map(exchange.by_xla, arrays))
 
-    def stays_weak(x: Any) -> bool:
-        return jax.typeof(x).weak_type and jax.eval_shape(by_xla, x)[0].weak_type
+    def typed(y: Any, x: Any) -> Any:
+        weak = jax.typeof(x).weak_type and jax.eval_shape(exchange.by_xla, x).weak_type
+        return axes.as_replicated(y, exchange.along if is_shared else (), weak=weak)
 
-    def placed(mesh: Mesh | None, *inputs: Any) -> list[Any]:
-        def on_shards(*shards: Any) -> list[Any]:
-            ys = _results(exchange, placement_of(exchange, mesh), shards)
-            if ys is None:
-                return by_xla(*shards)
-            same = exchange.along if replicated else ()
-            pairs = zip(ys, shards, strict=True)
-            return [axes.as_replicated(y, same, weak=stays_weak(x)) for y, x in pairs]
-
-        return _on_shards(exchange, on_shards, inputs)
-
-    if exchange.backend == "xla" or exchange.has_unequal_groups:
-        return by_xla(*xs)
-    return call_placed(exchange, placed, by_xla, xs)
-
-
-def _results(exchange: Exchange, placement: Placement, xs: Sequence[Any]) -> list[Any] | None:
-    """Bucket by bucket; or None where XLA's collective is as good."""
-    if exchange.compression and placement.topology_axes(exchange.compression.axes) == ():
-        exchange = exchange.dense()  # The mesh axes to compress along have length 1.
-    packings = buckets.packings(xs, exchange.bucket_bytes, exchange.compression, exchange.rows())
-    if not packings:
-        compiled = _compiled(exchange, placement, _types(xs))
-        slight = exchange.minor and all(x.size < SMALL for x in xs)
-        if compiled is None or (slight and compiled.advice):
-            return None
-        return compiled.announced(exchange)(list(xs))
-    results: dict[int, Any] = {}
-    for packing in packings:
-        if (compiled := _compiled(exchange, placement, (packing.bucket,))) is None:
-            return None
-        function = compiled.announced(exchange)
-        results |= packing.unpack([function([bucket])[0] for bucket in packing.pack(xs)])
-    return [results[i] for i in range(len(xs))]
-
-
-def step(exchange: Exchange, xs: Sequence[Any], state: State) -> tuple[list[Any], State]:
-    """A mean with state. Its arrays, like `xs`, vary along `exchange.span()`."""
-    flat, structure = jax.tree.flatten((list(xs), state))
-    # Residuals and factors belong to whole tensors, so a tensor cannot stay split.
-    shardings = [_explicit_spec(x) for x in flat]
-    flat = [jax.sharding.reshard(x, jax.P()) if any(_explicit_spec(x)) else x for x in flat]
+    def on_shards(mesh: Mesh | None, *shards: Any) -> list[Any]:
+        buckets = Buckets(exchange, shards)
+        function = _function(exchange, mesh, buckets.types, optional=True)
+        if function is None:
+            return by_xla(*shards)
+        return list(map(typed, buckets.unpack(map(function, buckets.pack(shards))), shards))
 
     def placed(mesh: Mesh | None, *arrays: Any) -> list[Any]:
-        inputs, before = jax.tree.unflatten(structure, arrays)
-        means, after = _means(exchange, placement_of(exchange, mesh), inputs, before)
-        same = [axes.as_replicated(mean, exchange.along) for mean in means]
-        return [*same, *jax.tree.leaves(State(*after))]
+        return _on_shards(exchange, functools.partial(on_shards, mesh), arrays)
+
+    if exchange.backend == "xla" or len(exchange.group_sizes) > 1:
+        return by_xla(*xs)
+    return _with_devices(exchange, placed, by_xla, xs)
+
+
+def step(exchange: Exchange, xs: list[Any], state: State) -> tuple[list[Any], State]:
+    """A mean with state. Its arrays, like `xs`, vary along `exchange.span()`."""
+    given, structure = jax.tree.flatten((xs, state))
+
+    def placed(mesh: Mesh | None, *arrays: Any) -> list[Any]:
+        xs, state = jax.tree.unflatten(structure, arrays)
+        buckets, means, residuals = Buckets(exchange, xs), [], []
+        function = _function(exchange, mesh, buckets.types, optional=False)
+        pairs = zip(buckets.pack(xs), buckets.pack(state.residual), strict=True)
+        for number, (bucket, residual) in enumerate(pairs):
+            # Each call of a schedule numbers its random streams from 0.
+            seed = state.seed + arithmetic.mix(jnp, jnp.uint32(number << 16))
+            mean, after = function(bucket, state._replace(residual=residual, seed=seed))
+            means.append(mean)
+            residuals.append(after.residual)
+        same = [axes.as_replicated(mean, exchange.along) for mean in buckets.unpack(means)]
+        following = State(buckets.unpack(residuals), after.step, state.seed, after.memory)
+        return jax.tree.leaves((same, following))
 
     def model(*arrays: Any) -> list[Any]:
         return [*map(exchange.by_xla, arrays[: len(xs)]), *arrays[len(xs) :]]
 
-    pairs = zip(call_placed(exchange, placed, model, flat), shardings, strict=True)
-    return jax.tree.unflatten(
-        structure, [jax.sharding.reshard(y, s) if any(s) else y for y, s in pairs]
-    )
+    def resharded(x: Any, spec: jax.P) -> Any:
+        return jax.sharding.reshard(x, spec) if any(spec) or any(axes.typed_spec(x)) else x
+
+    # Residuals and factors belong to whole tensors, so a tensor cannot stay split.
+    results = _with_devices(exchange, placed, model, [resharded(x, jax.P()) for x in given])
+    return jax.tree.unflatten(structure, map(resharded, results, map(axes.typed_spec, given)))
 
 
-def _means(
-    exchange: Exchange, placement: Placement, xs: list[Any], state: State
-) -> tuple[list[Any], State]:
-    def function(types: Sequence[Any]) -> Callable[..., Any]:
-        compiled = _compiled(exchange, placement, _types(types))
-        assert compiled is not None
-        return compiled.announced(exchange)
-
-    packings = buckets.packings(xs, exchange.bucket_bytes, exchange.compression)
-    if not packings:
-        return function(xs)(xs, state)
-    means: dict[int, Any] = {}
-    residuals: dict[int, Any] = {}
-    for packing in packings:
-        averaged, arrived = function([packing.bucket]), []
-        kept: list[Any] = []
-        for bucket, residual in zip(packing.pack(xs), packing.pack(state.residual), strict=True):
-            # Each call of a schedule numbers its random streams from 0.
-            seed = state.seed + arithmetic.mix(jnp, jnp.uint32(len(means) << 16 | len(kept) + 1))
-            (mean,), after = averaged([bucket], state._replace(residual=[residual], seed=seed))
-            arrived.append(mean)
-            kept += after.residual
-        means |= packing.unpack(arrived)
-        residuals |= packing.unpack(kept)
-    order = range(len(xs))
-    following = state._replace(residual=[residuals[i] for i in order], step=state.step + 1)
-    return [means[i] for i in order], following
+def _with_devices(exchange: Exchange, function: axes.Placed, model: Any, xs: Any) -> list[Any]:
+    is_manual = axes.are_manual(exchange.along)
+    return axes.with_devices(function, model, *xs) if is_manual else list(function(None, *xs))
 
 
-def call_placed(
-    exchange: Exchange, function: axes.Placed, model: Any, xs: Sequence[Any]
-) -> list[Any]:
-    if set(exchange.along) <= set(jax.sharding.get_abstract_mesh().manual_axes):
-        return axes.with_devices(function, model, *xs)
-    return list(function(None, *xs))
+def _on_shards(exchange: Exchange, function: Callable[..., Any], xs: Sequence[Any]) -> list[Any]:
+    """Flattening cannot cross an Explicit axis that shards an array, so each shard goes alone."""
+    layout = list(map(axes.typed_spec, xs))
+    if not any(map(any, layout)):
+        return function(*xs)
+    if exchange.kind not in REDUCTIONS:
+        layout = [jax.P(None, *spec[1:]) for spec in layout]
+    mesh = jax.sharding.get_abstract_mesh()
+    interpreted = exchange.backend == "pallas" and mesh.abstract_device and not axes.on_tpu()
+    if interpreted and jax.__version_info__ < (0, 12):
+        raise SchedcError(
+            "off a TPU a kernel runs in JAX's interpreter, which before JAX 0.12 needs all axes "
+            "manual; add the Explicit ones to the axis_names of your shard_map"
+        )
+    return jax.shard_map(
+        function,
+        in_specs=tuple(layout),
+        out_specs=layout,
+        axis_names=set(mesh.explicit_axes),
+        check_vma=bool(axes.checked(exchange.along)),
+    )(*map(jax.sharding.reshard, xs, layout))
+
+
+def nbytes(xs: Iterable[Any]) -> int:
+    return sum(x.nbytes for x in xs)
+
+
+class Buckets:
+    """A list of arrays as lists of the same `types`, so that one schedule serves them all.
+
+    A short list is its own bucket. A long one of one dtype lies end to end in flat buckets,
+    each array from a multiple of the codec's block, so that no block spans two. Where the exchange
+    cuts dimension 0 into `rows`, row r of a bucket holds part of row r of some arrays.
+    """
+
+    def __init__(self, exchange: Exchange, xs: Sequence[Any]) -> None:
+        self.types = self.arrays = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs)
+        is_long = len(xs) > 1 and nbytes(xs) > exchange.bucket_bytes
+        self.is_flat = is_long and exchange.cuts_arrays and len({x.dtype for x in xs}) == 1
+        if not self.is_flat:
+            return
+        self.rows = exchange.members() if exchange.kind in ("reduce_scatter", "all_to_all") else 1
+        block = getattr(exchange.codec, "alignment", 1)
+        lengths = (math.ceil(x.size / self.rows / block) * block for x in xs)
+        *self.starts, total = itertools.accumulate(lengths, initial=0)
+        # An array exists all at once, so more buckets than arrays would overlap nothing more.
+        needed = math.ceil(total * self.rows * xs[0].dtype.itemsize / exchange.bucket_bytes)
+        self.length = math.ceil(total / min(len(xs), needed) / block) * block
+        self.bounds = range(0, total + self.length, self.length)
+        self.starts.append(self.bounds[-1])
+        self.types = (jax.ShapeDtypeStruct((self.rows * self.length,), xs[0].dtype),)
+
+    def pack(self, xs: Sequence[Any]) -> list[list[Any]]:
+        """The buckets, from the arrays or from others of the same shapes."""
+        if not self.is_flat:
+            return [list(xs)]
+        parts = [
+            jnp.pad(x.reshape(self.rows, -1), ((0, 0), (0, end - start - x.size // self.rows)))
+            for x, (start, end) in zip(xs, itertools.pairwise(self.starts), strict=True)
+        ]
+        spans = itertools.pairwise(self.bounds)
+        return [[_columns(parts, self.starts, *span).reshape(-1)] for span in spans]
+
+    def unpack(self, buckets: Iterable[list[Any]]) -> list[Any]:
+        """Each array's result, which may have another number of rows."""
+        if not self.is_flat:
+            return next(iter(buckets))
+        parts, results = [bucket.reshape(-1, self.length) for (bucket,) in buckets], []
+        for x, start in zip(self.arrays, self.starts, strict=False):
+            y = _columns(parts, self.bounds, start, start + x.size // self.rows)
+            results.append(y.reshape(x.shape if y.size == x.size else (-1, *x.shape[1:])))
+        return results
+
+
+def _columns(parts: Sequence[Any], starts: Sequence[int], start: int, stop: int) -> Any:
+    """Columns [start:stop] of the parts side by side, read from those parts alone."""
+    touched = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+    pieces = [parts[i][:, max(0, start - starts[i]) : stop - starts[i]] for i in touched]
+    return jnp.concatenate(pieces, axis=1)
 
 
 def placement_of(exchange: Exchange, mesh: Mesh | None) -> Placement:
-    context = jax.sharding.get_abstract_mesh()
-    shape: dict[Any, int] = dict(context.shape)
+    shape: dict[Any, int] = dict(jax.sharding.get_abstract_mesh().shape)
     described = exchange.topology.names if exchange.topology else ()
     mapped = [a for a in (*described, *exchange.along) if a not in shape and axes.is_bound(a)]
     shape |= {axis: lax.axis_size(axis) for axis in mapped}
     if exchange.groups:
         return in_groups(exchange.along, shape, exchange.groups)
     placement = place(exchange.along, shape, exchange.topology, mesh.devices if mesh else None)
-    on_tpus = axes.on_tpu() and set(exchange.along) <= set(context.manual_axes)
-    if on_tpus and mesh is None and placement.assumed:
+    if mesh is None and placement.assumed and axes.on_tpu() and axes.are_manual(exchange.along):
         return placement.doubted(
             "the mesh is abstract, so the chips' places are unknown and its shape stands in for "
             "the topology; give shard_map a Mesh, use jax.set_mesh, or pass topology="
@@ -151,49 +197,39 @@ def placement_of(exchange: Exchange, mesh: Mesh | None) -> Placement:
     return placement
 
 
-def _types(xs: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs)
-
-
-@dataclass(frozen=True)
-class _Compiled:
-    """The emitted `per_device`, placed on the mesh, and what the user should hear of it."""
-
-    function: Callable[..., Any]
-    doubt: str | None
-    advice: str | None
-    """The compiler's warning that the codec does not suit these arrays."""
-    loss: str | None
-    """That the codec costs time on TPUs. Virtual devices are for values, so they hear nothing."""
-
-    def announced(self, exchange: Exchange) -> Callable[..., Any]:
-        advice = None if exchange.minor else self.advice or (self.loss if axes.on_tpu() else None)
-        for message in filter(None, (self.doubt, advice)):
-            warnings.warn(message, SchedcWarning, stacklevel=2)
-        return self.function
-
-
-def _compiled(
-    exchange: Exchange, placement: Placement, types: tuple[jax.ShapeDtypeStruct, ...]
-) -> _Compiled | None:
-    """None where XLA's collective is as good. A notebook may define a codec's helpers or an
-    algorithm anew, so their code is part of what is asked."""
+def _function(exchange: Exchange, mesh: Mesh | None, types: Any, *, optional: bool) -> Any:
+    """The schedule for these arrays on this mesh, with the warnings that the user should hear.
+    An `optional` one is None where XLA's collective is as good."""
+    placement, compression = placement_of(exchange, mesh), exchange.compression
+    if optional and compression and placement.topology_axes(compression.axes) == ():
+        exchange = exchange.dense()  # The mesh axes to compress along have length 1.
+    # A notebook may define a codec's helpers or an algorithm anew, so their code is in the key.
     source = KernelSource()
-    codec = exchange.compression.codec if exchange.compression else None
-    if isinstance(codec, Codec) and not type(codec).__module__.startswith("schedc."):
+    if isinstance(codec := exchange.codec, Codec) and not codec.__module__.startswith("schedc."):
         source.codec(codec)
-    return _compiled_for(exchange, placement, types, code=(source.text(), *REGISTERED.values()))
+    code = source.text(), *REGISTERED.values()
+    function, advice, loss = _compiled(exchange, placement, types, code)
+    is_slight = exchange.minor and all(x.size < SMALL for x in types)
+    if function is None or (optional and is_slight and advice):
+        return None
+    # Virtual devices are for values, so they hear nothing of lost time.
+    advice = None if exchange.minor else advice or (loss if axes.on_tpu() else None)
+    for message in filter(None, (placement.doubt, advice)):
+        warn(message)
+    return function
 
 
 @functools.lru_cache(CACHED_SCHEDULES)
 @one_thread_at_a_time()
-def _compiled_for(
-    exchange: Exchange, placement: Placement, types: tuple[jax.ShapeDtypeStruct, ...], code: object
-) -> _Compiled | None:
+def _compiled(
+    exchange: Exchange, placement: Placement, types: Any, code: object
+) -> tuple[Any, str | None, str | None]:
+    """The emitted `per_device`, placed on the mesh; the compiler's warning that the codec does not
+    suit these arrays; and the warning that it costs time on TPUs."""
     asked = [exchange.spec(x, placement.axes) for x in types]
     algorithm = _algorithm(exchange, placement, asked)
     if algorithm is None:
-        return None
+        return None, None, None
     if compression := exchange.compression:
         compression = replace(compression, axes=placement.topology_axes(compression.axes))
     request = make_request(asked, placement.topology, compression)
@@ -204,33 +240,19 @@ def _compiled_for(
             f"the replicas of {schedule.algorithm} may differ in their last bits, which JAX does "
             "not allow of a replicated value; choose another algorithm"
         )
-    per_device = functools.partial(
-        schedule._artifact().per_device,
-        axis_name=placement.span,
-        placement=np.argsort(placement.indices),
-    )
+    per_device, devices = schedule._artifact().per_device, np.argsort(placement.indices)
 
     @jax.jit
     def schedc_schedule(xs: list[Any], *state: State) -> Any:
         if exchange.kind in ("reduce_scatter", "all_to_all"):
             xs = [_reordered(x, placement.members) for x in xs]
-        ys = per_device(xs, *state)
+        ys = per_device(xs, *state, axis_name=placement.span, placement=devices)
         if exchange.kind in ("all_gather", "all_to_all"):
             ys = [_reordered(y, np.argsort(placement.members).tolist()) for y in ys]
         return ys
 
-    unaware = exchange.compression and exchange.backend == "auto"
-    loss = handover.loss_warning(schedule._module) if unaware else None
-    return _Compiled(schedc_schedule, placement.doubt, advice, loss)
-
-
-def _algorithm(exchange: Exchange, placement: Placement, asked: list[Any]) -> str | None:
-    if exchange.algorithm != "auto" or exchange.backend == "pallas":
-        return exchange.algorithm
-    if exchange.compression is None and exchange.backend == "auto":
-        return None if placement.assumed else handover.better_algorithm(asked, placement.topology)
-    # A search would tune to made-up rates. `per_axis` sends the least, in the fewest messages.
-    return "per_axis" if placement.assumed else "auto"
+    is_unaware = exchange.compression and exchange.backend == "auto"
+    return schedc_schedule, advice, loss_warning(schedule._module) if is_unaware else None
 
 
 def _reordered(x: Any, order: Sequence[int]) -> Any:
@@ -240,30 +262,34 @@ def _reordered(x: Any, order: Sequence[int]) -> Any:
     return x.reshape(len(order), -1, *x.shape[1:])[np.array(order)].reshape(x.shape)
 
 
-def _explicit_spec(x: Any) -> Any:
-    return jax.typeof(x).sharding.spec
+def _algorithm(exchange: Exchange, placement: Placement, asked: list[Spec]) -> str | None:
+    if exchange.algorithm != "auto" or exchange.backend == "pallas":
+        return exchange.algorithm
+    if exchange.compression is None and exchange.backend == "auto":
+        return None if placement.assumed else better_algorithm(asked, placement.topology)
+    # A search would tune to made-up rates. `per_axis` sends the least, in the fewest messages.
+    return "per_axis" if placement.assumed else "auto"
 
 
-def _on_shards(exchange: Exchange, function: Callable[..., Any], xs: Sequence[Any]) -> list[Any]:
-    """Flattening cannot cross an Explicit axis that shards an array, so each shard goes alone."""
-    if not any(any(_explicit_spec(x)) for x in xs):
-        return function(*xs)
-    if exchange.kind in ("all_gather", "reduce_scatter", "all_to_all"):
-        xs = [jax.sharding.reshard(x, jax.P(None, *_explicit_spec(x)[1:])) for x in xs]
-    mesh = jax.sharding.get_abstract_mesh()
-    interpreted = exchange.backend == "pallas" and mesh.abstract_device and not axes.on_tpu()
-    if interpreted and jax.__version_info__ < (0, 12):
-        raise SchedcError(
-            "off a TPU a kernel runs in JAX's interpreter, which before JAX 0.12 needs all axes "
-            "manual; add the Explicit ones to the axis_names of your shard_map"
-        )
-    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
-    explicit = frozenset(name for name, kind in kinds if kind == AxisType.Explicit)
-    layout = [jax.P(*_explicit_spec(x)) for x in xs]
-    return jax.shard_map(
-        function,
-        in_specs=tuple(layout),
-        out_specs=layout,
-        axis_names=explicit,
-        check_vma=bool(axes.checked(exchange.along)),
-    )(*xs)
+def better_algorithm(specs: list[Spec], topology: Topology) -> str | None:
+    """The algorithm whose ppermutes to use in place of XLA's collective, if any."""
+    chosen = without_kernels(make_request(specs, topology))
+    if chosen is None:
+        return "auto"  # Compiling it says why nothing applies.
+    return None if chosen.backend == "xla" else chosen.algorithm
+
+
+def loss_warning(module: Module) -> str | None:
+    """For compressed ppermutes within a TPU slice that lose both precision and time."""
+    topology = module.topology
+    crossed = {axis for spec in module.specs for axis in spec.axes_in(topology)}
+    if not (topology.generation and topology.is_regular) or crossed & set(topology.dcn_axes):
+        return None
+    ours, theirs = permutes.estimate(module).seconds, xla.estimate(module).seconds
+    if ours <= theirs:
+        return None
+    return (
+        f"compressed ppermute code is modelled at {ours / theirs:.1f} times the "
+        f"time of XLA's dense collective on the {topology}. {advise(module).instruction} "
+        "backend='ppermute' keeps this code without the warning"
+    )

@@ -3,91 +3,37 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType
 
 from schedc.ir import dtypes
-from schedc.ir.module import Compression
-from schedc.jax import axes, buckets
-from schedc.jax.exchange import REDUCTIONS, SMALL, Exchange
-from schedc.jax.schedules import run
-from schedc.support.errors import SchedcError, SchedcWarning
+from schedc.jax import axes
+from schedc.jax.exchange import Exchange
+from schedc.jax.schedules import nbytes, run
+from schedc.support.errors import SchedcError, warn
 
-_TRANSPOSES = {
-    "all_gather": "reduce_scatter",
-    "reduce_scatter": "all_gather",
-    "all_to_all": "all_to_all",
-}
+Leaves = dict[int, Any]
+"""Some leaves of a tree, by their numbers."""
 
 
-def apply(exchange: Exchange, tree: Any, *, replicated: bool | None = None) -> Any:
-    """The exchange on every leaf. Reductions over whole axes are `replicated` by default."""
-    if replicated is None:
-        replicated = exchange.kind in REDUCTIONS and not exchange.groups
-    members = exchange.members()
+def apply(exchange: Exchange, tree: Any) -> Any:
+    """The exchange on every leaf."""
     leaves, structure = jax.tree.flatten(tree)
-    alike: dict[Any, list[int]] = defaultdict(list)
-    for i, x in enumerate(leaves):
-        if members == 1 or not _is_payload(x):
-            leaves[i] = exchange.by_xla(x, replicated=replicated)
-            continue
-        leaves[i] = x = axes.as_varying(x, exchange.span())
-        # In one bucket, a leaf would come to vary along every axis that another varies along.
-        varying = axes.varies(x).union(jax.tree.leaves(tuple(jax.typeof(x).sharding.spec)))
-        alike[exchange.compresses(x), jnp.issubdtype(x.dtype, jnp.inexact), varying].append(i)
-    sizes = {key: buckets.nbytes([leaves[i] for i in alike[key]]) for key in alike if key[0]}
-    if sizes:
-        warn_if_gathered()
-    for key, chosen in alike.items():
-        compressed, inexact, _ = key
-        own = exchange.dense()
-        if compressed:
-            own = replace(exchange, minor=sizes[key] < max(sizes.values()))
-        results = (_floats if inexact else _integers)(own, replicated, [leaves[i] for i in chosen])
-        for i, result in zip(chosen, results, strict=True):
-            leaves[i] = result
-    return jax.tree.unflatten(structure, leaves)
-
-
-def apply_both_ways(exchange: Exchange, backward: Compression | None, tree: Any) -> Any:
-    """`apply`, with cotangents that travel through `backward` if it is given."""
-    if backward is None:
-        return apply(exchange, tree)
-    kind = _TRANSPOSES[exchange.kind]
-    transposed = replace(exchange, kind=kind, compression=backward, smallest=SMALL)
-    leaves, structure = jax.tree.flatten(tree)
-    is_float = [_is_payload(x) and x.dtype.name in dtypes.FLOATS for x in leaves]
-    floats = [x for x, wanted in zip(leaves, is_float, strict=True) if wanted]
-    others = [x for x, wanted in zip(leaves, is_float, strict=True) if not wanted]
-    results = {
-        True: iter(_both_ways(exchange, transposed, axes.as_varying(floats, exchange.span()))),
-        False: iter(apply(exchange, others)),
-    }
-    return jax.tree.unflatten(structure, [next(results[wanted]) for wanted in is_float])
-
-
-def warn_if_gathered(whole: Sequence[Any] = ()) -> None:
-    """Types do not show what an Auto axis shards. `whole` are arrays that Explicit ones may not."""
-    mesh = jax.sharding.get_abstract_mesh()
-    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
-    split = {axis for x in whole for axis in jax.tree.leaves(tuple(jax.typeof(x).sharding.spec))}
-    free = [a for a, kind in kinds if mesh.shape[a] > 1 and (kind == AxisType.Auto or a in split)]
-    if mesh.manual_axes and free:
-        warnings.warn(
-            f"this shard_map leaves {', '.join(map(str, free))} to XLA, which gathers any array "
-            "that is sharded there before it is compressed, and so may send more than without "
-            "compression; for sharded parameters use schedc.jax.value_and_grad or "
-            "schedc.optax.replica_mean under plain jit",
-            SchedcWarning,
-            stacklevel=4,
-        )
+    is_alone = exchange.stateless().members() == 1
+    payloads = {i: x for i, x in enumerate(leaves) if _is_payload(x) and not is_alone}
+    results: Leaves = {}
+    for own, alike in together(exchange, axes.as_varying(payloads, exchange.span())):
+        xs = list(alike.values())
+        inexact = _both_ways if exchange.backward else _floats
+        function = inexact if jnp.issubdtype(xs[0].dtype, jnp.inexact) else _integers
+        results |= zip(alike, function(own, xs), strict=True)
+    found = [results[i] if i in results else exchange.by_xla(x) for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(structure, found)
 
 
 def _is_payload(x: Any) -> bool:
@@ -95,60 +41,98 @@ def _is_payload(x: Any) -> bool:
     if not isinstance(x, jax.core.Tracer):
         return False
     kind = jax.typeof(x)
-    record = kind.manual_axis_type
-    return kind.size > 0 and kind.dtype.name in dtypes.NAMES and not record.unreduced
+    return kind.size > 0 and kind.dtype.name in dtypes.NAMES and not kind.manual_axis_type.unreduced
 
 
-def _run(exchange: Exchange, replicated: bool, xs: list[Any]) -> list[Any]:
+def together(exchange: Exchange, leaves: Leaves) -> list[tuple[Exchange, Leaves]]:
+    """The leaves in the lists that share their messages, each with its own exchange."""
+    alike: dict[Any, Leaves] = defaultdict(dict)
+    for i, x in leaves.items():
+        # In one bucket, a leaf would come to vary along every axis that another varies along.
+        varying = axes.varies(x).union(exchange.span(), axes.named_in(*axes.typed_spec(x)))
+        alike[exchange.compresses(x), jnp.issubdtype(x.dtype, jnp.inexact), varying][i] = x
+    kinds = ((exchange if key[0] else exchange.dense(), xs) for key, xs in alike.items())
+    parts = [(own, part) for own, xs in kinds for part in _parts(own, xs)]
+    largest = max((nbytes(part.values()) for own, part in parts if own.compression), default=0)
+    if largest:
+        warn_if_gathered(jax.sharding.get_abstract_mesh().auto_axes)
+    return [(replace(own, minor=nbytes(part.values()) < largest), part) for own, part in parts]
+
+
+def _parts(exchange: Exchange, xs: Leaves) -> Iterable[Leaves]:
+    """Past `bucket_bytes`, arrays that can be cut go by dtype, into flat buckets. Others fill lists
+    of that size, in the order of their shapes, so that most lists share a schedule."""
+    if nbytes(xs.values()) <= exchange.bucket_bytes:
+        return [xs]
+    parts: dict[Any, Leaves] = defaultdict(dict)
+    if exchange.cuts_arrays:
+        for i, x in xs.items():
+            parts[x.dtype][i] = x
+        return parts.values()
+    number = room = 0
+    for i, x in sorted(xs.items(), key=lambda pair: pair[1].shape):
+        if x.nbytes > room:
+            number, room = number + 1, exchange.bucket_bytes
+        parts[number][i], room = x, room - x.nbytes
+    return parts.values()
+
+
+def warn_if_gathered(sharding: Iterable[Any]) -> None:
+    """Of these axes, which may shard an array that has to be whole to be compressed."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and (free := {axis for axis in sharding if mesh.shape[axis] > 1}):
+        warn(
+            f"this shard_map leaves {axes.listed(free)} to XLA, which gathers any array that is "
+            "sharded there before it is compressed, and so may send more than without "
+            "compression; for sharded parameters use schedc.jax.value_and_grad or "
+            "schedc.optax.replica_mean under plain jit"
+        )
+
+
+def _run(exchange: Exchange, xs: list[Any]) -> list[Any]:
     """Under `vmap`, dense examples share a kernel. Compressed ones must not share scales."""
-
-    def once(arrays: list[Any]) -> list[Any]:
-        return run(exchange, arrays, replicated=replicated)
 
     def as_last_dimension(size: int, batched: list[list[bool]], arrays: list[Any]) -> Any:
         def moved(source: int, target: int, ys: list[Any]) -> list[Any]:
             pairs = zip(ys, batched[0], strict=True)
             return [jnp.moveaxis(y, source, target) if has_batch else y for y, has_batch in pairs]
 
-        return moved(-1, 0, _run(exchange, replicated, moved(0, -1, arrays))), batched[0]
+        return moved(-1, 0, _run(exchange, moved(0, -1, arrays))), batched[0]
 
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    if exchange.backend != "pallas" or not set(exchange.along) <= set(manual):
-        return once(xs)
-    return axes.call_kernel(once, xs, None if exchange.compression else as_last_dimension)
+    if exchange.backend != "pallas" or not axes.are_manual(exchange.along):
+        return run(exchange, xs)
+    rule = None if exchange.compression else as_last_dimension
+    return axes.call_kernel(functools.partial(run, exchange), xs, rule)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _floats(exchange: Exchange, replicated: bool, xs: list[Any]) -> list[Any]:
-    return _run(exchange, replicated, xs)
+def _integers(exchange: Exchange, xs: list[Any]) -> list[Any]:
+    """They are added in their own type, as XLA adds them."""
+    if exchange.kind != "mean" or len(exchange.group_sizes) > 1:
+        return _run(exchange, xs)
+    return [total / exchange.members() for total in _run(replace(exchange, kind="sum"), xs)]
+
+
+_floats = jax.custom_jvp(_run, nondiff_argnums=(0,))
 
 
 @_floats.defjvp
-def _floats_jvp(exchange: Exchange, replicated: bool, primals: Any, tangents: Any) -> Any:
+def _floats_jvp(exchange: Exchange, primals: Any, tangents: Any) -> Any:
     """Tangents go exactly, through XLA. The transpose of a sum then costs no traffic at all."""
     if exchange.kind in ("max", "min"):
         raise SchedcError(
             f"p{exchange.kind} has no derivative, as in jax.lax; put jax.lax.stop_gradient round "
             "its argument"
         )
-    spread = axes.as_varying(tangents[0], exchange.span())
-    changes = [exchange.by_xla(tangent, replicated=replicated) for tangent in spread]
-    return _floats(exchange, replicated, *primals), changes
+    changes = list(map(exchange.by_xla, axes.as_varying(tangents[0], exchange.span())))
+    return _floats(exchange, *primals), changes
 
 
-def _integers(exchange: Exchange, replicated: bool, xs: list[Any]) -> list[Any]:
-    if exchange.kind != "mean" or exchange.has_unequal_groups:
-        return _run(exchange, replicated, xs)
-    sums = _run(replace(exchange, kind="sum"), replicated, xs)
-    return [total / exchange.members() for total in sums]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _both_ways(forward: Exchange, backward: Exchange, xs: list[Any]) -> list[Any]:
-    return apply(forward, xs)
-
-
+_both_ways = jax.custom_vjp(_run, nondiff_argnums=(0,))
 _both_ways.defvjp(
-    lambda forward, backward, xs: (_both_ways(forward, backward, xs), None),
-    lambda forward, backward, _, cotangents: (apply(backward, cotangents),),
+    lambda exchange, xs: (_both_ways(exchange, xs), None),
+    lambda exchange, _, cotangents: (apply(exchange.transposed(), cotangents),),
 )
+
+
+def apply_both_ways(exchange: Exchange, backward: Any, tree: Any) -> Any:
+    return apply(replace(exchange, backward=backward), tree)

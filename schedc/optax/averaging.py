@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Unpack
 
@@ -12,20 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from schedc.codecs import arithmetic
-from schedc.codecs.powersgd import PowerSGD
+from schedc.codecs import PowerSGD, arithmetic
 from schedc.codecs.state import State, checked_seed
-from schedc.driver.request import make_request
-from schedc.ir import dtypes, ops
-from schedc.ir.codec import Compressor
-from schedc.ir.module import Type
-from schedc.ir.specs import AllReduce
-from schedc.jax import axes, buckets, parameters, schedules, trees
+from schedc.ir import dtypes
+from schedc.ir.codec import Compressor, LowRank
+from schedc.jax import axes, schedules, trees
 from schedc.jax.exchange import Exchange, Options
-from schedc.jax.replicas import axis_names, check_mesh
+from schedc.jax.gradients.replicas import axis_names, by_path, unboxed
 from schedc.optax import misuse, states
-from schedc.support.errors import SchedcWarning
-from schedc.topology.topology import Topology
+from schedc.optax.states import Kept
 
 
 class AllReduceState(NamedTuple):
@@ -66,53 +59,38 @@ def all_reduce(
         seed: For random rounding and PowerSGD's first basis. `init` stores it in the state.
         options: As for `schedc.jax.psum`.
     """
-    mean = Mean.of(axis_name, compression, error_feedback, seed, options)
-    along = mean.exchange.along
-    check_mesh(mesh)
+    along = axis_names(axis_name, mesh)
+    mean = Mean.of(along, compression, error_feedback, seed, options)
 
     def init(params: Any) -> Any:
         if not mean.keeps_state:
             return states.NO_STATE
-        own = AllReduceState(states.unowned(along), **mean.init(params))
+        own = AllReduceState(states.unowned(along), *mean.init(params))
         return states.spread(own, params, mesh)
 
-    def with_state(gradients: Any, state: Any) -> tuple[Any, AllReduceState]:
-        states.require(state, AllReduceState, along)
-        count, chips = states.count(state), axes.size(along)
-        if not jax.tree.leaves((state.residual, state.momentum, state.basis)):
-            # Random keys are the same on every chip, so any spec will do.
-            first = jax.tree.map(lambda rows: rows[0], state)
-            following = state._replace(step=optax.safe_increment(state.step))
-            return mean.step(gradients, first)[0], following
-        whole = count >= chips > 1 and (states.is_replicated(state) or not axes.checked(along))
-        own, foreign = states.take(state, mesh, whole=whole)
-        if whole:
-            warnings.warn(
-                f"every chip was handed the state of all {chips}, as by the spec P(). To lose none "
-                f"of it each step gathers it, which costs more than compression saves; "
-                f"{states.USE_SPECS}",
-                SchedcWarning,
-                stacklevel=4,
-            )
-        means, own = mean.step(states.spoilt(gradients, foreign), own)
-        return means, (states.gather if whole else states.put)(state, own)
-
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        misuse.check_in_shard_map("all_reduce", updates, state, along, extra)
+        misuse.check_in_shard_map("all_reduce", updates, along, extra)
         if not mean.keeps_state:
             return whole_for_integers(trees.apply(mean.exchange, updates), params), state
-        means, following = with_state(updates, state)
+        rows = states.Rows(state, AllReduceState, along)
+        if jax.tree.leaves((state.residual, state.momentum, state.basis)):
+            own, foreign = rows.take(mesh, may_gather=True)
+            means, own = mean.step(states.spoilt(updates, foreign), own)
+            following = rows.put(own)
+        else:  # Random keys are the same on every chip, so any spec will do.
+            means, _ = mean.step(updates, jax.tree.map(lambda x: x[0], rows.state))
+            following = state._replace(step=optax.safe_increment(state.step))
         return whole_for_integers(means, params), states.if_finite(means, following, state)
 
-    return optax.GradientTransformationExtraArgs(init, states.or_bare(update))
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def whole_for_integers(updates: Any, params: Any) -> Any:
     """`optax.apply_updates` would round a large integer if its update were a float, even 0."""
-    by_path = parameters.by_path(params)
+    found = by_path(params)
 
     def cast(path: Any, x: Any) -> Any:
-        dtype = getattr(by_path.get(parameters.unboxed(path)), "dtype", jnp.float32)
+        dtype = getattr(found.get(unboxed(path)), "dtype", jnp.float32)
         return jnp.round(x).astype(dtype) if jnp.issubdtype(dtype, jnp.integer) else x
 
     return jax.tree.map_with_path(cast, updates)
@@ -120,138 +98,94 @@ def whole_for_integers(updates: Any, params: Any) -> Any:
 
 @dataclass(frozen=True)
 class Mean:
-    """The mean of a tree as one chip sees it. Its state is the fields of an `AllReduceState`."""
+    """The mean of a tree as one chip sees it. Its state is the last five fields of a state."""
 
     exchange: Exchange
     seed: int
     keeps_state: bool
+    kinds: tuple[str, ...]
+    """The kinds of state that are shaped like the parameters."""
 
     @staticmethod
-    def of(
-        axis_name: axes.AxisName,
-        codec: Compressor | str | None,
-        error_feedback: bool | None,
-        seed: int,
-        options: Options,
-    ) -> Mean:
-        along = axis_names(axis_name)
-        exchange = Exchange.of("mean", along, codec, options, error_feedback=error_feedback)
-        return Mean(exchange, checked_seed(seed), exchange.keeps_state()).viewed(None, "square")
+    def of(along: axes.Names, codec: Any, feedback: Any, seed: int, options: Options) -> Mean:
+        exchange = Exchange.of("mean", along, codec, options, error_feedback=feedback)
+        request = exchange.on_one_chip()
+        kinds = tuple(kind for kind in ("residual", "momentum") if request.state_type(kind, 0))
+        return Mean(exchange, checked_seed(seed), request.stateful, kinds).viewed(None, "square")
 
     def viewed(self, old: str | None, new: str) -> Mean:
         """With PowerSGD's view `new`, if it has the view `old`."""
-        compression = self.exchange.compression
-        codec = compression and compression.codec
+        compression, codec = self.exchange.compression, self.exchange.codec
         if not (compression and isinstance(codec, PowerSGD) and codec.view == old):
             return self
         compression = replace(compression, codec=replace(codec, view=new))
         return replace(self, exchange=replace(self.exchange, compression=compression))
 
-    def init(self, params: Any) -> dict[str, Any]:
-        counters = {"step": jnp.int32(0), "seed": jnp.uint32(self.seed)}
-        if states.is_placeholder(params):
-            alike = self.kept(jnp.zeros(1)).keys() - {"basis"}
-            return counters | {kind: params if kind in alike else 0 for kind in ops.STATE_KINDS}
-        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
-        relays = self.exchange.span() if all(map(axes.is_bound, self.exchange.along)) else ()
-        kept: dict[str, list[Any]] = {kind: [None] * len(leaves) for kind in ops.STATE_KINDS}
-        for i, x in enumerate(leaves):
-            for kind, (dtype, size) in self.kept(x).items():
-                if kind == "basis":
-                    first = arithmetic.initial_basis(jnp, jnp.uint32(self.seed), i, size)
-                else:
-                    first = jnp.zeros(x.shape)
-                kept[kind][i] = axes.as_varying(first.astype(dtype), (*_varying(x), *relays))
-        return counters | {
-            kind: jax.tree.unflatten(structure, arrays) for kind, arrays in kept.items()
-        }
-
-    def kept(self, x: Any) -> dict[str, Type]:
-        """The state that the codec keeps for one array."""
-        if self.exchange.compression is None or not self.exchange.compresses(x):
+    def shapes(self, x: Any) -> dict[str, tuple[int, ...]]:
+        """Those of the state that the codec keeps for one array, by kind."""
+        if not self.exchange.compresses(x):
             return {}
-        anywhere = replace(self.exchange.compression, axes=None)
-        module = make_request(AllReduce(x.shape, x.dtype), Topology.torus((1,)), anywhere)
-        return {kind: found for kind in ops.STATE_KINDS if (found := module.state_type(kind, 0))}
-
-    def shapes(self, tree: Any) -> dict[str, dict[Any, tuple[int, ...]]]:
-        """Those of each kind of state, by the paths of the leaves that have it."""
-        shapes: dict[str, dict[Any, Any]] = {kind: {} for kind in ops.STATE_KINDS}
-        for path, x in parameters.by_path(tree).items():
-            for kind, kept in self.kept(x).items():
-                shapes[kind][path] = (kept.size,) if kind == "basis" else x.shape
+        shapes, codec = dict.fromkeys(self.kinds, x.shape), self.exchange.codec
+        if isinstance(codec, LowRank) and (matrix := codec.matrix(x.shape)):
+            shapes["basis"] = (matrix[1] * codec.rank,)
         return shapes
 
-    def resuming(self, tree: Any, state: Any) -> Mean:
-        """A state that was stored with PowerSGD's "first" view keeps it."""
-        first = self.viewed("square", "first")
-        bases = {path: jnp.shape(x) for path, x in parameters.by_path(state.basis).items()}
-        return first if first is not self and first.shapes(tree)["basis"] == bases else self
+    def init(self, params: Any) -> tuple[Any, ...]:
+        step, seed = jnp.int32(0), jnp.uint32(self.seed)
+        if states.is_placeholder(params):
+            return step, seed, *(params if kind in self.kinds else 0 for kind in states.KINDS)
+        relays = self.exchange.span() if all(map(axes.is_bound, self.exchange.along)) else ()
+        arrays = {}
+        for i, x in enumerate(map(jnp.asarray, jax.tree.leaves(params))):
+            dtype = dtypes.widened(x.dtype.name)
+            own = {kind: jnp.zeros(shape, dtype) for kind, shape in self.shapes(x).items()}
+            if "basis" in own:
+                own["basis"] += arithmetic.initial_basis(jnp, seed, i, own["basis"].size)
+            arrays[i] = axes.as_varying(own, axes.varies(x).union(relays))
+        return Kept(step, seed, arrays).stored(params)
 
     def step(self, tree: Any, state: Any) -> tuple[Any, Any]:
         """The mean, and `state` after it."""
-        following = state._replace(step=optax.safe_increment(state.step))
         if not self.keeps_state:
+            following = state._replace(step=optax.safe_increment(state.step))
             return trees.apply(self.exchange, tree), following
-        tree = jax.tree.map(jnp.asarray, tree)
-        leaves, structure = jax.tree.flatten(tree)
-        mean = self.resuming(tree, state)
-        kept: dict[str, list[Any]] = {}
-        for kind, wanted in mean.shapes(tree).items():
-            given = states.checked(kind, getattr(state, kind), wanted)
-            kept[kind] = [given.get(path) for path in parameters.by_path(tree)]
-        exact = {i: x for i, x in enumerate(leaves) if not self.exchange.compresses(x)}
-        results = trees.apply(self.exchange.dense(), exact)
-        for number, (exchange, chosen) in enumerate(mean.calls(leaves)):
-            memory = {
-                f"{kind}{place}": kept[kind][i].reshape(-1)
-                for kind in ("momentum", "basis")
-                for place, i in enumerate(chosen)
-                if kept[kind][i] is not None
-            }
-            xs = [leaves[i] for i in chosen]
-            residuals = [_or_zeros(kept["residual"][i], leaves[i]) for i in chosen]
-            # Each schedule numbers its random streams from 0, so each needs a seed of its own.
-            seed = state.seed ^ arithmetic.mix(jnp, jnp.uint32(number))
-            before = xs, State(residuals, state.step, seed, memory)
-            spread = (*self.exchange.span(), *_varying(xs[0]))
-            means, after = schedules.step(exchange, *axes.as_varying(before, spread))
-            results |= zip(chosen, means, strict=True)
-            for place, i in enumerate(chosen):
-                for kind, arrays in kept.items():
-                    if arrays[i] is not None:
-                        new = after.memory.get(f"{kind}{place}", after.residual[place])
-                        arrays[i] = new.reshape(arrays[i].shape)
-        kinds = {kind: jax.tree.unflatten(structure, arrays) for kind, arrays in kept.items()}
-        means = [results[i] for i in range(len(leaves))]
-        return jax.tree.unflatten(structure, means), following._replace(**kinds)
+        leaves = {path: jnp.asarray(x) for path, x in by_path(tree).items()}
+        # A state that was stored with PowerSGD's "first" view keeps it.
+        first, stored = self.viewed("square", "first"), jax.tree.leaves(state.basis)
+        bases = [own["basis"] for own in map(first.shapes, leaves.values()) if "basis" in own]
+        mean = first if bases == list(map(jnp.shape, stored)) else self
+        kept = Kept.of(state, {path: mean.shapes(x) for path, x in leaves.items()})
+        xs = dict(enumerate(leaves.values()))
+        means, kept = mean.advance(xs, kept)
+        following = type(state)(*state[:-5], *kept.stored(tree))
+        return jax.tree.unflatten(jax.tree.structure(tree), map(means.get, xs)), following
 
-    def calls(self, leaves: list[Any]) -> list[tuple[Exchange, list[int]]]:
-        """The compressed leaves, in the lists that travel together."""
-        exchange = self.exchange
-        alike: dict[Any, list[int]] = defaultdict(list)
-        for i, x in enumerate(leaves):
-            if exchange.compresses(x):
-                alike[axes.varies(x).union(exchange.along)].append(i)
-        if alike:
-            trees.warn_if_gathered(leaves)
-        lists = list(alike.values())
-        if not buckets.can_cut(exchange.compression):
-            lists = [
-                [chosen[place] for place in run]
-                for chosen in lists
-                for run in buckets.of_whole_arrays(
-                    [leaves[i] for i in chosen], exchange.bucket_bytes
+    def advance(self, xs: trees.Leaves, kept: Kept) -> tuple[trees.Leaves, Kept]:
+        """The means and the next state. Leaves that `kept` does not list go through no codec."""
+        arrays = dict(kept.arrays)
+        narrow = {i: xs[i] for i in arrays if self.exchange.compresses(xs[i])}
+        means = trees.apply(self.exchange.dense(), {i: xs[i] for i in xs if i not in narrow})
+        following = Kept(optax.safe_increment(kept.step), kept.seed, arrays)
+        if not self.keeps_state:
+            return means | trees.apply(self.exchange, narrow), following
+        trees.warn_if_gathered(axes.named_in(*(tuple(axes.typed_spec(x)) for x in narrow.values())))
+        for number, (exchange, alike) in enumerate(trees.together(self.exchange, narrow)):
+            residuals, memory = [], dict[str, Any]()
+            for place, (i, x) in enumerate(alike.items()):
+                own = dict(arrays[i])
+                residuals.append(
+                    own.pop("residual", jnp.zeros_like(x, dtypes.widened(x.dtype.name)))
                 )
-            ]
-        sizes = [buckets.nbytes([leaves[i] for i in chosen]) for chosen in lists]
-        pairs = zip(sizes, lists, strict=True)
-        return [(replace(exchange, minor=size < max(sizes)), chosen) for size, chosen in pairs]
-
-
-def _or_zeros(residual: Any, x: Any) -> Any:
-    return jnp.zeros_like(x, dtypes.widened(x.dtype.name)) if residual is None else residual
-
-
-def _varying(x: Any) -> axes.Names:
-    return tuple(sorted(axes.varies(x), key=str))
+                memory |= {f"{kind}{place}": y.reshape(-1) for kind, y in own.items()}
+            # Each schedule numbers its random streams from 0, so each needs a seed of its own.
+            seed = kept.seed ^ arithmetic.mix(jnp, jnp.uint32(number))
+            before = list(alike.values()), State(residuals, kept.step, seed, memory)
+            varying = axes.varies(x).union(exchange.span())
+            found, after = schedules.step(exchange, *axes.as_varying(before, varying))
+            for place, i in enumerate(alike):
+                means[i], residual = found[place], after.residual[place]
+                arrays[i] = {
+                    kind: after.memory.get(f"{kind}{place}", residual).reshape(old.shape)
+                    for kind, old in arrays[i].items()
+                }
+        return means, following

@@ -6,20 +6,19 @@ these checks read the states of the optax calls that are running, and the trace 
 
 from __future__ import annotations
 
-import itertools
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from schedc.jax import axes
-from schedc.support.errors import SchedcError, SchedcWarning
+from schedc.jax.gradients import LOCAL, summed_along
+from schedc.support.errors import SchedcError, warn
 
 WRAPPERS = {optax.MultiStepsState: "MultiSteps", optax.ApplyIfFiniteState: "apply_if_finite"}
 """Round an exchange, the first keeps sums that a checkpoint takes from one chip, and the second
@@ -30,7 +29,9 @@ _IN_GRADIENTS = {"sharding_constraint", "reshard", "shard_map", "dot_general", "
 """Going back from rows of gradients, one of these is the end of the backward pass."""
 
 
-def misplaced(wrapper: str, name: str) -> SchedcError:
+def misplaced(state: Any, name: str) -> SchedcError:
+    """For the state of one of the `WRAPPERS`, which holds that of the transformation `name`."""
+    wrapper = WRAPPERS[type(state)]
     wrapped = f"optax.{wrapper}(optimiser, ...)"
     place = f"optax.chain(schedc.optax.{name}(...), {wrapped})"
     if name in ("local_sgd", "diloco"):
@@ -41,41 +42,32 @@ def misplaced(wrapper: str, name: str) -> SchedcError:
     )
 
 
-def check_in_shard_map(
-    name: str, gradients: Any, state: Any, along: axes.Names, extra: Any
-) -> None:
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    if axes.size(along) > 1 and set(along) & set(manual):
-        _refuse_wrappers(name)
-        _refuse_sums(gradients, along)
-        _refuse_earlier_states(name, state, along)
-    if "weights" in extra:
-        raise SchedcError(f"{name} takes no weights; multiply each chip's loss by its weight")
-
-
 def check_under_jit(name: str, rows: Any) -> None:
-    _refuse_wrappers(name)
-    _refuse_partitions_that_keep_rows(name, rows)
+    for call in _running():
+        _refuse_wrapper(name, call)
+        if isinstance(call.get("state"), optax.PartitionState) and find(rows, optax.MaskedNode):
+            _refuse_parts_that_keep_rows(name, call)
     _refuse_norms_of_rows(name, rows)
 
 
-def _refuse_norms_of_rows(name: str, rows: Any) -> None:
-    shapes = {x.shape for x in jax.tree.leaves(rows) if isinstance(x, jax.core.Tracer)}
-    before = _sources(rows, lambda x: _operands(x) if _is_after_gradients(x) else ())
-    made_by = (x.parent for x in before if _is_after_gradients(x))
-    equations = [equation for equation, _ in axes.nested(made_by)]
-    sums = (e for e in equations if e.primitive.name == "reduce_sum" and 0 in e.params["axes"])
-    takes_root = any(e.primitive.name in ("sqrt", "rsqrt") for e in equations)
-    if takes_root and any(e.invars[0].aval.shape in shapes for e in sums):
-        place = "in its inner optimiser" if name == "diloco" else "after it"
-        raise SchedcError(
-            f"before schedc.optax.{name}, a norm is taken of all replicas' rows together, as by "
-            f"clip_by_global_norm, which makes the step too short; put that {place}"
-        )
-
-
-def _is_after_gradients(x: Any) -> bool:
-    return all(e.primitive.name not in _IN_GRADIENTS for e, _ in axes.nested([x.parent]))
+def check_in_shard_map(name: str, gradients: Any, along: axes.Names, extra: Any) -> None:
+    if "weights" in extra:
+        raise SchedcError(f"{name} takes no weights; multiply each chip's loss by its weight")
+    if axes.size(along) == 1 or not any(axes.are_manual((axis,)) for axis in along):
+        return
+    for call in _running():
+        _refuse_wrapper(name, call)
+        earlier = jax.tree.leaves([state for _, state in _finished(call)])
+        if _lacks_rows(filter(jnp.ndim, earlier), along):
+            raise SchedcError(
+                f"a transformation before schedc.optax.{name} keeps state of each chip's own "
+                "gradients, of which a checkpoint would hold only one chip's; move it after the "
+                "exchange"
+            )
+    traced = [x for x in jax.tree.leaves(gradients) if isinstance(x, jax.core.Tracer)]
+    for axis in axes.ordered(axes.checked(along)):
+        if traced and axes.size([axis]) > 1:
+            _refuse_sums(traced, axis)
 
 
 def _running() -> Iterator[dict[str, Any]]:
@@ -85,27 +77,31 @@ def _running() -> Iterator[dict[str, Any]]:
             yield dict(frame.f_locals)
 
 
-def _refuse_wrappers(name: str) -> None:
-    for call in _running():
-        if wrapper := WRAPPERS.get(type(call.get("state"))):
-            raise misplaced(wrapper, name)
+def _finished(call: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """If the call is a chain's, the `update` and the state of each part that has run."""
+    parts = zip(call["update_fns"], call["state"], strict=True) if "update_fns" in call else ()
+    return list(parts)[: len(call.get("new_state", ()))]
 
 
-def _refuse_partitions_that_keep_rows(name: str, rows: Any) -> None:
+def _refuse_wrapper(name: str, call: dict[str, Any]) -> None:
+    if type(call.get("state")) in WRAPPERS:
+        raise misplaced(call["state"], name)
+
+
+def _refuse_parts_that_keep_rows(name: str, call: dict[str, Any]) -> None:
     """`optax.apply_updates` would broadcast a parameter to the rows of its update."""
-    if not is_masked(rows):
-        return
-    for call in _running():
-        if isinstance(state := call.get("state"), optax.PartitionState):
-            for label, other in call.get("transforms", {}).items():
-                ours = find(state.inner_states[label], lambda node: hasattr(node, "residual"))
-                if not ours and _keeps_rows(other):
-                    raise SchedcError(
-                        f"the transformation for {label!r} in optax.partition gets a row for each "
-                        "replica and keeps them, so its parameters would grow rows; begin it with "
-                        "schedc.optax.replica_mean, or put the partition "
-                        + ("in diloco's inner optimiser" if name == "diloco" else "after that")
-                    )
+    for label, other in call.get("transforms", {}).items():
+        if not _holds_exchange(call["state"].inner_states[label]) and _keeps_rows(other):
+            place = "in diloco's inner optimiser" if name == "diloco" else "after that"
+            raise SchedcError(
+                f"the transformation for {label!r} in optax.partition gets a row for each replica "
+                "and keeps them, so its parameters would grow rows; begin it with "
+                f"schedc.optax.replica_mean, or put the partition {place}"
+            )
+
+
+def _holds_exchange(state: Any) -> bool:
+    return bool(find(state, lambda node: hasattr(node, "residual")))
 
 
 def _keeps_rows(other: optax.GradientTransformation) -> bool:
@@ -117,43 +113,61 @@ def _keeps_rows(other: optax.GradientTransformation) -> bool:
     return False
 
 
-def _refuse_sums(gradients: Any, along: axes.Names) -> None:
-    """Of replicated parameters, `jax.grad` gives the sum over the chips."""
-    traced = [x for x in jax.tree.leaves(gradients) if isinstance(x, jax.core.Tracer)]
-    for axis in (axis for axis in axes.checked(along) if traced and lax.axis_size(axis) > 1):
-        same = not any(axis in axes.varies(x) for x in traced)
-        harm = (
-            f"jax.grad sums gradients along {axis}, uncompressed, and for a loss of each chip's "
-            f"own the step is {lax.axis_size(axis)} times too long; use schedc.jax.local_grad"
+def _refuse_norms_of_rows(name: str, rows: Any) -> None:
+    def is_after_gradients(x: Any) -> bool:
+        return all(e.primitive.name not in _IN_GRADIENTS for e, _ in axes.nested([x.parent]))
+
+    made_by = [x.parent for x in _sources(rows, is_after_gradients)]
+    equations = [equation for equation, _ in axes.nested(made_by or _earlier_in_chains())]
+    sums = (e for e in equations if e.primitive.name == "reduce_sum" and 0 in e.params["axes"])
+    takes_root = any(e.primitive.name in ("sqrt", "rsqrt") for e in equations)
+    shapes = set(map(jnp.shape, jax.tree.leaves(rows)))
+    if takes_root and any(e.invars[0].aval.shape in shapes for e in sums):
+        place = "in its inner optimiser" if name == "diloco" else "after it"
+        raise SchedcError(
+            f"before schedc.optax.{name}, a norm is taken of all replicas' rows together, as by "
+            f"clip_by_global_norm, which makes the step too short; put that {place}"
         )
-        # Without `jit` there is no trace to show where they come from.
-        if _comes_from_a_sum(traced, axis) or (same and not hasattr(traced[0], "parent")):
+
+
+def _earlier_in_chains() -> Iterator[Any]:
+    """The equations of what has run before the exchange, of which an eager call has no trace."""
+    for call in _running():
+        for update, state in _finished(call):
+            if not _holds_exchange(state):
+                given = call["updates"], state, call["params"]
+                yield from jax.make_jaxpr(partial(update, *given, **call["extra_args"]))().eqns
+
+
+def _refuse_sums(gradients: list[Any], axis: Any) -> None:
+    """Of replicated parameters, `jax.grad` gives the sum over the chips."""
+
+    def is_same(x: Any) -> bool:
+        return axis not in axes.varies(x)
+
+    def leads(x: Any, y: Any) -> bool:
+        """Between that sum and here, the values are replicated or have the gradient's size."""
+        is_local = LOCAL in str(x.parent.source_info.name_stack)
+        return not is_local and (y.size == x.size or (is_same(x) and is_same(y)))
+
+    sources = _sources(gradients, leads=leads)
+    harm = (
+        f"jax.grad sums gradients along {axis}, uncompressed, and for a loss of each chip's own "
+        f"the step is {axes.size([axis])} times too long; use schedc.jax.local_grad"
+    )
+    if axis in summed_along(x.parent for x in sources if is_same(x)):
+        raise SchedcError(harm)
+    if all(map(is_same, gradients)):
+        if not hasattr(gradients[0], "parent"):  # No trace shows where they come from.
             raise SchedcError(harm)
-        if same:
-            message = f"the gradients are the same on all chips. {harm}"
-            warnings.warn(message, SchedcWarning, stacklevel=4)
-
-
-def _comes_from_a_sum(gradients: list[Any], axis: Any) -> bool:
-    """Between that sum and here, the values are replicated or have the gradient's size."""
-
-    def operands(x: Any) -> list[Any]:
-        if axes.LOCAL in str(x.parent.source_info.name_stack):
-            return []
-        is_same = axis not in axes.varies(x)
-        found = x.parent.in_tracers
-        return [y for y in found if y.size == x.size or (is_same and axis not in axes.varies(y))]
-
-    same = (x for x in _sources(gradients, operands) if axis not in axes.varies(x))
-    made_by = axes.nested(x.parent for x in same)
-    return axis in axes.crossed_backwards(pair for pair in made_by if axes.LOCAL not in pair[1])
+        warn(f"the gradients are the same on all chips. {harm}")
 
 
 def refuse_gradients_at_shared_params(rows: Any, params: Any, drift: Any) -> None:
     """For a step that is handed DiLoCo's state: a fresh one has no drift."""
-    used = {id(y) for x in _sources(rows, _operands) for y in _operands(x)}
+    used = {id(y) for x in _sources(rows) for y in x.parent.in_tracers}
     shared, own = (any(id(x) in used for x in jax.tree.leaves(tree)) for tree in (params, drift))
-    if shared and not own and not any(map(_parent, jax.tree.leaves(drift))):
+    if shared and not own and not _sources(drift):
         raise SchedcError(
             "these gradients were taken at the shared parameters, which stand still between outer "
             "steps; take them at schedc.optax.replica_params(params, state), with "
@@ -161,22 +175,8 @@ def refuse_gradients_at_shared_params(rows: Any, params: Any, drift: Any) -> Non
         )
 
 
-def _refuse_earlier_states(name: str, own: Any, along: axes.Names) -> None:
-    def holds_own(state: Any) -> bool:
-        return bool(find(state, lambda node: node is own))
-
-    for chain in (call["state"] for call in _running() if type(call.get("state")) is tuple):
-        earlier = jax.tree.leaves([*itertools.takewhile(lambda s: not holds_own(s), chain)])
-        if holds_own(chain) and _lacks_rows([x for x in earlier if jnp.ndim(x)], along):
-            raise SchedcError(
-                f"a transformation before schedc.optax.{name} keeps state of each chip's own "
-                "gradients, of which a checkpoint would hold only one chip's; move it after the "
-                "exchange"
-            )
-
-
 def refuse_params_without_rows(params: Any, state: Any, along: axes.Names) -> None:
-    if _lacks_rows(params, along) and _is_argument(state.step):
+    if _lacks_rows(jax.tree.leaves(params), along) and _is_argument(state.step):
         raise SchedcError(
             "local_sgd's parameters differ from chip to chip, but come into shard_map without "
             "rows, so a checkpoint would hold only one chip's; give them a leading row for each "
@@ -184,9 +184,9 @@ def refuse_params_without_rows(params: Any, state: Any, along: axes.Names) -> No
         )
 
 
-def _lacks_rows(tree: Any, along: axes.Names) -> bool:
+def _lacks_rows(arrays: Iterable[Any], along: axes.Names) -> bool:
     """With check_vma off, JAX lets floats that differ between chips pass as replicated."""
-    given = [x for x in jax.tree.leaves(tree) if _is_argument(x) and x.shape[:1] != (1,)]
+    given = [x for x in arrays if _is_argument(x) and x.shape[:1] != (1,)]
     floats = any(jnp.issubdtype(x.dtype, jnp.inexact) for x in given)
     return floats and axes.size(along) > 1 and not axes.checked(along)
 
@@ -194,26 +194,23 @@ def _lacks_rows(tree: Any, along: axes.Names) -> bool:
 def _is_argument(x: Any) -> bool:
     """Of the function that `shard_map` maps."""
     traced_for = getattr(getattr(x, "_debug_info", None), "traced_for", None)
-    return traced_for == "shard_map" and _parent(x) is None
+    return traced_for == "shard_map" and not _is_computed(x)
 
 
-def _parent(x: Any) -> Any:
-    """The equation that made a value. JAX keeps it only while `jit` traces."""
-    return getattr(x, "parent", None)
+def _is_computed(x: Any) -> bool:
+    """Whether it has a `parent`, the equation that made it, which JAX keeps while `jit` traces."""
+    return getattr(x, "parent", None) is not None
 
 
-def _operands(x: Any) -> list[Any]:
-    return x.parent.in_tracers
-
-
-def _sources(tree: Any, operands: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-    """The computed values among the leaves, among their `operands`, and so on back."""
-    waiting, seen = jax.tree.leaves(tree), set()
+def _sources(tree: Any, wanted: Any = lambda x: True, leads: Any = lambda x, y: True) -> list[Any]:
+    """The computed values that are `wanted` among the leaves, among the operands that those lead
+    to, and so on back."""
+    waiting, found = jax.tree.leaves(tree), {}
     while waiting:
-        if _parent(x := waiting.pop()) and id(x) not in seen:
-            seen.add(id(x))
-            yield x
-            waiting += operands(x)
+        if _is_computed(x := waiting.pop()) and id(x) not in found and wanted(x):
+            found[id(x)] = x
+            waiting += [y for y in x.parent.in_tracers if leads(x, y)]
+    return list(found.values())
 
 
 def refuse_norms_of_shards(
@@ -221,7 +218,7 @@ def refuse_norms_of_shards(
 ) -> None:
     """Refuse an `update` that mixes elements, if other manual axes may split the parameters."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    others = [axis for axis in manual if axis not in along and lax.axis_size(axis) > 1]
+    others = [axis for axis in manual if axis not in along and axes.size([axis]) > 1]
     tracked = axes.checked(others)
     varying = {axis for x in jax.tree.leaves(arguments[-1]) for axis in axes.varies(x)}
     split = [axis for axis in others if axis in varying or axis not in tracked]
@@ -231,23 +228,19 @@ def refuse_norms_of_shards(
     jaxpr = jax.make_jaxpr(update)(*axes.as_varying(arguments, (*along, *split))).jaxpr
     equations = [equation for equation, _ in axes.nested(jaxpr.eqns)]
     # One that communicates along an axis knows of it, as `all_reduce` does.
-    unknown = [str(axis) for axis in split if not any(axis in axes.crossed(e) for e in equations)]
+    unknown = set(split) - axes.crossed(equations)
     mixing = (e for e in equations if e.primitive.name in _MIXING)
     if unknown and any(e.invars[0].aval.size > 1 for e in mixing):
         are = "are" if tracked else "may be (check_vma=False hides whether they are)"
         raise SchedcError(
             f"the {what} optimiser reduces over whole arrays, as clip_by_global_norm does, but the "
-            f"parameters {are} split along {', '.join(unknown)}, so it would see only one shard; "
-            "use schedc.optax.diloco under plain jit, where it sees whole gradients"
+            f"parameters {are} split along {axes.listed(unknown)}, so it would see only one "
+            "shard; use schedc.optax.diloco under plain jit, where it sees whole gradients"
             + ("" if tracked else ", or turn check_vma on if they are not split")
         )
 
 
-def find(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
-    """The outermost nodes of the tree that `wanted` accepts."""
-    return [node for node in jax.tree.leaves(tree, is_leaf=wanted) if wanted(node)]
-
-
-def is_masked(tree: Any) -> bool:
-    """Whether `optax.masked` or `optax.partition` has taken leaves out."""
-    return bool(find(tree, lambda node: isinstance(node, optax.MaskedNode)))
+def find(tree: Any, wanted: Any) -> list[Any]:
+    """The outermost nodes of the tree that are of these classes, or that this function accepts."""
+    accepts = (lambda x: isinstance(x, wanted)) if isinstance(wanted, type | tuple) else wanted
+    return list(filter(accepts, jax.tree.leaves(tree, is_leaf=accepts)))

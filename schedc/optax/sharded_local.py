@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from schedc.ir.codec import Compressor
-from schedc.jax import axes, parameters
+from schedc.jax import axes
 from schedc.jax.exchange import Options
-from schedc.jax.parameters import Parameter
-from schedc.jax.replicas import Replicas, axis_names, check_mesh
+from schedc.jax.gradients.replicas import Replicas, axis_names, by_path, unboxed
+from schedc.jax.gradients.row_means import RowMean, widened
 from schedc.optax import misuse, states
 from schedc.optax.averaging import Mean, whole_for_integers
-from schedc.optax.local import Optimisers, widened
+from schedc.optax.local import like, optimiser
 from schedc.optax.sharded_mean import ReplicaMeanState, ShardedMean, of_rows, specs_for
-from schedc.support.errors import SchedcError
+from schedc.support.errors import SchedcError, whole_number
 
 
 class DiLoCoState(NamedTuple):
@@ -46,7 +45,7 @@ def diloco(
     outer: optax.GradientTransformation | None = None,
     compression: Compressor | str | None = None,
     error_feedback: bool | None = None,
-    mesh: Mesh | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     seed: int = 0,
     **options: Unpack[Options],
 ) -> optax.GradientTransformationExtraArgs:
@@ -63,23 +62,29 @@ def diloco(
         outer: Gets the mean of (old - new parameters) as its gradient. The default is the paper's
             `optax.sgd(0.7, 0.9, nesterov=True)`; `optax.sgd(1.0)` is plain local SGD.
     """
-    check_mesh(mesh)
-    along = axis_names(axis_name)
-    mean = Mean.of(along, compression, error_feedback, seed, options)
-    outer = optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer
-    both = Optimisers.of(inner, outer, every)
+    mean = Mean.of(axis_names(axis_name, mesh), compression, error_feedback, seed, options)
+    every, alone = whole_number("every", every, 1), optimiser("inner", inner)
+    together = optimiser("outer", optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer)
 
-    def method(params: Any) -> _Method:
-        replicas = Replicas.of(along, mesh, params)
-        leaves = parameters.of_params(replicas, params, specs_for(params, param_specs, replicas))
-        wide = [replace(p, dtype=jnp.promote_types(p.dtype, jnp.float32)) for p in leaves]
-        return _Method(both, replicas, tuple(leaves), ShardedMean.of(mean, replicas, wide))
+    def mean_of_drift(params: Any) -> ShardedMean:
+        replicas = Replicas.of(axis_name, mesh, params)
+        leaves = replicas.parameters(params, specs_for(params, param_specs, replicas))
+        wide = (replace(p, dtype=jnp.promote_types(p.dtype, jnp.float32)) for p in leaves)
+        return ShardedMean(mean.exchange, replicas, tuple(wide), mean)
 
     def init(params: Any) -> DiLoCoState:
         if states.is_placeholder(params):
-            optimisers = both.inner.init(params), both.outer.init(params)
-            return DiLoCoState(0, params, *optimisers, ReplicaMeanState(**mean.init(params)))
-        return _fresh(method(params), params)
+            optimisers = alone.init(params), together.init(params)
+            return DiLoCoState(0, params, *optimisers, ReplicaMeanState(*mean.init(params)))
+        return fresh(mean_of_drift(params), params)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def fresh(plan: ShardedMean, params: Any) -> DiLoCoState:
+        params = _pinned(plan, params)
+        own = optax.tree.zeros_like(widened(params)), alone.init(params)
+        drift, rows = jax.tree.map(lambda x: lax.broadcast(x, (plan.replicas.count,)), own)
+        shared = together.init(widened(params)), plan.init(params)
+        return _pinned_state(plan, DiLoCoState(jnp.int32(0), drift, rows, *shared))
 
     def update(
         updates: Any, state: Any, params: Any = None, *, weights: Any = None, **extra: Any
@@ -87,14 +92,35 @@ def diloco(
         misuse.check_under_jit("diloco", updates)
         if params is None:
             raise SchedcError("diloco averages parameters; call update(gradients, state, params)")
-        own = method(params)
-        of_rows(own.replicas, updates, param_specs, params)
+        plan = mean_of_drift(params)
+        of_rows(plan.replicas, updates, param_specs, params)
         states.require(state, DiLoCoState)
-        states.checked("drift", state.drift, _rows_of(params, own.replicas.count), rows=True)
-        if both.every > 1:
+        states.checked("drift", state.drift, _rows_of(params, plan.replicas.count), rows=True)
+        if every > 1:
             misuse.refuse_gradients_at_shared_params(updates, params, state.drift)
-        updates, state = own.update(updates, state, params, weights, extra)
-        return whole_for_integers(updates, params), state
+
+        state, params = _pinned_state(plan, state), _pinned(plan, params)
+        updates, own = _pinned(plan, (updates, replica_params(params, state)), rows=True)
+        steps, rows = _on_each_replica(plan.replicas, alone, extra, updates, state.inner, own)
+        drift = jax.tree.map(lambda x, step: x + step.astype(x.dtype), state.drift, steps)
+        # A basis for other shards starts afresh, and both branches have to say so.
+        kept = ReplicaMeanState(*plan.filled(plan.read(state.mean)).stored(params))
+        state = DiLoCoState(state.local_steps + 1, drift, rows, state.outer, kept)
+        state = _pinned_state(plan, state)
+
+        def average() -> tuple[Any, Any]:
+            change, kept = plan.update(jax.tree.map(jnp.negative, state.drift), state.mean, weights)
+            steps, shared = together.update(change, state.outer, widened(params), **extra)
+            count, drift = optax.tree.zeros_like((state.local_steps, state.drift))
+            shared = jax.tree.map(like, shared, state.outer)
+            following = DiLoCoState(count, drift, state.inner, shared, kept)
+            return _pinned(plan, steps), _pinned_state(plan, following)
+
+        def go_on() -> tuple[Any, Any]:
+            return _pinned(plan, optax.tree.zeros_like(widened(params))), state
+
+        updates, following = lax.cond(state.local_steps >= every, average, go_on)
+        return whole_for_integers(updates, params), following
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -104,103 +130,53 @@ def replica_params(params: Any, state: Any) -> Any:
 
     Leaves that `optax.partition` or `optax.masked` keeps from it are the same in every row.
     """
-    found = misuse.find(state, lambda node: isinstance(node, DiLoCoState))
-    if not found:
+    parts = [own.drift for own in misuse.find(state, DiLoCoState)]
+    if not parts:
         raise SchedcError(f"the state must hold that of schedc.optax.diloco, not {state!r:.80}")
-    shapes = _rows_of(
-        params, next((len(x) for own in found for x in jax.tree.leaves(own.drift)), 1)
-    )
+    shapes = _rows_of(params, next(map(len, jax.tree.leaves(parts)), 1))
     drifts: dict[Any, Any] = {}
-    for own in found:
-        paths = parameters.by_path(own.drift) if misuse.is_masked(own.drift) else shapes
-        drifts |= states.checked("drift", own.drift, {path: shapes.get(path) for path in paths})
-    drifts |= {path: jnp.zeros(shape) for path, shape in shapes.items() if path not in drifts}
-    drift = jax.tree.map_with_path(lambda path, _: drifts[parameters.unboxed(path)], params)
+    for part in parts:
+        paths = by_path(part) if misuse.find(part, optax.MaskedNode) else shapes
+        drifts |= states.checked("drift", part, {path: shapes.get(path) for path in paths})
+    rows = [drifts[path] if path in drifts else jnp.zeros(shape) for path, shape in shapes.items()]
+    drift = jax.tree.unflatten(jax.tree.structure(params), rows)
     return optax.apply_updates(params, whole_for_integers(drift, params))
 
 
-@dataclass(frozen=True)
-class _Method:
-    both: Optimisers
-    replicas: Replicas
-    leaves: tuple[Parameter, ...]
-    mean: ShardedMean
-
-    def update(
-        self, rows: Any, state: DiLoCoState, params: Any, weights: Any, extra: Any
-    ) -> tuple[Any, Any]:
-        state, params = self.pinned_state(state), self.pinned(params)
-
-        own = self.pinned(replica_params(params, state), rows=True)
-        steps, inner = self.inner_steps(self.pinned(rows, rows=True), state.inner, own, extra)
-        drift = jax.tree.map(lambda x, step: x + step.astype(x.dtype), state.drift, steps)
-        state = state._replace(local_steps=state.local_steps + 1, drift=drift, inner=inner)
-        state = self.pinned_state(state)
-        # A basis for other shards starts afresh, and both branches have to say so.
-        state = state._replace(mean=self.mean.conformed(state.mean, params))
-
-        def average() -> tuple[Any, Any]:
-            moved = jax.tree.map(jnp.negative, state.drift)
-            change, mean = self.mean.update(moved, state.mean, weights)
-            updates, outer = self.both.outer_step(change, state.outer, _wide(params), extra)
-            steps, drift = jax.tree.map(jnp.zeros_like, (state.local_steps, state.drift))
-            following = DiLoCoState(steps, drift, state.inner, outer, mean)
-            return self.pinned(updates), self.pinned_state(following)
-
-        def go_on() -> tuple[Any, Any]:
-            return self.pinned(jax.tree.map(jnp.zeros_like, _wide(params))), state
-
-        return lax.cond(state.local_steps >= self.both.every, average, go_on)
-
-    def inner_steps(self, rows: Any, inner: Any, own: Any, extra: dict[str, Any]) -> Any:
-        """Further arguments, such as a loss to watch, are the same for every replica."""
-        update = self.both.inner.update
-        arrays = {key: x for key, x in extra.items() if isinstance(x, jax.Array)}
-
-        def steps(arrays: dict[str, Any], *rows: Any) -> Any:
-            return self.replicas.each(functools.partial(update, **extra | arrays))(*rows)
-
-        if (mesh := self.replicas.mesh).explicit_axes:
-            # On Explicit axes `vmap` cannot type a `cond` of sharded arrays, as in apply_if_finite.
-            typed = jax.tree.map(
-                lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), (rows, inner)
-            )
-            return jax.sharding.auto_axes(steps, out_sharding=typed)(arrays, rows, inner, own)
-        return steps(arrays, rows, inner, own)
-
-    def pinned_state(self, state: DiLoCoState) -> DiLoCoState:
-        drift, inner = self.pinned((state.drift, state.inner), rows=True)
-        steps, outer = self.pinned((state.local_steps, state.outer))
-        return DiLoCoState(steps, drift, inner, outer, state.mean)
-
-    def pinned(self, tree: Any, *, rows: bool = False) -> Any:
-        """An array that has a parameter's shape, and ends in its path, is sharded as that is."""
-        specs = {(leaf.path, leaf.shape): leaf.spec for leaf in self.leaves}
-
-        def pin(path: Any, x: Any) -> Any:
-            path = parameters.unboxed(path)
-            keys = ((path[n:], jnp.shape(x)[int(rows) :]) for n in range(len(path) + 1))
-            spec = next((specs[key] for key in keys if key in specs), None)
-            if spec is None and jnp.ndim(x) > rows:
-                return self.replicas.pinned_rows(x) if rows else x
-            spec = spec or PartitionSpec()
-            return self.replicas.pinned(x, self.replicas.rows(spec) if rows else spec)
-
-        return jax.tree.map_with_path(pin, tree)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _fresh(method: _Method, params: Any) -> DiLoCoState:
-    params, count = method.pinned(params), method.replicas.count
-    own = jax.tree.map(jnp.zeros_like, _wide(params)), method.both.inner.init(params)
-    drift, inner = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), own)
-    outer, mean = method.both.outer.init(_wide(params)), method.mean.init(params)
-    return method.pinned_state(DiLoCoState(jnp.int32(0), drift, inner, outer, mean))
-
-
-def _wide(params: Any) -> Any:
-    return jax.tree.map(widened, params)
-
-
 def _rows_of(params: Any, count: int) -> dict[Any, tuple[int, ...]]:
-    return {path: (count, *jnp.shape(x)) for path, x in parameters.by_path(params).items()}
+    return {path: (count, *jnp.shape(x)) for path, x in by_path(params).items()}
+
+
+def _on_each_replica(replicas: Replicas, inner: Any, extra: dict[str, Any], *rows: Any) -> Any:
+    """`inner.update` of rows. Further arguments, such as a loss to watch, are the same for all."""
+
+    def steps(arrays: dict[str, Any], *rows: Any) -> Any:
+        return replicas.each(functools.partial(inner.update, **extra | arrays))(*rows)
+
+    arrays = {key: x for key, x in extra.items() if isinstance(x, jax.Array)}
+    if not replicas.mesh.explicit_axes:
+        return steps(arrays, *rows)
+    # On Explicit axes `vmap` cannot type a `cond` of sharded arrays, as in apply_if_finite.
+    typed = jax.tree.map(lambda x: replicas.typed(axes.typed_spec(x)), rows[:2])
+    return jax.sharding.auto_axes(steps, out_sharding=typed)(arrays, *rows)
+
+
+def _pinned_state(plan: RowMean, state: DiLoCoState) -> DiLoCoState:
+    drift, inner = _pinned(plan, (state.drift, state.inner), rows=True)
+    steps, outer = _pinned(plan, (state.local_steps, state.outer))
+    return DiLoCoState(steps, drift, inner, outer, state.mean)
+
+
+def _pinned(plan: RowMean, tree: Any, *, rows: bool = False) -> Any:
+    """An array that has a parameter's shape, and ends in its path, is sharded as that is."""
+    replicas, specs = plan.replicas, {(p.path, p.shape): p.spec for p in plan.parameters}
+
+    def pin(path: Any, x: Any) -> Any:
+        path, shape = unboxed(path), jnp.shape(x)[int(rows) :]
+        keys = ((path[n:], shape) for n in range(len(path) + 1))
+        spec = next((specs[key] for key in keys if key in specs), None if shape else jax.P())
+        if spec is None:
+            return replicas.pinned_rows(x) if rows else x
+        return replicas.pinned(x, replicas.rows(spec) if rows else spec)
+
+    return jax.tree.map_with_path(pin, tree)

@@ -10,22 +10,23 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
+from jax.tree_util import keystr
 
-from schedc.jax import axes, parameters
-from schedc.jax.replicas import axis_names, entry, mesh_of, require_axis
+from schedc.jax import axes
+from schedc.jax.gradients.replicas import axis_names, by_path, meshes_of, require_axes
 from schedc.optax import misuse
-from schedc.support.errors import SchedcError, SchedcWarning, whole_number
+from schedc.support.errors import SchedcError, warn, whole_number
 
+KINDS = "residual", "momentum", "basis"
 USE_SPECS = "give shard_map schedc.optax.state_specs(state) in both in_specs and out_specs"
 
 NO_STATE = optax.EmptyState()
@@ -38,10 +39,10 @@ def state_specs(state: Any) -> Any:
     What schedc keeps for each chip is split by rows, however deep in a chain it lies. The rest
     is replicated.
     """
-    for wrapper in misuse.find(state, lambda node: type(node) in misuse.WRAPPERS):
+    for wrapper in misuse.find(state, tuple(misuse.WRAPPERS)):
         for inside in misuse.find(wrapper, lambda node: node is NO_STATE or _is_stamped(node)):
             name = "local_sgd" if hasattr(inside, "anchor") else "all_reduce"
-            raise misuse.misplaced(misuse.WRAPPERS[type(wrapper)], name)
+            raise misuse.misplaced(wrapper, name)
     return _specs(state, ())
 
 
@@ -49,7 +50,7 @@ def _specs(tree: Any, leading: tuple[Any, ...]) -> Any:
     def spec(node: Any) -> Any:
         if not _is_stamped(node):
             return jax.P(*leading)
-        return type(node)(*(_specs(field, (*leading, entry(_along(node)))) for field in node))
+        return type(node)(*(_specs(field, (*leading, _along(node))) for field in node))
 
     return jax.tree.map(spec, tree, is_leaf=_is_stamped)
 
@@ -71,30 +72,51 @@ def _fields(node: Any) -> Mapping[Any, Any]:
 def require(state: Any, cls: type, along: axes.Names = ()) -> None:
     """That it is a state of this class, with rows stamped for these axes."""
     if not isinstance(state, cls) or set(getattr(state, "owner", ())) != set(along):
-        made_for = f" for {', '.join(map(str, along))}" if along else ""
+        made_for = f" for {axes.listed(along)}" if along else ""
         raise SchedcError(
             f"the state must be the {cls.__name__} that init made{made_for}, not {state!r:.80}; "
             "restore the checkpoint into the structure of init(params)"
         )
 
 
-def checked(
-    kind: str, arrays: Any, wanted: dict[Any, Any], *, rows: bool = False
-) -> dict[Any, Any]:
+def checked(kind: str, arrays: Any, wanted: dict[Any, Any], *, rows: bool = False) -> Any:
     """One kind of state by the paths of its parameters, if it has the `wanted` shapes there."""
-    found = parameters.by_path(arrays)
+    found = by_path(arrays)
     for path in wanted | found:
         needs, has = wanted.get(path), jnp.shape(found[path]) if path in found else None
         if needs != has:
             needed = f"no {kind}" if needs is None else f"a {kind} of shape {needs}"
-            own = parameters.describe(kind, path)
-            held = f"no {kind}" if has is None else f"a {own} of shape {has}"
+            held = f"no {kind}" if has is None else f"a {kind}{keystr(path)} of shape {has}"
             way_out = "make it with this transformation's init, from parameters of these shapes"
             if rows and needs and has and needs[1:] == has[1:]:
                 way_out = f"call schedc.optax.resize_state(state, {needs[0]})"
-            leaf = parameters.describe("params", path)
+            leaf = f"params{keystr(path)}"
             raise SchedcError(f"{leaf} needs {needed}, but the state has {held}; {way_out}")
     return found
+
+
+class Kept(NamedTuple):
+    """A codec's state by leaf. It is stored by kind, in trees like the parameters."""
+
+    step: Any
+    seed: Any
+    arrays: dict[int, dict[str, Any]]
+
+    @staticmethod
+    def of(state: Any, shapes: dict[Any, dict[str, Any]], *, rows: bool = False) -> Kept:
+        """From a stored state, if each leaf, by its path, has arrays of these kinds and shapes."""
+        found = {}
+        for kind in KINDS:
+            wanted = {path: own.get(kind) for path, own in shapes.items()}
+            found[kind] = checked(kind, getattr(state, kind), wanted, rows=rows)
+        arrays = ({kind: found[kind][path] for kind in own} for path, own in shapes.items())
+        return Kept(state.step, state.seed, dict(enumerate(arrays)))
+
+    def stored(self, params: Any) -> tuple[Any, ...]:
+        """The last five fields of a state."""
+        kinds = ([own.get(kind) for own in self.arrays.values()] for kind in KINDS)
+        trees = (jax.tree.unflatten(jax.tree.structure(params), arrays) for arrays in kinds)
+        return self.step, self.seed, *trees
 
 
 def is_placeholder(params: Any) -> bool:
@@ -108,7 +130,7 @@ def if_finite(means: Any, after: Any, before: Any, shards: axes.Names = ()) -> A
     agree: along the axes `shards`, and those that the types show."""
     # 0 * x is NaN unless x is finite, and XLA adds floats faster than it reduces booleans.
     finite = jnp.isfinite(sum(jnp.sum(0 * x) for x in jax.tree.leaves(means)))
-    if shards := shards or tuple(sorted(axes.varies(finite) - axes.varies(before.step), key=str)):
+    if shards := shards or axes.ordered(axes.varies(finite) - axes.varies(before.step)):
         finite = lax.pmin(finite.astype(jnp.int32), shards) > 0
     return jax.tree.map(functools.partial(jnp.where, finite), after, before)
 
@@ -119,126 +141,93 @@ def unowned(along: axes.Names) -> dict[Any, Any]:
 
 def spread(state: Any, params: Any, mesh: Mesh | None) -> Any:
     """One chip's first state, as the rows of all chips; or inside `shard_map`, as its own row."""
-    along = _along(state)
+    along, context = _along(state), jax.sharding.get_abstract_mesh()
     if all(map(axes.is_bound, along)):
-        return axes.as_varying(_one_row(state), along)
-    found = _mesh(along, params, mesh)
-    count = jax.device_count() if found is None else math.prod(found.shape[axis] for axis in along)
-
-    def rows(one: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), one)
-
-    # The mesh of traced parameters gives the count, but has no devices to place rows on.
-    if found is None or not (isinstance(found, Mesh) or found == jax.sharding.get_abstract_mesh()):
-        return rows(state)
+        return axes.as_varying(_as_rows(state), along)
+    if mesh is not None:
+        require_axes(along, mesh)
+    meshes = (m for m in (mesh, *meshes_of(params), context) if m and set(along) <= set(m.shape))
+    if (found := next(meshes, None)) is None:
+        return _as_rows(state, jax.device_count())
+    rows = functools.partial(_as_rows, count=math.prod(found.shape[axis] for axis in along))
+    if not isinstance(found, Mesh) and found != context:
+        return rows(state)  # The mesh of traced parameters has no devices to place rows on.
     # Each row is made on its own chip: all of them together may not fit on one.
     shardings = jax.tree.map(lambda spec: NamedSharding(found, spec), state_specs(state))
     return jax.jit(rows, out_shardings=shardings)(state)
 
 
-def _mesh(along: tuple[str, ...], params: Any, given: Mesh | None) -> Mesh | AbstractMesh | None:
-    """The mesh that was given, or else that of the parameters, or else that of `jax.set_mesh`."""
-    if given is not None:
-        for axis in along:
-            require_axis(axis, given)
-        return given
-    meshes = [mesh_of(x) for x in jax.tree.leaves(params)]
-    found = (m for m in (*meshes, jax.sharding.get_abstract_mesh()) if m is not None)
-    return next((mesh for mesh in found if set(along) <= set(mesh.shape)), None)
+def _as_rows(own: Any, count: int = 1) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), own)
 
 
-def or_bare(update: Callable[..., Any]) -> Callable[..., Any]:
-    """Let `update` also take a row without its leading dimension, as `pmap` and `vmap` pass it."""
+class Rows:
+    """The rows of a state that this chip was handed. `pmap` and `vmap` hand it one, bare."""
 
-    @functools.wraps(update)
-    def either(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if not _is_stamped(state) or {*map(jnp.ndim, jax.tree.leaves(state.owner))} != {1}:
-            return update(updates, state, params, **extra)
-        updates, state = update(updates, _one_row(state), params, **extra)
-        return updates, jax.tree.map(lambda x: x[0], state)
+    def __init__(self, state: Any, cls: type, along: axes.Names) -> None:
+        require(state, cls, along)
+        self.along = _along(state)
+        stamp = state.owner[self.along[0]]
+        if jnp.ndim(stamp) > 2:
+            raise SchedcError(f"the state must have one leading row per chip; {USE_SPECS}")
+        self.is_bare, self.is_whole = jnp.ndim(stamp) == 1, False
+        self.state = _as_rows(state) if self.is_bare else state
+        self.count = 1 if self.is_bare else len(stamp)
+        self.is_shared = self.count > 1 and not axes.checked(along) <= axes.varies(stamp)
 
-    return either
+    def take(self, mesh: Mesh | None, *, may_gather: bool = False) -> tuple[Any, Any]:
+        """This chip's row, and whether that is stamped as another's."""
+        along, chips = self.along, axes.size(self.along)
+        if self.is_shared and not may_gather:
+            raise SchedcError(f"the state differs between chips, but has the spec P(); {USE_SPECS}")
+        if may_gather and self.count >= chips > 1 and (self.is_shared or not axes.checked(along)):
+            self.is_whole = True
+            warn(
+                f"every chip was handed the state of all {chips}, as by the spec P(). To lose none "
+                f"of it each step gathers it, which costs more than compression saves; {USE_SPECS}"
+            )
+        index = lax.axis_index(along) if self.is_whole else 0
+        own = jax.tree.map(lambda x: x[index], axes.as_varying(self.state, along))
+        found = jnp.stack([own.owner[axis] for axis in along])
+        expected = jnp.array([[lax.axis_index(axis), lax.axis_size(axis)] for axis in along])
+        foreign = found.any() & (found != expected).any()
+        if self.count > 1:
+            self._check_surplus(chips, mesh, foreign)
+        stamps = jnp.where(foreign, found, expected)
+        return own._replace(owner=dict(zip(along, stamps, strict=True))), foreign
 
+    def _check_surplus(self, chips: int, mesh: Mesh | None, foreign: Any) -> None:
+        """Rows are left over if `init` saw no mesh and made one for every device. A state that was
+        saved on every device has that shape too, and only its stamps tell the two apart, as the
+        step runs."""
+        rows, along = self.count, axes.listed(self.along)
+        handed = f"each of the {chips} chips along {along} was handed {rows} rows of state"
 
-def _one_row(own: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
+        def refuse(lost: bool) -> None:
+            if lost:
+                raise SchedcError(
+                    f"{handed}; {USE_SPECS}, and for a state that was saved on another number of "
+                    f"chips call schedc.optax.resize_state(state, {chips})"
+                )
 
+        if not (self.is_whole and rows == chips):
+            totals = (rows, rows * chips) if self.is_whole else (rows * chips,)
+            refuse(mesh is not None or jax.device_count() not in totals)
+            advice = "If init could not see the mesh, pass mesh= or call it under jax.set_mesh"
+            warn(f"{handed} and uses one. {advice}")
+        jax.debug.callback(refuse, lax.pmax(foreign.astype(jnp.int32), self.along))
 
-def take(state: Any, mesh: Mesh | None, *, whole: bool = False) -> tuple[Any, Any]:
-    """This chip's row, and whether that is stamped as another's. With `whole`, `state` has the
-    rows of all chips."""
-    along = _along(state)
-    own = jax.tree.map(
-        lambda x: x[lax.axis_index(along) if whole else 0], axes.as_varying(state, along)
-    )
-    found = jnp.stack([own.owner[axis] for axis in along])
-    expected = jnp.array([[lax.axis_index(axis), lax.axis_size(axis)] for axis in along])
-    foreign = found.any() & (found != expected).any()
-    if count(state) > 1:
-        _check_surplus(count(state), along, mesh, foreign, whole=whole)
-    stamps = jnp.where(foreign, found, expected)
-    return own._replace(owner=dict(zip(along, stamps, strict=True))), foreign
+    def put(self, own: Any) -> Any:
+        """The state as it was handed, with `own` in place of the row that was taken."""
+        if self.count == 1:
+            return own if self.is_bare else _as_rows(own)
+        to = "invarying" if axes.checked(self.along) else "varying"
 
+        def updated(rows: Any, x: Any) -> Any:
+            new = axes.stacked(x, self.along, to) if self.is_whole else x[None]
+            return jnp.asarray(rows).at[: len(new)].set(new)
 
-def _check_surplus(
-    rows: int, along: tuple[str, ...], mesh: Mesh | None, foreign: Any, *, whole: bool
-) -> None:
-    """Rows are left over if `init` saw no mesh and made one for every device. A state that was
-    saved on every device has that shape too, and only its stamps tell the two apart, as the
-    step runs."""
-    chips = axes.size(along)
-    handed = f"each of the {chips} chips along {', '.join(along)} was handed {rows} rows of state"
-    message = (
-        f"{handed}; {USE_SPECS}, and for a state that was saved on another number of chips call "
-        f"schedc.optax.resize_state(state, {chips})"
-    )
-
-    def refuse(lost: bool) -> None:
-        if lost:
-            raise SchedcError(message)
-
-    if not (whole and rows == chips):
-        refuse(mesh is not None or jax.device_count() not in (rows * chips, rows * whole))
-        advice = "If init could not see the mesh, pass mesh= or call it under jax.set_mesh"
-        warnings.warn(f"{handed} and uses one. {advice}", SchedcWarning, stacklevel=4)
-    jax.debug.callback(refuse, lax.pmax(foreign.astype(jnp.int32), along))
-
-
-def count(state: Any) -> int:
-    """The rows that this chip was handed."""
-    stamp = next(iter(state.owner.values()))
-    if jnp.ndim(stamp) != 2:
-        raise SchedcError(
-            f"the state's arrays must have one leading row per chip, as from init; {USE_SPECS}"
-        )
-    return len(stamp)
-
-
-def is_replicated(state: Any) -> bool:
-    """Whether JAX knows that every chip was handed the same rows."""
-    along = _along(state)
-    return not set(axes.checked(along)) <= axes.varies(state.owner[along[0]])
-
-
-def put(state: Any, own: Any) -> Any:
-    """The rows of `state` with `own` as the first."""
-    if count(state) == 1:
-        return _one_row(own)
-    return jax.tree.map(lambda rows, x: jnp.asarray(rows).at[0].set(x), state, own)
-
-
-def gather(state: Any, own: Any) -> Any:
-    """The rows of `state` with those of all chips in their places."""
-    along = _along(state)
-    to = "invarying" if axes.checked(along) else "varying"
-
-    def updated(rows: Any, x: Any) -> Any:
-        everyone = x[None]
-        for axis in reversed(along):
-            everyone = lax.all_gather(everyone, axis, tiled=True, to=to)
-        return jnp.asarray(rows).at[: len(everyone)].set(everyone)
-
-    return jax.tree.map(updated, state, own)
+        return jax.tree.map(updated, self.state, own)
 
 
 def spoilt(tree: Any, foreign: Any) -> Any:
@@ -263,7 +252,7 @@ def resize_state(state: Any, replicas: int, *, axis_name: axes.AxisName = None) 
     """
     count = whole_number("replicas", replicas, 1)
     owners = {_along(node) for node in misuse.find(state, _is_own) if "owner" in _fields(node)}
-    wanted = None if axis_name is None else tuple(sorted(axis_names(axis_name)))
+    wanted = None if axis_name is None else axes.ordered(axis_names(axis_name))
     if owners and (wanted not in owners if wanted else len(owners) > 1):
         raise SchedcError(
             f"the state has rows along {' and along '.join(map(', '.join, sorted(owners)))}; "
@@ -276,7 +265,7 @@ def resize_state(state: Any, replicas: int, *, axis_name: axes.AxisName = None) 
             return node
 
         def leaf(path: Any, x: Any) -> Any:
-            names = [jax.tree_util.keystr((key,), simple=True) for key in path]
+            names = [keystr((key,), simple=True) for key in path]
             field = names[1] if names[0] == "mean" else names[0]
             if not (stamped or field in ("residual", "momentum", "drift", "inner")):
                 return x

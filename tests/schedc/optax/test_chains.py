@@ -170,13 +170,16 @@ def test_a_frozen_integer_stays_as_it_is():
     ],
 )
 def test_a_norm_of_all_rows_is_refused(make, clip):
-    with pytest.raises(SchedcError, match="norm is taken of all replicas' rows"):
-        first_step(optax.chain(clip, make(SPECS)), ZEROS, ROWS)
+    tx = optax.chain(clip, make(SPECS))
+    for update in jax.jit(tx.update), tx.update:
+        with pytest.raises(SchedcError, match="norm is taken of all replicas' rows"):
+            update(ROWS, tx.init(ZEROS), ZEROS)
 
 
 def test_what_treats_each_row_by_itself_may_come_first():
-    params, _ = first_step(optax.chain(optax.clip(0.5), descent(SPECS)), ZEROS, ROWS)
-    np.testing.assert_allclose(params["b"], -ROWS["b"].clip(-0.5, 0.5).mean(0), atol=1e-6)
+    tx = optax.chain(optax.clip(0.5), descent(SPECS))
+    for params, _ in first_step(tx, ZEROS, ROWS), tx.update(ROWS, tx.init(ZEROS)):
+        np.testing.assert_allclose(params["b"], -ROWS["b"].clip(-0.5, 0.5).mean(0), atol=1e-6)
 
 
 def test_diloco_refuses_gradients_at_the_shared_parameters():

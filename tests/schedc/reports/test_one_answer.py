@@ -11,7 +11,7 @@ from shell import ok
 import schedc
 from schedc import Topology
 from schedc.ir.specs import SPECS
-from schedc.jax import handover
+from schedc.jax import schedules
 from schedc.reports import page, record
 from schedc.reports.advice import NAMES
 
@@ -76,10 +76,10 @@ def check(machine, kind, elements, codec):
             by_explain(schedc.compile(spec, topology, compression=codec, backend="pallas"))
             == answer
         )
-    if codec and (warning := handover.loss_warning(schedule._module)):
+    if codec and (warning := schedules.loss_warning(schedule._module)):
         assert NAMES[answer[0]] in warning and answer != ("ppermute", True)
     if not codec and answer[0] != "pallas":
-        assert (handover.better_algorithm([spec], topology) is None) == (answer[0] == "xla")
+        assert (schedules.better_algorithm([spec], topology) is None) == (answer[0] == "xla")
 
 
 @pytest.mark.parametrize(

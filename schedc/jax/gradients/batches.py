@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import P, lax
+from jax.tree_util import keystr
 
-from schedc.jax.parameters import describe
-from schedc.jax.programs import Program, Replay, Step, Value, user_line
-from schedc.jax.replicas import Replicas, axes_of, typed_spec, without
-from schedc.jax.row_means import scaled_by, shares_of
+from schedc.jax.axes import named_in, typed_spec
+from schedc.jax.gradients.programs import Program, Replay, Step, Value, user_line
+from schedc.jax.gradients.replicas import Replicas, without
+from schedc.jax.gradients.row_means import scaled_by, shares_of, widened
 from schedc.support.errors import SchedcError
 
 _DRAWS = "random_bits", "random_split"
@@ -33,13 +33,16 @@ _CARRIERS = "convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "s
 
 @dataclass(frozen=True)
 class Call:
-    """A loss with all its arguments but the parameters."""
+    """A loss with all its arguments but the parameters, and how its batch is cut."""
 
     fun: Callable[..., Any]
-    has_aux: bool
     batch: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    has_aux: bool
+    replicas: Replicas
+    micro: int
+    weights: Callable[[Any], Any] | None
 
     @property
     def examples(self) -> list[Any]:
@@ -48,9 +51,8 @@ class Call:
 
     def on(self, examples: Sequence[Any]) -> Call:
         own = iter(examples)
-        return replace(
-            self, batch=jax.tree.map(lambda x: next(own) if jnp.shape(x) else x, self.batch)
-        )
+        batch = jax.tree.map(lambda x: next(own) if jnp.shape(x) else x, self.batch)
+        return replace(self, batch=batch)
 
     def value_and_grad(self, params: Any, share: Any = 1) -> Any:
         """The outputs, and `share` times the gradients."""
@@ -61,51 +63,63 @@ class Call:
 
         return jax.grad(shared, has_aux=True)(params)[::-1]
 
-    def check(self, replicas: Replicas, micro: int) -> None:
-        count = replicas.count * micro
-        who = f"{replicas.count} replicas along {', '.join(replicas.along)}"
-        who += f" with {micro} micro-batches each" if micro > 1 else ""
-        arrays = [pair for pair in jax.tree.leaves_with_path(self.batch) if jnp.shape(pair[1])]
-        if not arrays:
+    def weight(self) -> Any:
+        found = jnp.asarray(self.weights(self.batch) if self.weights else 1, jnp.float32)
+        if found.shape:
+            raise SchedcError(
+                f"weights must give one number for a micro-batch, not shape {found.shape}; sum it"
+            )
+        return found
+
+    def checked(self) -> Call:
+        count, who = self.replicas.count * self.micro, str(self.replicas)
+        who += f" with {self.micro} micro-batches each" if self.micro > 1 else ""
+        if not self.examples:
             raise SchedcError(f"the batch has no array to split among {who}; it comes second")
         length = len(max(self.examples, key=jnp.size))
-        for path, x in arrays:
-            if len(x) != length or length % count or not length:
+        for path, x in jax.tree.leaves_with_path(self.batch):
+            if jnp.shape(x) and (len(x) != length or length % count or not length):
                 rule = f"a multiple of {count}" if len(x) == length else f"{length}, as elsewhere"
                 raise SchedcError(
-                    f"{describe('batch', path)} of shape {x.shape} does not divide among {who}; "
-                    f"make dimension 0 {rule}, or if it does not count examples, pass the array "
-                    "as a further argument"
+                    f"batch{keystr(path)} of shape {x.shape} does not divide among {who}; make "
+                    f"dimension 0 {rule}, or if it does not count examples, pass the array as a "
+                    "further argument"
                 )
+        return self
+
+    def part_types(self, count: int, sharded_as: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        """Of the examples in one of `count` parts, sharded as these arrays are where that fits."""
+
+        def part(x: Any, model: Any) -> jax.ShapeDtypeStruct:
+            (first, *others), length = typed_spec(model), len(x) // count
+            sharding = self.replicas.typed(P(self.replicas.fitting(first, length), *others))
+            return jax.ShapeDtypeStruct((length, *x.shape[1:]), model.dtype, sharding=sharding)
+
+        return list(map(part, self.examples, sharded_as))
 
 
 class _Part(Replay):
-    """`function(params, examples, *others)` on one of several parts of a call's batch.
+    """`function(call, params, *others)` on one of several parts of the call's batch.
 
-    Random numbers differ from part to part if they are drawn for each example, or from a key
-    among the call's arguments. The axes `dropped` are taken out of every sharding.
+    It is traced for `types`: those of the parameters, the part's examples and the others. Random
+    numbers differ from part to part if they are drawn for each example, or from a key among the
+    call's arguments. The axes `dropped` are taken out of every sharding.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        call: Call,
-        replicas: Replicas,
-        types: tuple[Any, ...],
-        dropped: tuple[str, ...] = (),
+        self, function: Callable[..., Any], call: Call, *types: Any, dropped: tuple[str, ...] = ()
     ) -> None:
-        self.function, self.call, self.replicas, self.dropped = function, call, replicas, dropped
-        self.types = types
+        self.call, self.types, self.dropped = call, types, set(dropped)
+        self.function = lambda params, examples, *rest: function(call.on(examples), params, *rest)
         try:
-            self.program = Program(function, *types)
+            self.program = Program(self.function, *types)
         except (TypeError, ValueError) as error:
-            if "shape" in str(error):
-                self._suspect_further_arguments(error)
+            self._suspect_further_arguments(error)
             raise
-        naming = filter(self._names_dropped, self.program.steps) if dropped else ()
-        picking = filter(_picks_for_each_example, self.program.steps) if dropped else ()
+        steps = self.program.steps if dropped else []
+        moving = (step for step in steps if self._names_dropped(step) or _picks_for_examples(step))
         self.draws = self._own_draws()
-        super().__init__(self.program, [*self.draws, *naming, *picking])
+        super().__init__(self.program, [*self.draws, *moving])
 
     def results(self, number: Any, *arguments: Any) -> Any:
         def numbered(number: Any, *arguments: Any) -> Any:
@@ -146,101 +160,68 @@ class _Part(Replay):
         length = len(self.call.examples[0])
         further = {"args": self.call.args, "kwargs": self.call.kwargs}
         for (root, *path), x in jax.tree.leaves_with_path(further):
-            if getattr(x, "shape", ())[:1] == (length,):
+            if "shape" in str(error) and getattr(x, "shape", ())[:1] == (length,):
                 raise SchedcError(
-                    f"{describe(root.key, tuple(path))} has a row for each of the {length} "
-                    "examples, but only the batch is cut into parts; pass both as the batch, like "
+                    f"{root.key}{keystr(tuple(path))} has a row for each of the {length} examples, "
+                    "but only the batch is cut into parts; pass both as the batch, like "
                     f"(params, (x, y)). JAX said: {error}"
                 ) from error
 
     def _stripped(self, sharding: Any) -> Any:
-        if isinstance(sharding, NamedSharding) and set(self.dropped) & set(axes_of(sharding.spec)):
+        if isinstance(sharding, jax.NamedSharding) and self.dropped & {*named_in(*sharding.spec)}:
             return sharding.update(spec=without(sharding.spec, self.dropped))
         return sharding
 
     def _names_dropped(self, step: Step) -> bool:
         specs = *step.params.get("in_specs", ()), *step.params.get("out_specs", ())
-        if any(set(self.dropped) & set(axes_of(spec)) for spec in specs):
-            raise _refusal(self.replicas, step.line(), "the specs of its shard_map fix its shapes")
-        types = (getattr(value.aval, "sharding", None) for value in step.inputs + step.outputs)
+        if any(self.dropped & {*named_in(*spec)} for spec in specs):
+            raise _refusal(self.call, step.line(), "the specs of its shard_map fix its shapes")
+        types = (value.sharding for value in step.inputs + step.outputs)
         return any(self._stripped(x) is not x for x in (*types, *step.params.values()))
 
     def constant(self, value: Value) -> Any:
-        sharding = getattr(value.aval, "sharding", None)
-        stripped = self._stripped(sharding)
-        return (
-            value.constant
-            if stripped is sharding
-            else self.replicas.pinned(value.constant, stripped.spec)
-        )
+        if (stripped := self._stripped(value.sharding)) is value.sharding:
+            return value.constant
+        return self.call.replicas.pinned(value.constant, stripped.spec)
 
     def change(self, step: Step, args: list[Any]) -> Sequence[Any]:
         def folded(key: Any) -> Any:
             return jax.vmap(folded)(key) if key.ndim else jax.random.fold_in(key, self._number)
 
         if step in self.draws:
-            args = [folded(args[0]), *args[1:]]
-        if _picks_for_each_example(step) and not self.replicas.mesh.explicit_axes:
+            args[0] = folded(args[0])
+        if _picks_for_examples(step) and not self.call.replicas.mesh.explicit_axes:
             # If operand and indices are sharded differently, XLA moves the operand across replicas.
-            args = [args[0], self.replicas.pinned(args[1], PartitionSpec())]
+            args[1] = self.call.replicas.pinned(args[1], P())
         return self.bind(step, *args, **{key: self._stripped(x) for key, x in step.params.items()})
 
 
-def _picks_for_each_example(step: Step) -> bool:
+def _picks_for_examples(step: Step) -> bool:
     """As `take_along_axis` does, with the label of each token."""
-    is_mapped = any(outer.name == "shard_map" for outer in step.ancestors())
-    is_lookup = step.name == "gather" and not is_mapped
+    is_lookup = step.name == "gather" and not step.maps
     return is_lookup and bool(step.params["dimension_numbers"].operand_batching_dims)
 
 
-def _typed(shape: tuple[int, ...], dtype: Any, replicas: Replicas, spec: Any) -> Any:
-    mesh = replicas.mesh.abstract_mesh
-    return jax.ShapeDtypeStruct(
-        shape, dtype, sharding=NamedSharding(mesh, without(spec, mesh.auto_axes))
-    )
-
-
-def _part_type(x: Any, length: int, replicas: Replicas, spec: PartitionSpec) -> Any:
-    spec = PartitionSpec(replicas.fitting(spec[0], length), *spec[1:])
-    return _typed((length, *x.shape[1:]), x.dtype, replicas, spec)
-
-
-def accumulated(call: Call, params: Any, replicas: Replicas, micro: int, weights: Any) -> Any:
+def accumulated(call: Call, params: Any) -> Any:
     """The weighted mean of the micro-batches' values and gradients.
 
     Micro-batch m has every `micro`-th example from m, so a sharded batch never has to move.
     """
-    examples = list(map(jnp.asarray, call.examples))
-    types = [_part_type(x, len(x) // micro, replicas, typed_spec(x)) for x in examples]
 
     def cut(x: Any, part: Any) -> Any:
-        first, *others = part.sharding.spec
-        shape = part.shape[0], micro, *x.shape[1:]
-        return replicas.reshaped(x, shape, PartitionSpec(first, None, *others)).swapaxes(0, 1)
+        (first, *others), shape = part.sharding.spec, (len(part), call.micro, *x.shape[1:])
+        return call.replicas.reshaped(x, shape, P(first, None, *others)).swapaxes(0, 1)
 
-    def weight(examples: list[Any]) -> Any:
-        found = jnp.asarray(weights(call.on(examples).batch) if weights else 1, jnp.float32)
-        if found.shape:
-            raise SchedcError(
-                f"weights must give one number for a micro-batch, not shape {found.shape}; sum it"
-            )
-        return found
-
-    def function(params: Any, examples: list[Any], share: Any) -> Any:
-        return call.on(examples).value_and_grad(params, share)
-
+    examples = list(map(jnp.asarray, call.examples))
+    types = call.part_types(call.micro, examples)
     parts = list(map(cut, examples, types))
-    shares = shares_of(jax.vmap(weight)(parts))
-    part = _Part(function, call, replicas, (params, types, shares[0]))
+    shares = shares_of(jax.vmap(lambda own: call.on(own).weight())(parts))
+    part = _Part(Call.value_and_grad, call, params, types, shares[0])
     program = part.program
     # What does not grow with the loss is a statistic posing as a gradient, as Flax's fp8 maxima.
     maxima = {step.outputs[0] for step in program.steps if step.name == "reduce_max"}
     growing = program.data.after([program.arguments[2]], maxima)
     is_added = jax.tree.map(lambda gradient: gradient in growing, program.results[1])
-
-    def start(x: Any, adds: bool) -> Any:
-        wide = jnp.promote_types(jnp.result_type(x), jnp.float32)
-        return jnp.full_like(x, 0 if adds else -jnp.inf, wide)
 
     def once(totals: Any, given: Any) -> Any:
         def joined(total: Any, x: Any, adds: bool) -> Any:
@@ -251,8 +232,11 @@ def accumulated(call: Call, params: Any, replicas: Replicas, micro: int, weights
         outputs, gradients = part.results(number, params, examples, share)
         return jax.tree.map(joined, totals, gradients, is_added), outputs
 
-    starts = jax.tree.map(start, params, is_added)
-    totals, outputs = lax.scan(once, starts, (jnp.arange(micro), parts, shares))
+    def start(x: Any, adds: bool) -> Any:
+        return jnp.full_like(x, 0 if adds else -jnp.inf)
+
+    starts = jax.tree.map(start, widened(params), is_added)
+    totals, outputs = lax.scan(once, starts, (jnp.arange(call.micro), parts, shares))
     gradients = jax.tree.map(lambda x, like: x.astype(like.dtype), totals, program.types[1])
     return _joined(part, outputs, shares), gradients
 
@@ -279,9 +263,8 @@ def _joined(part: _Part, outputs: Any, shares: Any) -> Any:
         grown = [d for d, length in enumerate(whole.shape) if length != value.shape[d]]
         is_loss = not path or path[0].idx == 0
         if len(grown) == 1 and whole.size == x.size:
-            return part.replicas.reshaped(
-                jnp.moveaxis(x, 0, grown[0] + 1), whole.shape, PartitionSpec(*typed_spec(x)[1:])
-            )
+            in_order, spec = jnp.moveaxis(x, 0, grown[0] + 1), P(*typed_spec(x)[1:])
+            return part.call.replicas.reshaped(in_order, whole.shape, spec)
         if not grown and not is_loss and value in varying and (reduce := reduction(value)):
             return reduce(x, axis=0).astype(x.dtype)
         if not grown and jnp.issubdtype(x.dtype, jnp.inexact):
@@ -289,7 +272,7 @@ def _joined(part: _Part, outputs: Any, shares: Any) -> Any:
         if not grown and value not in varying:
             return x[0]
         raise SchedcError(
-            f"{describe('aux', path[1:])} is a {x.dtype} of shape {x.shape[1:]} that cannot be put "
+            f"aux{keystr(path[1:])} is a {x.dtype} of shape {x.shape[1:]} that cannot be put "
             "together from micro-batches; return a result for each example, a sum or a maximum "
             "by itself, or a float to average"
         )
@@ -297,61 +280,48 @@ def _joined(part: _Part, outputs: Any, shares: Any) -> Any:
     return jax.tree.map_with_path(joined, outputs, program.results[0], on_whole)
 
 
-def on_each_replica(
-    function: Callable[[Call, Any], Any], call: Call, rows: Any, replicas: Replicas
-) -> Any:
-    """Rows of `function(call, params)`, each for a replica's own examples and row of parameters.
+def on_each_replica(call: Call, rows: Any) -> Any:
+    """Rows of outputs and gradients, each for a replica's own examples and row of parameters.
 
     A model for the whole mesh shards its batch as `P(("data", "fsdp"))`. One replica's part of
     that batch is `P("fsdp")`, so the replicas' axis is taken out of the model's shardings.
     """
-    whole = list(map(jnp.asarray, call.examples))
+    replicas, whole = call.replicas, list(map(jnp.asarray, call.examples))
 
-    def traced(params: Any, specs: list[PartitionSpec]) -> _Part:
-        pairs = zip(whole, specs, strict=True)
-        types = [_part_type(x, len(x) // replicas.count, replicas, spec) for x, spec in pairs]
-        return _Part(
-            lambda p, own: function(call.on(own), p),
-            call,
-            replicas,
-            (params, types),
-            replicas.along,
-        )
+    def traced(params: Any, sharded_as: list[Any]) -> _Part:
+        function = Call.value_and_grad if call.micro == 1 else accumulated
+        types = call.part_types(replicas.count, sharded_as)
+        return _Part(function, call, params, types, dropped=replicas.along)
 
     # Traced under the vmap, the derivative of a shard_map knows not to sum over the replicas.
     def one(number: Any, params: Any, examples: list[Any]) -> Any:
         try:
-            part = traced(params, list(map(typed_spec, examples)))
+            part = traced(params, examples)
         except Exception:
             if not replicas.mesh.explicit_axes:
                 raise
             # On Explicit axes, types must agree with a model that names the replicas' axis.
-            part = traced(params, list(map(typed_spec, whole)))
+            part = traced(params, whole)
         return part.results(number, params, examples)
 
     numbers = replicas.pinned_rows(jnp.arange(replicas.count))
     parts = [replicas.pinned_rows(replicas.cut(x, 0)) for x in whole]
     try:
         return replicas.each(one)(numbers, rows, parts)
+    except SchedcError:
+        raise
     except Exception as error:
-        if isinstance(error, SchedcError) or not (explained := _blamed(error, replicas)):
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        line = user_line((frame.filename, frame.lineno or 0) for frame in frames)
+        said = str(error).split("\n")[0]
+        is_named = any(f"'{axis}'" in said or f"@{axis}" in said for axis in replicas.along)
+        if not (line and is_named and ("shard" in said.lower() or "spec" in said.lower())):
             raise
-        raise explained from error
+        raise _refusal(call, line, f"JAX refuses that for one replica's part: {said}") from error
 
 
-def _blamed(error: Exception, replicas: Replicas) -> SchedcError | None:
-    """JAX's complaint about a sharding that names the replicas' axes, with the line to change."""
-    frames = traceback.extract_tb(error.__traceback__)
-    line = user_line((frame.filename, frame.lineno or 0) for frame in reversed(frames))
-    said = str(error).split("\n")[0]
-    named = any(f"'{axis}'" in said or f"@{axis}" in said for axis in replicas.along)
-    if line and named and ("shard" in said.lower() or "spec" in said.lower()):
-        return _refusal(replicas, line, f"JAX refuses that for one replica's part: {said}")
-    return None
-
-
-def _refusal(replicas: Replicas, line: str, why: str) -> SchedcError:
-    names = ", ".join(map(repr, replicas.along))
+def _refusal(call: Call, line: str, why: str) -> SchedcError:
+    names = ", ".join(map(repr, call.replicas.along))
     return SchedcError(
         f"the model names the replicas' axis {names}, and {why}\n  {line}\nThe model sees one "
         f"replica's part of the batch; take {names} out of the specs used there, as in "

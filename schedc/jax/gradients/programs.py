@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import itertools
 import linecache
-import os
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -27,7 +27,7 @@ _BODIES = {
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",)),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
-_OURS = os.path.dirname(jax.__file__), os.path.dirname(os.path.dirname(__file__))
+_OURS = str(Path(jax.__file__).parent), str(Path(__file__).parents[2])
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 
 
@@ -45,6 +45,10 @@ class Value:
     def size(self) -> int:
         return getattr(self.aval, "size", 0)
 
+    @property
+    def sharding(self) -> Any:
+        return getattr(self.aval, "sharding", None)
+
 
 @dataclass(eq=False)
 class Body:
@@ -61,7 +65,7 @@ class Step:
     equation: Any
     inputs: list[Value]
     outputs: list[Value]
-    parent: Step | None
+    ancestors: tuple[Step, ...]
     bodies: list[Body] = field(default_factory=list)
 
     @property
@@ -72,33 +76,39 @@ class Step:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
-    def ancestors(self) -> Iterator[Step]:
-        step = self.parent
-        while step:
-            yield step
-            step = step.parent
+    @property
+    def given(self) -> list[Value]:
+        """The inputs that enter the last body, after a branch's index or a test's constants."""
+        return self.inputs[len(self.inputs) - len(self.bodies[-1].inputs) :]
+
+    @property
+    def maps(self) -> list[Step]:
+        """The `shard_map`s round it."""
+        return [outer for outer in self.ancestors if outer.name == "shard_map"]
+
+    def carry(self) -> slice:
+        """Among a body's inputs. Ranks tell a loop's carry from the rest in every JAX version."""
+
+        def unstacked(outer: list[Value], inner: list[Value]) -> int:
+            return sum(len(a.shape) == len(b.shape) for a, b in zip(outer, inner, strict=True))
+
+        body = self.bodies[-1]
+        count = unstacked(self.outputs, body.outputs) if self.name in ("scan", "while") else 0
+        end = unstacked(self.given, body.inputs)
+        return slice(end - count, end)
 
     def links(self) -> list[tuple[Value, Value]]:
         """The values that become others as they pass a barrier, or enter or leave a body."""
         if not self.bodies:
             is_barrier = self.name == "optimization_barrier"
             return list(zip(self.inputs, self.outputs, strict=True)) if is_barrier else []
-        body = self.bodies[-1]
-        match self.name:
-            case "scan":
-                fixed, carried = self.scan_counts()
-                carry = body.inputs[fixed : fixed + carried]
-                results = [*carry, *body.outputs[carried:]]
-                ends = [(self.inputs, body.inputs), (body.outputs, carry), (results, self.outputs)]
-            case "while":
-                test, first = self.bodies[0], self.params["cond_nconsts"]
-                carry = body.inputs[self.params["body_nconsts"] :]
-                ends = [(self.inputs[first:], body.inputs), (body.outputs, carry)]
-                ends += [([*self.inputs[:first], *carry], test.inputs), (carry, self.outputs)]
-            case _:
-                given = self.inputs[1:] if self.name == "cond" else self.inputs
-                ends = [(given, branch.inputs) for branch in self.bodies]
-                ends += [(branch.outputs, self.outputs) for branch in self.bodies]
+        carry, bodies, ends = self.bodies[-1].inputs[self.carry()], self.bodies, []
+        if self.name == "while":
+            test, *bodies = bodies
+            ends.append(([*self.inputs[: self.params["cond_nconsts"]], *carry], test.inputs))
+        for body in bodies:
+            results = [*carry, *body.outputs[len(carry) :]]
+            ends += [(self.given, body.inputs), (body.outputs, carry), (results, self.outputs)]
         return [link for pair in ends for link in zip(*pair, strict=False)]
 
     def deciders(self) -> list[Value]:
@@ -107,17 +117,8 @@ class Step:
             return self.bodies[0].outputs
         return self.inputs[:1] if self.name == "cond" else []
 
-    def scan_counts(self) -> tuple[int, int]:
-        """A scan's constants and carries. Ranks tell them from the rest in every version of JAX."""
-
-        def unstacked(outer: list[Value], inner: list[Value]) -> int:
-            return sum(len(a.shape) == len(b.shape) for a, b in zip(outer, inner, strict=True))
-
-        carried = unstacked(self.outputs, self.bodies[0].outputs)
-        return unstacked(self.inputs, self.bodies[0].inputs) - carried, carried
-
     def line(self) -> str:
-        tracebacks = (step.equation.source_info.traceback for step in (self, *self.ancestors()))
+        tracebacks = (step.equation.source_info.traceback for step in (self, *self.ancestors))
         frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
         return user_line((frame.file_name, frame.line_num) for frame in frames)
 
@@ -131,31 +132,23 @@ def user_line(innermost_first: Iterable[tuple[str, int]]) -> str:
 
 
 class Graph(Generic[Node]):
-    def __init__(self, edges: Iterable[tuple[Node, Node]] = ()) -> None:
+    def __init__(self, edges: Iterable[tuple[Node, Node]]) -> None:
         self._after: dict[Node, list[Node]] = defaultdict(list)
-        self._before: dict[Node, list[Node]] = defaultdict(list)
         for source, target in edges:
             self._after[source].append(target)
-            self._before[target].append(source)
 
     def after(self, starts: Iterable[Node], avoiding: Collection[Node] = ()) -> set[Node]:
         """These nodes, and all that they lead to."""
-        return _reached(self._after, starts, avoiding)
+        found, waiting = set(), list(starts)
+        while waiting:
+            node = waiting.pop()
+            if node not in found and node not in avoiding:
+                found.add(node)
+                waiting += self._after.get(node, ())
+        return found
 
     def before(self, ends: Iterable[Node]) -> set[Node]:
-        return _reached(self._before, ends, ())
-
-
-def _reached(
-    edges: dict[Node, list[Node]], starts: Iterable[Node], avoiding: Collection[Node]
-) -> set[Node]:
-    found, waiting = set(), list(starts)
-    while waiting:
-        node = waiting.pop()
-        if node not in found and node not in avoiding:
-            found.add(node)
-            waiting += edges.get(node, ())
-    return found
+        return Graph((b, a) for a, targets in self._after.items() for b in targets).after(ends)
 
 
 class Program:
@@ -165,12 +158,9 @@ class Program:
         jaxpr, self.types = jax.make_jaxpr(function, return_shape=True)(*arguments)
         self.steps: list[Step] = []
         """Those of every body, in the order in which they start."""
-        self.body = self._read(jaxpr, None)
+        self.body = self._read(jaxpr, ())
         self.arguments = jax.tree.unflatten(jax.tree.structure(arguments), self.body.inputs)
-        self.results = self.like_results(self.body.outputs)
-
-    def like_results(self, leaves: Sequence[Any]) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(self.types), leaves)
+        self.results = jax.tree.unflatten(jax.tree.structure(self.types), self.body.outputs)
 
     def flows(self) -> Iterator[tuple[Value, Value, Step]]:
         """Each value with each that is computed from it, and the step that does so."""
@@ -183,7 +173,7 @@ class Program:
         """What is computed from what. Choosing a branch does not count."""
         return Graph((source, target) for source, target, _ in self.flows())
 
-    def _read(self, jaxpr: Any, parent: Step | None) -> Body:
+    def _read(self, jaxpr: Any, ancestors: tuple[Step, ...]) -> Body:
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         values = {v: Value(v.aval, x) for v, x in zip(jaxpr.constvars, consts, strict=True)}
         body = Body([], [], [], list(values.values()))
@@ -198,14 +188,14 @@ class Program:
         body.inputs += map(define, jaxpr.invars)
         for equation in jaxpr.eqns:
             inputs = list(map(use, equation.invars))
-            step = Step(equation, inputs, list(map(define, equation.outvars)), parent)
+            step = Step(equation, inputs, list(map(define, equation.outvars)), ancestors)
             self.steps.append(step)
             body.steps.append(step)
             inner = [step.params[key] for key in _BODIES.get(step.name, ())]
             inner += step.params["branches"] if step.name == "cond" else ()
             if step.name == "while" and inner[0].out_avals[0].shape:
                 continue  # A loop under vmap ends at another time for each element.
-            step.bodies += [self._read(each, step) for each in inner]
+            step.bodies += [self._read(each, (step, *ancestors)) for each in inner]
         body.outputs += map(use, jaxpr.outvars)
         return body
 
@@ -218,10 +208,11 @@ class Replay:
 
     def __init__(self, program: Program, changed: Iterable[Step]) -> None:
         self.program, self.changed = program, set(changed)
-        self.changed |= {outer for step in self.changed for outer in step.ancestors()}
+        self.changed |= {outer for step in self.changed for outer in step.ancestors}
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.program.like_results(self.run(self.program.body, jax.tree.leaves(arguments)))
+        results = self.run(self.program.body, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(self.program.types), results)
 
     def change(self, step: Step, args: list[Any]) -> Sequence[Any]:
         raise NotImplementedError
@@ -263,10 +254,8 @@ class Replay:
         if not step.bodies:
             return self.change(step, args)
         match step.name:
-            case "scan":
-                return self._scan(step, args)
-            case "while":
-                return self._while(step, args)
+            case "scan" | "while":
+                return self._loop(step, args)
             case "shard_map":
                 return self._shard_map(step, args)
             case "cond":
@@ -285,36 +274,26 @@ class Replay:
         return [self.passed(step, *link) for link in zip(*columns, strict=True)]
 
     def _call(self, step: Step, body: Body, args: list[Any]) -> list[Any]:
-        given = step.inputs[1:] if step.name == "cond" else step.inputs
-        results = self.run(body, self._pass(step, args, given, body.inputs))
+        results = self.run(body, self._pass(step, args, step.given, body.inputs))
         return self._pass(step, results, body.outputs, step.outputs)
 
-    def _scan(self, step: Step, args: list[Any]) -> list[Any]:
-        body, (fixed, carried) = step.bodies[0], step.scan_counts()
-        args, end = self._pass(step, args, step.inputs, body.inputs), fixed + carried
+    def _loop(self, step: Step, args: list[Any]) -> list[Any]:
+        body, carry, first = step.bodies[-1], step.carry(), step.params.get("cond_nconsts", 0)
+        own = self._pass(step, args[first:], step.given, body.inputs)
+        n = len(own[carry])
 
-        def once(carry: list[Any], xs: list[Any]) -> Any:
-            results = self.run(body, [*args[:fixed], *carry, *xs])
-            ends = body.outputs[:carried], body.inputs[fixed:end]
-            return self._pass(step, results[:carried], *ends), results[carried:]
+        def once(carried: list[Any], xs: Sequence[Any]) -> Any:
+            results = self.run(body, [*own[: carry.start], *carried, *xs])
+            return self._pass(step, results[:n], body.outputs[:n], body.inputs[carry]), results[n:]
 
+        def goes_on(carried: list[Any]) -> Any:
+            return self.run(step.bodies[0], [*args[:first], *carried])[0]
+
+        if step.name == "while":
+            return lax.while_loop(goes_on, lambda carried: once(carried, ())[0], own[carry])
         options = {key: step.params[key] for key in ("length", "reverse", "unroll")}
-        carry, stacked = lax.scan(once, args[fixed:end], args[end:], **options)
-        return [*carry, *self._pass(step, stacked, body.outputs[carried:], step.outputs[carried:])]
-
-    def _while(self, step: Step, args: list[Any]) -> list[Any]:
-        (test, body), first = step.bodies, step.params["cond_nconsts"]
-        fixed = step.params["body_nconsts"]
-        own = self._pass(step, args[first:], step.inputs[first:], body.inputs)
-
-        def once(carry: list[Any]) -> list[Any]:
-            results = self.run(body, [*own[:fixed], *carry])
-            return self._pass(step, results, body.outputs, body.inputs[fixed:])
-
-        def goes_on(carry: list[Any]) -> Any:
-            return self.run(test, [*args[:first], *carry])[0]
-
-        return lax.while_loop(goes_on, once, own[fixed:])
+        carried, stacked = lax.scan(once, own[carry], own[carry.stop :], **options)
+        return [*carried, *self._pass(step, stacked, body.outputs[n:], step.outputs[n:])]
 
     def _shard_map(self, step: Step, args: list[Any]) -> list[Any]:
         body, params, spec = step.bodies[0], step.params, partial(self.spec, step)

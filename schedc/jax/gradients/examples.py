@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from schedc.jax.programs import Graph, Program, Step, Value
-from schedc.jax.replicas import Replicas, names_in
+from schedc.jax.axes import named_in
+from schedc.jax.gradients.programs import Graph, Program, Step, Value
+from schedc.jax.gradients.replicas import Replicas
 
 Dimension = tuple[Value, int]
 Pairs = Iterable[tuple[int, int]]
@@ -56,23 +57,15 @@ def _elements(dimensions: set[Dimension]) -> int:
 
 
 def _stated(program: Program, along: tuple[str, ...]) -> Iterator[Dimension]:
-    def named(value: Value, spec: Any) -> Iterator[Dimension]:
-        return ((value, d) for d, axes in enumerate(spec) if set(along) & set(names_in(axes)))
-
-    for value in program.body.constants:
-        yield from named(value, _spec(getattr(value.aval, "sharding", None)))
+    typed = [*program.body.constants, *(value for step in program.steps for value in step.outputs)]
+    specs = [(value, getattr(value.sharding, "spec", ())) for value in typed]
     for step in program.steps:
-        for value in step.outputs:
-            yield from named(value, _spec(getattr(value.aval, "sharding", None)))
         if step.name == "sharding_constraint":
-            yield from named(step.outputs[0], _spec(step.params["sharding"]))
+            specs.append((step.outputs[0], getattr(step.params["sharding"], "spec", ())))
         if step.name == "shard_map":
-            for value, spec in zip(step.outputs, step.params["out_specs"], strict=True):
-                yield from named(value, spec)
-
-
-def _spec(sharding: Any) -> Any:
-    return getattr(sharding, "spec", ())
+            specs += zip(step.outputs, step.params["out_specs"], strict=True)
+    for value, spec in specs:
+        yield from ((value, d) for d, split in enumerate(spec) if set(along) & set(named_in(split)))
 
 
 def _edges(step: Step) -> Iterator[tuple[Dimension, Dimension, bool]]:

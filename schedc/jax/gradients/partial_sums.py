@@ -18,13 +18,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec
+from jax import P, lax
 
-from schedc.jax import examples
+from schedc.jax.axes import as_varying, named_in
 from schedc.jax.exchange import SMALL
-from schedc.jax.programs import Body, Graph, Program, Replay, Step, Value
-from schedc.jax.replicas import Replicas, axes_of, names_in
+from schedc.jax.gradients import examples
+from schedc.jax.gradients.programs import Body, Graph, Program, Replay, Step, Value
+from schedc.jax.gradients.replicas import Replicas
 
 _LINEAR_IN_ALL = {"add", "add_any", "sub", "concatenate", "stack", "pad", "complex"}
 _LINEAR_IN_THE_FIRST = {
@@ -56,7 +56,7 @@ def _linear_operands(step: Step) -> Sequence[int]:
 def _axes_of_collective(step: Step) -> set[Any]:
     if step.name not in _SUMS_OF_CHIPS | _LINEAR_COLLECTIVES:
         return set()
-    return set(names_in(step.params.get("axes", step.params.get("axis_name"))))
+    return set(named_in(step.params.get("axes", step.params.get("axis_name"))))
 
 
 class Plan:
@@ -88,7 +88,7 @@ class Plan:
 
     def manual(self, step: Step) -> Step | None:
         """The `shard_map` round a step, in which a replica sees only its own shards."""
-        return next(filter(self.maps_replicas, step.ancestors()), None)
+        return next(filter(self.maps_replicas, step.maps), None)
 
     def maps_replicas(self, step: Step) -> bool:
         return step.name == "shard_map" and bool(self.along & step.params["newly_manual_axes"])
@@ -100,7 +100,7 @@ class Plan:
             return False
         spec, manual = aval.sharding.spec, aval.manual_axis_type
         is_plain = not (spec.unreduced or spec.reduced or manual.unreduced or manual.reduced)
-        is_free = self.along.isdisjoint((*axes_of(spec), *manual.varying)) if is_plain else False
+        is_free = is_plain and self.along.isdisjoint((*named_in(*spec), *manual.varying))
         return is_free and jnp.issubdtype(aval.dtype, jnp.inexact)
 
     def _cut(self, step: Step) -> dict[int, int] | None:
@@ -108,12 +108,11 @@ class Plan:
         if not step.outputs or not all(map(self._may_be_rows, step.outputs)):
             return None
         if outer := self.manual(step):
-            is_split = any(self.along <= set(axes_of(spec)) for spec in outer.params["in_specs"])
+            is_split = any(self.along <= set(named_in(*spec)) for spec in outer.params["in_specs"])
             is_whole = step.name in _SUMS_OF_CHIPS and not step.params.get("axis_index_groups")
             is_one = len(step.outputs) == 1 and self.along <= _axes_of_collective(step)
             return {} if is_split and is_whole and is_one else None
-        is_mapped = any(outer.name == "shard_map" for outer in step.ancestors())
-        if is_mapped and step.name == _CONVOLUTION:
+        if step.maps and step.name == _CONVOLUTION:
             return None
         for cut in sorted(examples.summed(step), key=lambda cut: min(cut.values())):
             places = [(step.inputs[index], d) for index, d in cut.items()]
@@ -127,15 +126,16 @@ class Plan:
         outer = self.manual(step)
         # Without check_vma, nothing says whether another operand is the same on all replicas.
         is_blind = outer is not None and not outer.params["check_vma"]
-        if step.bodies or step.links():
-            if is_blind or (outer and step.name == "shard_map"):
-                return [], [*step.deciders(), *_ends(step.links())]
-            is_map = step.name == "shard_map"
-            return step.links(), self._pinned_by_specs(step) if is_map else step.deciders()
+        if (links := step.links()) or step.bodies:
+            is_map, manual = step.name == "shard_map", step.params.get("newly_manual_axes", ())
+            is_partly_manual = 0 < len(self.along.intersection(manual)) < len(self.along)
+            if is_blind or (outer and is_map) or is_partly_manual:
+                return [], [*step.deciders(), *(value for link in links for value in link)]
+            return links, self._pinned_by_specs(step) if is_map else step.deciders()
         linear = _linear_operands(step)
         variables = sum(value.constant is None for value in step.inputs)
-        spec = getattr(step.params.get("sharding"), "spec", PartitionSpec())
-        named = {*axes_of(spec), *_axes_of_collective(step)}
+        spec = getattr(step.params.get("sharding"), "spec", P())
+        named = {*named_in(*spec), *_axes_of_collective(step)}
         if (is_blind and variables > 1) or self.along & named:
             linear = ()
         if step in self._sums:
@@ -144,12 +144,9 @@ class Plan:
         return edges, [value for index, value in enumerate(step.inputs) if index not in linear]
 
     def _pinned_by_specs(self, step: Step) -> list[Value]:
-        body, manual = step.bodies[0], step.params["newly_manual_axes"]
-        if self.along & manual and not self.along <= manual:
-            return _ends(step.links())
-        specs = *step.params["in_specs"], *step.params["out_specs"]
+        body, specs = step.bodies[0], (*step.params["in_specs"], *step.params["out_specs"])
         pairs = zip((*body.inputs, *body.outputs), specs, strict=True)
-        return [value for value, spec in pairs if self.along & set(axes_of(spec))]
+        return [value for value, spec in pairs if self.along & set(named_in(*spec))]
 
     def confinement(self, step: Step) -> tuple[int, int, int] | None:
         """For a product of examples with weights, or a lookup: the operand with the examples, their
@@ -158,17 +155,11 @@ class Plan:
         Unless the replicas are a dimension of the op, XLA's partitioner may move a sharded table
         between them, and with FSDP and tensor parallelism together a product's operands too.
         """
-        mesh = self.replicas.mesh
-        others = [
-            axis for axis in mesh.auto_axes if axis not in self.along and mesh.shape[axis] > 1
-        ]
-        fewest = {"gather": 1, "dot_general": 2}.get(step.name)
-        if fewest is None or len(others) < fewest or mesh.explicit_axes:
-            return None
-        if any(outer.name == "shard_map" for outer in step.ancestors()):
+        replicas, fewest = self.replicas, {"gather": 1, "dot_general": 2}.get(step.name)
+        if not fewest or len(replicas.others) < fewest or replicas.mesh.explicit_axes or step.maps:
             return None
         match [(index, d) for index, x in enumerate(step.inputs) for d in self.examples.get(x, ())]:
-            case [(index, d)] if step.inputs[index].shape[d] % self.replicas.count == 0:
+            case [(index, d)] if step.inputs[index].shape[d] % replicas.count == 0:
                 e = examples.free(step, index).get(d)
                 return None if e is None or step.outputs[0] in self.rows else (index, d, e)
         return None
@@ -198,10 +189,6 @@ class Plan:
             if places := [i for i, gradient in large if gradient in reached]:
                 found[step] = places
         return found
-
-
-def _ends(links: Iterable[tuple[Value, Value]]) -> list[Value]:
-    return [value for link in links for value in link]
 
 
 class PartialSums(Replay):
@@ -246,7 +233,7 @@ class PartialSums(Replay):
                 args[index] = self._spread(step, args[index], step.inputs[index])
                 mapped[index] = True
         if is_manual:
-            return self.bind(step, *map(self._varying, args))
+            return self.bind(step, *as_varying(args, self.plan.along))
         if step.name == _CONVOLUTION:
             return [self._convolved(step, args)]
         in_axes = tuple(0 if is_rows else None for is_rows in mapped)
@@ -268,7 +255,7 @@ class PartialSums(Replay):
     def _within_replicas(self, step: Step, args: list[Any], index: int, d: int, e: int) -> Any:
         # A broadcast would not pass the weights' sharding on.
         replicas = self.replicas
-        copied = self._giving_rows(lambda x: x[None], PartitionSpec(), self.plan.along)
+        copied = self._giving_rows(lambda x: x[None], P(), self.plan.along)
         weights = step.inputs[1 - index]
         if weights not in self._copies:
             self._copies[weights] = replicas.pinned_rows(copied(args[1 - index]))
@@ -281,20 +268,19 @@ class PartialSums(Replay):
         """XLA partitions the gradient of a grouped convolution wrongly, and `vmap` would make any
         convolution a grouped one. So each chip takes whole examples, in a `shard_map`."""
         replicas, cut = self.replicas, self.plan.cuts[step]
-        others = tuple(axis for axis in replicas.mesh.axis_names if axis not in replicas.along)
-        within = replicas.fitting(others, rows[0].shape[cut[0] + 1])
-        specs = tuple(PartitionSpec(replicas.name, *[None] * cut[i], within) for i in cut)
+        within = replicas.fitting(replicas.others, rows[0].shape[cut[0] + 1])
+        specs = tuple(P(replicas.along, *[None] * cut[i], within) for i in cut)
 
         def own(*shards: Any) -> Any:
             (part,) = self.bind(step, *(x[0] for x in shards), out_sharding=None)
-            return lax.psum(part, names_in(within))[None]
+            return lax.psum(part, within)[None]
 
         result = self._giving_rows(own, specs, set())(*map(replicas.pinned, rows, specs))
         return replicas.pinned(result, replicas.rows(step.outputs[0].aval.sharding.spec))
 
     def _giving_rows(self, function: Any, specs: Any, axes: set[str]) -> Any:
         """A `shard_map` over these axes, or if there are none over all."""
-        mesh, rows = self.replicas.mesh, PartitionSpec(self.replicas.name)
+        mesh, rows = self.replicas.mesh, P(self.replicas.along)
         return jax.shard_map(
             function, mesh=mesh, in_specs=specs, out_specs=rows, axis_names=axes, check_vma=False
         )
@@ -304,13 +290,8 @@ class PartialSums(Replay):
         count = self.plan.replicas.count
         share = jnp.asarray(x, value.aval.dtype) / count
         if self.plan.manual(step):
-            return self._varying(share)
+            return as_varying(share, self.plan.along)
         return self.replicas.pinned_rows(lax.broadcast(share, (count,)))
-
-    def _varying(self, x: Any) -> Any:
-        lacking = self.plan.along - jax.typeof(x).manual_axis_type.varying
-        along = tuple(axis for axis in self.plan.replicas.along if axis in lacking)
-        return lax.pcast(x, along, to="varying") if along else x
 
     def passed(self, step: Step, x: Any, source: Value, target: Value) -> Any:
         if target not in self.rows:
@@ -325,4 +306,4 @@ class PartialSums(Replay):
     def spec(self, step: Step, spec: Any, value: Value) -> Any:
         if value not in self.rows:
             return spec
-        return PartitionSpec(self.replicas.name if self.plan.maps_replicas(step) else None, *spec)
+        return P(self.replicas.along if self.plan.maps_replicas(step) else None, *spec)
