@@ -38,6 +38,8 @@ class _Stripe(NamedTuple):
     number: int
     panel: int
     column: int
+    row: int
+    band: int
     slot: int
     colour: Colour
 
@@ -70,14 +72,15 @@ class _Kernel:
         self.awaited: dict[Hashable, int] = {}
         """By role and semaphore, the last wait for a local DMA."""
         self.users: dict[Hashable, list[int]] = defaultdict(list)
-        """By role, the tasks that use a stripe's slot, its tile, or a place of a panel."""
+        """By role, the tasks that use a stripe's slot or tile, or use or fetch a panel's place."""
 
     def program(self) -> FusedProgram:
         group, tiling = self.group, self.tiling
         self.credit = self.signalled("greet", "meet", (), dict.fromkeys(group.roles, ()), 0)
         for number, colour in enumerate(self.colours):
             panel, column = divmod(number, self.job.stripes(tiling))
-            self.add(_Stripe(number, panel, column, number % tiling.slots, colour))
+            row, band = divmod(panel, tiling.bands)
+            self.add(_Stripe(number, panel, column, row, band, number % tiling.slots, colour))
         ends = self.tasks.scheduled(tiling.passes)
         roles: dict[int, list[Instruction]] = {role: [] for role in group.roles}
         for task in sorted(self.instructions, key=ends.__getitem__):
@@ -110,7 +113,7 @@ class _Kernel:
         if number >= tiling.slots:
             self.credit = self.signalled("release", "claim", (stripe.slot,), self.freed, number)
         if number < weights or tiling.tiles < weights:  # Weights that all fit are loaded once.
-            load = "load_tile", self.tile, stripe.panel, stripe.column
+            load = "load_tile", self.tile, stripe.column, stripe.band
             for role in roles:
                 work = _Work(role, self.users[role, "tile", number - tiling.tiles], number)
                 self.copy(work, load, "tiles", self.tile)
@@ -171,6 +174,10 @@ class _Kernel:
         moved = self.tasks.transfer(("hbm", role), seconds, start, rank, COPY_SECONDS)
         self.awaited[role, key] = self.wait(_Work(role, [moved], rank), buffer, blocks, key)
         return self.awaited[role, key]
+
+    def move_wide(self, work: _Work, run: range, buffer: str, at: int, number: int) -> int:
+        where = self.layout + run.start, self.stripe.row, self.stripe.band
+        return self.copy(work, ("move_wide", at, len(run), *where), buffer, number, len(run))
 
     def after_copy(self, work: _Work, action: str, number: int) -> _Work:
         """After the last DMA on that semaphore, if there has been one."""
@@ -249,12 +256,12 @@ class _Gather(_Kernel):
                 self.multiply(work, run, 0, Instruction("accumulate", operands))
 
     def own(self, role: int) -> int:
-        number, panel, column, slot, colour = self.stripe
+        number, _, column, row, _, slot, colour = self.stripe
         at = self.base + colour.layout.index(role)
         work = _Work(role, self.freed[role], number - 0.5)
         if not self.job.int8:
-            return self.copy(work, ("move_own", at, panel, column), "pool", slot)
-        loaded = self.copy(work, ("move_own", slot, panel, column), "own", slot)
+            return self.copy(work, ("move_own", at, row, column), "pool", slot)
+        loaded = self.copy(work, ("move_own", slot, row, column), "own", slot)
         cycles = self.core.enter + self.cycles(False, 0)
         return self.sync(work.after(loaded), cycles, Instruction("pack_own", (slot, at)))
 
@@ -277,8 +284,7 @@ class _Gather(_Kernel):
             step = Instruction("finish", (self.base + run.start, stage * size, *self.operands(run)))
             task = self.multiply(work, run, 0, step)
             self.users |= {(role, panel, place): [task] for place in self.places(run)}
-            store = "move_wide", stage * size, size, self.layout + run.start, panel
-            self.copy(_Work(role, [task], rank), store, "stage", stage, size)
+            self.move_wide(_Work(role, [task], rank), run, "stage", stage * size, stage)
 
 
 class _Sum(NamedTuple):
@@ -289,13 +295,8 @@ class _Sum(NamedTuple):
 
 
 class _Scatter(_Kernel):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.fetched: dict[tuple[int, int], int] = {}
-        self.fetches: Counter[int] = Counter()
-
     def exchange(self) -> None:
-        (number, panel, column, slot, colour), tiling = self.stripe, self.tiling
+        (number, _, column, row, _, slot, colour), tiling = self.stripe, self.tiling
         size, roles = self.group.size, self.group.roles
         # For each block of the stripe: the sums that await adding, and the task that last wrote it.
         self.pending: dict[int, list[tuple[_Sum, ...]]] = {role: [()] * size for role in roles}
@@ -314,7 +315,7 @@ class _Scatter(_Kernel):
             )
             work = self.after_copy(work, "move_own", slot)
             summed = self.add_up(work, range(own, own + 1), final=True)
-            self.copy(work.after(*summed), ("move_own", slot, panel, column), "own", slot)
+            self.copy(work.after(*summed), ("move_own", slot, row, column), "own", slot)
 
     def add_up(self, work: _Work, blocks: range, *, final: bool) -> list[int]:
         """The tasks that complete these blocks. A product takes in the sums that all blocks of its
@@ -352,8 +353,7 @@ class _Scatter(_Kernel):
         role = work.role
         if not self.stripe.column:
             work = work._replace(needs=self.earlier(role, self.tiling.banks, run))
-            load = "move_wide", self.bank, len(run), self.layout + run.start, self.stripe.panel
-            self.fetches[role] += 1
-            task = self.copy(work, load, "wide", self.fetches[role] % FETCHES, len(run))
-            self.fetched |= {(role, place): task for place in self.places(run)}
-        return [self.fetched[role, place] for place in self.places(run)]
+            fetches = self.users[role, "fetches"]
+            fetches.append(self.move_wide(work, run, "wide", self.bank, len(fetches) % FETCHES))
+            self.users |= {(role, "fetch", place): fetches[-1:] for place in self.places(run)}
+        return [task for place in self.places(run) for task in self.users[role, "fetch", place]]

@@ -164,11 +164,10 @@ def _kernel(program: FusedProgram) -> str:
         "gathers": job.spec.gathers,
         "transposed": job.spec.transposed,
         "padded": job.padded(tiling),
-        "width": job.width(tiling),
-        **{name: getattr(tiling, name) for name in ("rows", "bands", "group", "slots")},
+        **{name: getattr(tiling, name) for name in ("group", "slots", "turned")},
         "buffers": {name: tuple(held) for name, held in job.buffers(tiling, program.pool).items()},
         "semaphores": program.semaphores,
-        "vmem_limit": program.vmem_bytes + SPILL_BYTES,
+        "vmem_limit": job.vmem_bytes(tiling, program.pool) + SPILL_BYTES,
         "kinds": kinds,
     }
     arrays = {

@@ -39,6 +39,7 @@ class FusedKernel(SimpleNamespace):
         operands = varying((*tables, x.reshape(-1, inner), w))
         in_smem, in_hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pl.ANY)
         record = jax.typeof(operands[0]).manual_axis_type
+        held = {name: pltpu.VMEM(shape, jnp.dtype(t)) for name, (shape, t) in self.buffers.items()}
         y = launch(
             lambda *refs: FusedCore(self, axes, *refs).run(),
             axes,
@@ -51,10 +52,7 @@ class FusedKernel(SimpleNamespace):
             in_specs=[in_smem, in_smem, in_smem, in_hbm, in_hbm],
             out_specs=in_hbm,
             scratch_shapes=[
-                {
-                    name: pltpu.VMEM(shape, jnp.dtype(t))
-                    for name, (shape, t) in self.buffers.items()
-                },
+                held,
                 pltpu.SemaphoreType.DMA((self.semaphores,)),
                 pltpu.SemaphoreType.REGULAR((self.slots,)),
                 pltpu.SMEM((self.buffers["wide"][0][0],), jnp.int32),
@@ -66,8 +64,7 @@ class FusedKernel(SimpleNamespace):
             ),
             name=self.name,
         )
-        y = y.reshape(outward, tokens, columns)
-        return y[:, :rows, :wanted].reshape(-1, wanted)
+        return y.reshape(outward, tokens, columns)[:, :rows, :wanted].reshape(-1, wanted)
 
 
 def with_zeros(x: Any, shape: Any) -> Any:
@@ -139,44 +136,29 @@ class FusedCore:
         blocks = self.buffers[buffer].at[pl.ds(0, count)]
         pltpu.make_async_copy(blocks, blocks, self.semaphores.at[semaphore]).wait()
 
-    def copy(self, far: Any, near: Any, inwards: bool, semaphore: Any) -> None:
-        ends = (far, near) if inwards else (near, far)
-        pltpu.make_async_copy(*ends, self.semaphores.at[semaphore]).start()
+    def copy(self, far: Any, row: Any, column: Any, near: Any, inwards: bool, post: Any) -> None:
+        """Between `near` and a part of `far`, which is cut into rows and columns of such parts."""
+        part = far.at[tuple(map(nth, (row, column), near.shape, far.shape))]
+        ends = (part, near) if inwards else (near, part)
+        pltpu.make_async_copy(*ends, self.semaphores.at[post]).start()
 
-    def rows(self, panel: Any, block: Any = 0) -> Any:
-        kernel = self.kernel
-        first = block * (kernel.padded[0] // kernel.rows)
-        return nth(first + lax.div(panel, kernel.bands), kernel.rows)
+    def load_tile(self, tile: Any, stripe: Any, band: Any, semaphore: Any) -> None:
+        where = (stripe, band) if self.kernel.gathers != self.kernel.transposed else (band, stripe)
+        self.copy(self.w, *where, self.tiles.at[tile], True, semaphore)
 
-    def band(self, panel: Any) -> Any:
-        whole = self.kernel.bands == 1
-        return slice(None) if whole else nth(lax.rem(panel, self.kernel.bands), self.wide.shape[2])
-
-    def columns(self, stripe: Any) -> Any:
-        whole = self.kernel.width == self.kernel.padded[1]
-        return slice(None) if whole else nth(stripe, self.kernel.width)
-
-    def load_tile(self, tile: Any, panel: Any, stripe: Any, semaphore: Any) -> None:
-        narrow, wide = self.columns(stripe), self.band(panel)
-        by_rows = self.kernel.gathers != self.kernel.transposed
-        far = self.w.at[narrow, wide] if by_rows else self.w.at[wide, narrow]
-        self.copy(far, self.tiles.at[tile], True, semaphore)
-
-    def move_own(self, at: Any, panel: Any, stripe: Any, semaphore: Any) -> None:
-        far = self.narrow.at[self.rows(panel), self.columns(stripe)]
+    def move_own(self, at: Any, row: Any, stripe: Any, semaphore: Any) -> None:
         near = self.buffers.get("own", self.pool).at[at]
-        self.copy(far, near, self.kernel.gathers, semaphore)
+        self.copy(self.narrow, row, stripe, near, self.kernel.gathers, semaphore)
 
-    def move_wide(self, at: Any, count: Any, layout: Any, panel: Any, semaphore: Any) -> None:
-        kernel = self.kernel
+    def move_wide(self, at: Any, count: Any, layout: Any, row: Any, band: Any, post: Any) -> None:
+        kernel, rows = self.kernel, self.kernel.padded[0] // self.wide.shape[1]
 
         @pl.loop(0, count)
         def _(i: Any) -> None:
             place = self.layouts[layout + i]
             block = self.own[1 + len(kernel.cast) + place]
-            far = self.far.at[self.rows(panel, block), self.band(panel)]
             near = self.buffers["stage"].at[at + i] if kernel.gathers else self.wide.at[at + place]
-            self.copy(far, near, not kernel.gathers, semaphore)
+            self.copy(self.far, block * rows + row, band, near, not kernel.gathers, post)
 
     def clear(self) -> None:
         self.wide[self.zeros] = jnp.zeros(self.wide.shape[1:], jnp.float32)
@@ -226,10 +208,11 @@ class FusedCore:
 
     def products(self, blocks: Any, tile: Any) -> Any:
         """One product for all the blocks, since few rows would leave the matrix unit idle."""
-        contracted = ((1,), (int(self.kernel.transposed),)), ((), ())
-        both = jnp.concatenate(blocks), self.tiles[tile]
-        product = lax.dot_general(*both, contracted, preferred_element_type=jnp.float32)
-        return cut(product, len(blocks))
+        x, w, transposed = jnp.concatenate(blocks), self.tiles[tile], self.kernel.transposed
+        dot = partial(jnp.tensordot, preferred_element_type=jnp.float32)
+        if self.kernel.turned:
+            return cut(dot(w if transposed else w.T, x, (1, 1)).T, len(blocks))
+        return cut(dot(x, w, (1, int(transposed))), len(blocks))
 
     def get(self, at: Any) -> Any:
         if not self.kernel.codec:
@@ -237,7 +220,7 @@ class FusedCore:
         rows = self.pool.shape[1] - 8
         scales = jnp.concatenate([self.pool[at, rows + i : rows + i + 1] for i in range(8)], axis=1)
         tiles = self.kernel.codec[1](with_columns(self.pool[at, :rows], 8 * 128), scales)
-        return with_columns(with_columns(tiles, 128), self.kernel.width)
+        return with_columns(with_columns(tiles, 128), self.buffers["own"].shape[2])
 
     def put(self, at: Any, block: Any) -> None:
         """An encoded block is 8 tiles of 128 lanes: their codes, then a row of scales each."""
@@ -263,8 +246,9 @@ def cut(x: Any, parts: int) -> Any:
     return [x[i * rows : (i + 1) * rows] for i in range(parts)]
 
 
-def nth(number: Any, size: int) -> Any:
-    return pl.ds(pl.multiple_of(number * size, size), size)
+def nth(number: Any, size: int, whole: int) -> Any:
+    """A slice must be of whole tiles, but a side that is not sliced may have any length."""
+    return slice(None) if size == whole else pl.ds(pl.multiple_of(number * size, size), size)
 
 
 def gather_and_multiply(chips: Any, x: Any, w: Any, rings: Any) -> Any:

@@ -59,9 +59,11 @@ class Tiling:
     """By how many stripes a stripe's first work is at first ranked ahead of its last."""
     passes: int = 1
     """How often the order of the work is then improved."""
+    turned: bool = False
+    """Whether a gather computes `(w.T @ x.T).T`: the matrix unit pads columns, but not rows."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
+        for field in fields(self)[:-1]:
             whole_number(field.name, getattr(self, field.name), 1)
         if self.rows % SUBLANES or self.width % LANES:
             raise SchedcError(f"{SUBLANES} must divide rows, and {LANES} must divide width")
@@ -111,7 +113,7 @@ class Job:
         return -(-self.tokens // tiling.rows) * tiling.bands
 
     def band(self, tiling: Tiling) -> int:
-        """The columns of a panel's wide side. A DMA takes whole tiles, or else a whole side."""
+        """The columns of a panel's wide side. Only a side that is cut needs whole tiles."""
         return self.wide if tiling.bands == 1 else rounded_up(-(-self.wide // tiling.bands), LANES)
 
     def width(self, tiling: Tiling) -> int:
@@ -157,7 +159,8 @@ class Job:
         sides = tiling.width, self.band(tiling)
         inner, columns = sides if self.spec.gathers else sides[::-1]
         values = tiling.group * tiling.rows * (self.itemsize * inner + 4 * columns)
-        held = sum(buffer.nbytes for buffer in self.buffers(tiling, pool).values())
+        values += tiling.turned * columns * (4 * tiling.group * tiling.rows + self.itemsize * inner)
+        held = sum(b.shape[0] * b.block_bytes for b in self.buffers(tiling, pool).values())
         return (held + values) * 33 // 32
 
 
@@ -169,10 +172,6 @@ class Buffer(NamedTuple):
     def block_bytes(self) -> int:
         _, rows, columns = self.shape
         return rounded_up(rows, SUBLANES) * rounded_up(columns, LANES) * dtypes.itemsize(self.dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return self.shape[0] * self.block_bytes
 
 
 class Instruction(NamedTuple):
@@ -207,10 +206,6 @@ class FusedProgram:
     seconds: float
     busy: dict[str, float]
     """The seconds for which the busiest "link", "hbm" and "core" work."""
-
-    @cached_property
-    def vmem_bytes(self) -> int:
-        return self.job.vmem_bytes(self.tiling, self.pool)
 
     @cached_property
     def smem_bytes(self) -> int:

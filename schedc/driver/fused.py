@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ EFFORT = 25_000
 """The instructions that a search may schedule for 8 chips, over all the tilings that it tries."""
 SAMPLE = 64
 """The stripes that suffice to time a tiling."""
+LONG = 6000
+"""The order of more instructions than this is improved only twice."""
 INSTRUCTION_BYTES = 16
 """Of SMEM, with room to spare in a long table, where most instructions recur."""
 STARTS, MOST_SLOTS = 6, 64
@@ -65,9 +67,8 @@ _INT8_UNIT = INT8_TILES * 32 * LANES
 
 def lowered(request: Module, algorithm: str, backend: str) -> Module:
     """With the algorithm, or for a kernel the tiling, that is fastest in the model."""
-    module = replace(request, backend=backend, algorithm=algorithm, tiling=None)
-    if algorithm == "auto":
-        module = replace(module, algorithm=STRIPED if backend == "pallas" else RINGS[0])
+    named = algorithm if algorithm != "auto" else STRIPED if backend == "pallas" else RINGS[0]
+    module = replace(request, backend=backend, algorithm=named, tiling=None)
     job = job_of(module)
     if backend == "pallas":
         key = "\n".join(head_lines(module))
@@ -185,8 +186,8 @@ def _misfit(job: Job, group: Group, tiling: Tiling) -> str | None:
     """The limit that a tiling is past, if any."""
     if group.size % tiling.group or tiling.group > MOST_GROUP or tiling.passes > 64:
         return f"group must divide {group.size}, up to {MOST_GROUP}; passes go up to 64"
-    if tiling.bands > 1 and not job.spec.gathers:
-        return "only a gather has bands"
+    if (tiling.bands > 1 or tiling.turned) and not job.spec.gathers:
+        return "only a gather has bands, or is turned"
     values = tiling.rows * tiling.width
     if job.int8 and (values % _INT8_UNIT or values > job.int8 * INT8_TILES * LANES):
         return f"int8 cannot code a block of {values:,} values"
@@ -212,17 +213,14 @@ def _instructions(job: Job, group: Group, tiling: Tiling) -> int:
     return job.panels(tiling) * (job.stripes(tiling) * each + 2 * products)
 
 
-class _Cut(NamedTuple):
+class _Point(NamedTuple):
+    """What the search varies. Slots then fill VMEM, each with `share` tiles."""
+
     rows: int
     width: int
     banks: int
     bands: int
-
-
-class _Point(NamedTuple):
-    """What the search varies. Slots then fill VMEM, each with `share` tiles."""
-
-    cut: _Cut
+    turned: bool
     piece: int
     share: float
 
@@ -232,16 +230,13 @@ class _Search:
 
     def __init__(self, job: Job) -> None:
         self.job, self.group, self.core = job, Group(job), core_of(job.topology)
-        self.cuts, self.instructions = sorted(_cuts(job)), partial(_instructions, job, self.group)
-        longest = max(
-            message.blocks for colour in self.group.colours for message in colour.messages
-        )
-        self.pieces = sorted({-(-longest // 2**cuts) for cuts in range(longest.bit_length() + 1)})
+        self.choices = _choices(job, self.group)
 
     def best(self) -> Tiling:
+        *cuts, pieces, _ = self.choices
         queue: list[tuple[float, _Point, Tiling]] = []
-        for cut in self.cuts:
-            points = (_Point(cut, piece, share) for piece in self.pieces for share in (1, 0.25))
+        for cut in itertools.product(*cuts):
+            points = (_Point._make((*cut, piece, share)) for piece in pieces for share in (1, 0.25))
             queue += sorted(self.guessed(points))[:1]
         if not queue:
             title = f"{self.job.spec} on {self.job.topology}"
@@ -260,7 +255,7 @@ class _Search:
         for lead in math.ceil(best.slots / 4), best.slots, 2 * best.slots:
             timed[replace(best, lead=lead)], _ = self.sampled(replace(best, lead=lead))
         best = min(timed, key=timed.__getitem__)
-        return replace(best, passes=6) if self.instructions(best) < EFFORT / 4 else best
+        return replace(best, passes=6 if _instructions(self.job, self.group, best) < LONG else 2)
 
     def guessed(self, points: Iterable[_Point], error: float = 1) -> list[Any]:
         """Those that fit, each between its likely time and its tiling."""
@@ -275,21 +270,19 @@ class _Search:
         return self.charged(tiling, program.seconds * panels / first), sum(map(len, program.roles))
 
     def neighbours(self, point: _Point) -> Iterator[_Point]:
-        for name, value in point.cut._asdict().items():
-            line = [cut for cut in self.cuts if cut._replace(**{name: value}) == point.cut]
-            yield from (point._replace(cut=cut) for cut in _beside(point.cut, line))
-        yield from (point._replace(piece=piece) for piece in _beside(point.piece, self.pieces))
-        yield from (point._replace(share=point.share * factor) for factor in (2, 0.5))
+        for name, value, values in zip(point._fields, point, self.choices, strict=True):
+            at = values.index(value)
+            yield from (point._replace(**{name: near}) for near in values[max(at - 1, 0) : at + 2])
 
     def tiling(self, point: _Point, slots: int) -> Tiling:
-        ((rows, width, banks, bands), piece, share), chips = point, self.group.size
+        (rows, width, banks, bands, turned, piece, share), chips = point, self.group.size
         sizes = [size for size in range(1, min(chips, MOST_GROUP) + 1) if chips % size == 0]
-        group = next((size for size in sizes if size * rows >= self.core.mxu_size), sizes[-1])
-        weights = -(-self.job.narrow // width) * bands
-        slots = min(slots, weights * -(-self.job.tokens // rows))
-        tiles = min(weights, max(2, round(share * slots)))
-        ahead = math.ceil(slots / 2)
-        return Tiling(rows, width, slots, tiles, banks, bands, group, piece, ahead, passes=2)
+        least = self.core.mxu_size * (1 + turned)  # More tokens share a transposed tile.
+        group = next((size for size in sizes if size * rows >= least), sizes[-1])
+        stripes, panels = -(-self.job.narrow // width), -(-self.job.tokens // rows) * bands
+        slots, banks = min(slots, panels * stripes), min(banks, panels)
+        tiles, lead = min(stripes * bands, max(2, round(share * slots))), math.ceil(slots / 2)
+        return Tiling(rows, width, slots, tiles, banks, bands, group, piece, lead, 2, turned)
 
     def fitted(self, point: _Point) -> Tiling | None:
         """With the most slots that fit, and then with more tiles in the room that is left."""
@@ -306,7 +299,7 @@ class _Search:
 
     def refusal(self) -> str:
         """Small tilings have too many instructions for SMEM, or else even they exceed a limit."""
-        points = (_Point(cut, self.pieces[-1], 1) for cut in self.cuts)
+        points = map(_Point._make, itertools.product(*self.choices[:-1], [1]))
         reasons = [str(_misfit(self.job, self.group, self.tiling(point, 1))) for point in points]
         return next((reason for reason in reversed(reasons) if "SMEM" in reason), reasons[0])
 
@@ -336,25 +329,23 @@ class _Search:
 
     def charged(self, tiling: Tiling, seconds: float) -> float:
         seconds += cost.padding_bytes(self.job, tiling) / (self.job.topology.hbm or math.inf)
-        return seconds * (1 + SURCHARGE * self.instructions(tiling))
+        return seconds * (1 + SURCHARGE * _instructions(self.job, self.group, tiling))
 
 
-def _beside(value: Any, ordered: list[Any]) -> list[Any]:
-    at = ordered.index(value)
-    return ordered[max(at - 1, 0) : at + 2]
-
-
-def _cuts(job: Job) -> Iterator[_Cut]:
-    """Rows, widths and bands that leave little or nothing to pad, with one bank or two."""
-    counts, columns = {1}, core_of(job.topology).vmem_bytes // BAND_BYTES
-    if job.spec.gathers and job.wide > columns:
-        counts |= {-(-job.wide // band) for band in _lengths(job.wide, LANES, 4 * columns)[-4:]}
-    for width in _lengths(job.narrow, LANES, MOST_WIDTH):
-        unit = math.lcm(SUBLANES, _INT8_UNIT // math.gcd(_INT8_UNIT, width) if job.int8 else 1)
-        for rows, bands in itertools.product(_lengths(job.tokens, unit, MOST_ROWS), counts):
-            yield _Cut(rows, width, 1, bands)
-            if rows < job.tokens or bands > 1:
-                yield _Cut(rows, width, 2, bands)
+def _choices(job: Job, group: Group) -> list[list[Any]]:
+    """For each field of a point, in rising order. The cuts leave little or nothing to pad."""
+    core, gathers = core_of(job.topology), job.spec.gathers
+    widths = _lengths(job.narrow, LANES, MOST_WIDTH)
+    units = {_INT8_UNIT // math.gcd(_INT8_UNIT, width) if job.int8 else 1 for width in widths}
+    rows = {n for unit in units for n in _lengths(job.tokens, math.lcm(SUBLANES, unit), MOST_ROWS)}
+    bands, columns = {1}, core.vmem_bytes // BAND_BYTES
+    if gathers and job.wide > columns:
+        bands |= {-(-job.wide // band) for band in _lengths(job.wide, LANES, 4 * columns)[-4:]}
+    turned = {False, gathers and job.wide % core.mxu_size > 0}
+    longest = max(message.blocks for colour in group.colours for message in colour.messages)
+    pieces = {-(-longest // 2**cuts) for cuts in range(longest.bit_length() + 1)}
+    choices: Any = rows, widths, (1, 2), bands, turned, pieces, (0.125, 0.25, 0.5, 1)
+    return [sorted(values) for values in choices]
 
 
 def _lengths(total: int, unit: int, most: int) -> list[int]:

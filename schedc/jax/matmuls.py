@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
@@ -20,13 +19,12 @@ from schedc.cost import fused as cost
 from schedc.ir import dtypes
 from schedc.ir.codec import Compressor
 from schedc.ir.device.fused import RINGS, Job
-from schedc.ir.module import Compression
 from schedc.ir.specs import AllGatherMatmul, Fused, MatmulReduceScatter
 from schedc.jax import axes, collectives, schedules, trees
 from schedc.jax.axes import AxisName
 from schedc.jax.exchange import Exchange, IndexGroups, Options, Transport, one_thread_at_a_time
 from schedc.jax.placement import Placement
-from schedc.support.errors import SchedcError, SchedcWarning
+from schedc.support.errors import SchedcError, warn
 from schedc.topology.topology import Topology
 
 
@@ -53,9 +51,8 @@ def all_gather_matmul(
         backward_compression: A codec for the cotangent of `x`, which otherwise travels exactly.
     """
     options = Options(topology=topology, algorithm=algorithm, **transport)
-    codecs = compression, backward_compression
-    how = collectives.both_ways("all_gather", axis_name, codecs, options, axis_index_groups)
-    return _apply(_Call(*how), x, w)
+    how = compression, options, axis_index_groups, backward_compression
+    return _apply(_Call(Exchange.of("all_gather", axis_name, *how).stateless()), x, w)
 
 
 def matmul_psum_scatter(
@@ -76,15 +73,13 @@ def matmul_psum_scatter(
     Partial sums travel in the result's type, and are added in float32.
     """
     options = Options(topology=topology, algorithm=algorithm, **transport)
-    codecs = compression, backward_compression
-    how = collectives.both_ways("reduce_scatter", axis_name, codecs, options, axis_index_groups)
-    return _apply(_Call(*how), x, w)
+    how = compression, options, axis_index_groups, backward_compression
+    return _apply(_Call(Exchange.of("reduce_scatter", axis_name, *how).stateless()), x, w)
 
 
 @dataclass(frozen=True)
 class _Call:
     exchange: Exchange
-    backward: Compression | None
     transposed: bool = False
     """Whether the weights are given as `w.T`, as a backward pass has them."""
 
@@ -101,7 +96,7 @@ class _Call:
 
     def unfused(self, x: Any, w: Any) -> Any:
         """By schedc's plain collective, which has every codec, algorithm and kind of group."""
-        return self.in_turn(lambda y: trees.apply_both_ways(self.exchange, self.backward, y), x, w)
+        return self.in_turn(functools.partial(trees.apply, self.exchange), x, w)
 
 
 def _apply(call: _Call, x: Any, w: Any) -> Any:
@@ -115,14 +110,13 @@ def _apply(call: _Call, x: Any, w: Any) -> Any:
     if not call.gathers:
         collectives.check_parts(x, 0, members, tiled=True)
     dtype = jnp.result_type(x, w)
-    sharded = any(any(jax.typeof(array).sharding.spec) for array in (x, w))
+    sharded = any(any(axes.typed_spec(array)) for array in (x, w))
     plain = members == 1 or not (x.size and w.size) or dtype.name not in dtypes.FLOATS or sharded
-    mapped = not set(exchange.along) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-    if plain or mapped or exchange.groups or exchange.backend == "xla":
+    if plain or not axes.are_manual(exchange.along) or exchange.groups or exchange.backend == "xla":
         return call.unfused(x, w)
     rows, w = x.reshape(-1, x.shape[-1]).astype(dtype), w.astype(dtype)
-    varying = *exchange.span(), *sorted(axes.varies(rows) | axes.varies(w), key=str)
-    y = _fused(call, *axes.as_varying((rows, w), dict.fromkeys(varying)))
+    varying = axes.varies(rows).union(axes.varies(w), exchange.span())
+    y = _fused(call, *axes.as_varying((rows, w), varying))
     return y.reshape(-1, *x.shape[1:-1], y.shape[1])
 
 
@@ -135,7 +129,7 @@ def _fused(call: _Call, x: Any, w: Any) -> Any:
         spec = kind(x.shape, x.dtype, columns=columns, transposed=call.transposed)
         function = _compiled(call.exchange, placement, spec)
         if function and placement.doubt:
-            warnings.warn(placement.doubt, SchedcWarning, stacklevel=2)
+            warn(placement.doubt)
         return [(function or call.unfused)(x, w)]
 
     def once(operands: Any) -> Any:
@@ -185,14 +179,12 @@ def _tangent_type(x: Any, w: Any, *, call: _Call) -> Any:
     return jax.make_jaxpr(call.by_xla)(x, w).out_avals[0]
 
 
-def _cotangent_of_x(cotangent: Any, w: Any, *, call: _Call) -> Any:
+def _cotangent_of_x(cotangent: Any, x: Any, w: Any, *, call: _Call) -> Any:
     """Each of the two calls is the other's transpose."""
-    kind = "reduce_scatter" if call.gathers else "all_gather"
-    exchange = replace(call.exchange, kind=kind, compression=call.backward)
-    return _fused(_Call(exchange, None, not call.transposed), cotangent, w)
+    return _fused(_Call(call.exchange.transposed(), not call.transposed), cotangent, w)
 
 
-def _cotangent_of_w(cotangent: Any, x: Any, *, call: _Call) -> Any:
+def _cotangent_of_w(cotangent: Any, x: Any, w: Any, *, call: _Call) -> Any:
     """The narrow side is gathered again, which saves keeping every device's tokens until now."""
     gather = replace(call.exchange, kind="all_gather").by_xla
     x, cotangent = (gather(x), cotangent) if call.gathers else (x, gather(cotangent))
@@ -211,8 +203,4 @@ _tangent.def_impl(lambda x, w, *, call: call.by_xla(x, w))
 _tangent.def_abstract_eval(_tangent_type)
 mlir.register_lowering(_tangent, mlir.lower_fun(_tangent.impl, multiple_results=False))
 batching.primitive_batchers[_tangent] = _tangent_batch
-ad.defbilinear(
-    _tangent,
-    lambda cotangent, x, w, call: _cotangent_of_x(cotangent, w, call=call),
-    lambda cotangent, x, w, call: _cotangent_of_w(cotangent, x, call=call),
-)
+ad.defbilinear(_tangent, _cotangent_of_x, _cotangent_of_w)

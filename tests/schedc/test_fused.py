@@ -89,6 +89,25 @@ def test_a_side_that_is_taken_whole_needs_no_padding(gathers, narrow, transposed
     assert "padding" not in schedule.explain()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_turned_gather_is_right_proved_and_lowers(transposed):
+    pair, spec = Topology.torus((2,)), spec_of(True, 2, 8, 256, 72, transposed=transposed)
+    schedule = with_tiling(spec, pair, "rows=8 width=128 slots=2 tiles=2 group=2 turned=true")
+    inputs = operands(spec, pair)
+    np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, pair, *inputs))
+    function = schedule.to_jax(jax.sharding.AbstractMesh(pair.dims, pair.names))
+    assert jax.export.export(function, platforms=["tpu"])(*inputs)
+
+
+def test_a_gather_is_turned_where_the_matrix_unit_would_pad_its_columns():
+    spec = spec_of(True, 4, 256, 2048, 1032, "bfloat16")
+    schedule = schedc.compile(spec, "v5p:2x2x1", backend="pallas")
+    padded = 2 * 1024 * 2048 * 1152 / (2**17 * 1.75e9)
+    assert "turned=true" in str(schedule)
+    assert schedule.estimate().busy["arithmetic"] < padded
+
+
 @KINDS
 @pytest.mark.parametrize(("tiles", "loads"), [(2, 12), (3, 3)])
 def test_weights_that_fit_are_read_once_for_all_panels(gathers, tiles, loads):
