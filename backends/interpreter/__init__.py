@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedc.backends.interpreter.machine import Machine
-from schedc.backends.interpreter.memory import Allocation, enforce_room, junk, layouts
-from schedc.backends.interpreter.rounds import TablePlayer
-from schedc.codecs import arithmetic
-from schedc.codecs.state import State, init_state, memory_types
+from schedc.backends.interpreter.arrays import checked, checked_state, junk
+from schedc.backends.interpreter.machine import Allocation, Machine, enforce_room, table_of
+from schedc.backends.interpreter.player import Player
+from schedc.codecs.state import State, checked_tree, init_state, state_types
 from schedc.ir import dtypes
 from schedc.ir.analysis.explicit import Send, flatten, input_starts
 from schedc.ir.module import Module
@@ -21,10 +21,6 @@ from schedc.ir.reference import COMBINERS
 from schedc.ir.specs import Reduction
 from schedc.ir.text.printer import op_text
 from schedc.support.errors import SchedcError
-
-_WIDTH = {"b": 0, "i": 0, "u": 0, "f": 1, "c": 2}
-"""A number may become one of its own kind or a wider one."""
-_OTHER_SCHEDULE = "a state belongs to the schedule whose init_state() made it"
 
 
 def made_up(module: Module, seed: int = 0) -> Any:
@@ -39,117 +35,23 @@ def made_up(module: Module, seed: int = 0) -> Any:
     return arrays if module.listed else arrays[0]
 
 
+def input_types(module: Module) -> Any:
+    """The shape and dtype of one chip's input, or a list of those."""
+    types = [(spec.shape, dtypes.to_numpy(spec.dtype)) for spec in module.specs]
+    return types if module.listed else types[0]
+
+
 def _checked_inputs(module: Module, inputs: Any) -> list[np.ndarray]:
     """One array for each spec."""
-    return _per_spec(module, "inputs", inputs, [spec.dtype for spec in module.specs], "")
-
-
-def _checked_state(module: Module, state: Any) -> State:
-    """A State, from one or from the tuple or dict that a checkpoint made of it."""
-    if isinstance(state, Mapping) and set(state) | {"memory"} == set(State._fields):
-        state = [state.get(field) for field in State._fields]
-    if not isinstance(state, tuple | list) or len(state) != len(State._fields):
-        raise SchedcError(
-            f"state must come from init_state() or step(), or be a tuple or dict of its fields "
-            f"({', '.join(State._fields)}), not {_described(state)}"
-        )
-    residual, step, seed, memory = state
     chips = len(module.topology.chips)
-    wide = [dtypes.widened(spec.dtype) for spec in module.specs]
-    residuals = _per_spec(module, "state.residual", residual, wide, _OTHER_SCHEDULE)
-    step = _array("state.step", step, (chips,), "int32", _OTHER_SCHEDULE)
-    if not 0 <= step.min() == step.max():
-        raise SchedcError(
-            f"state.step runs from {step.min()} to {step.max()}, but all chips must have taken "
-            "the same number of steps; restore them from one checkpoint"
-        )
-    return State(
-        residuals if module.listed else residuals[0],
-        step,
-        _array("state.seed", seed, (chips,), "uint32", _OTHER_SCHEDULE),
-        _memory(module, {} if memory is None else memory),
-    )
+    arrays = checked_tree(checked, "inputs", inputs, (chips,), input_types(module))
+    return arrays if module.listed else [arrays]
 
 
-def _memory(module: Module, given: Any) -> dict[str, np.ndarray]:
-    types = memory_types(module)
-    if not isinstance(given, Mapping) or set(given) != set(types):
-        raise SchedcError(
-            f"state.memory must be a dict with the keys {list(types)}, not {_described(given)}; "
-            + _OTHER_SCHEDULE
-        )
-    chips = len(module.topology.chips)
-    return {
-        key: _array(f"state.memory[{key!r}]", given[key], (chips, size), dtype, _OTHER_SCHEDULE)
-        for key, (dtype, size) in types.items()
-    }
-
-
-def _per_spec(
-    module: Module, what: str, given: Any, types: list[str], way_out: str
-) -> list[np.ndarray]:
-    count, chips = len(module.specs), len(module.topology.chips)
-    if module.listed and not (isinstance(given, list | tuple) and len(given) == count):
-        raise SchedcError(
-            f"{what} must be a list of {count}, one array for each spec, not {_described(given)}"
-        )
-    named = [(f"{what}[{i}]", part) for i, part in enumerate(given)] if module.listed else []
-    return [
-        _array(name, part, (chips, *spec.shape), dtype, way_out)
-        for (name, part), spec, dtype in zip(
-            named or [(what, given)], module.specs, types, strict=True
-        )
-    ]
-
-
-def _array(what: str, given: Any, shape: tuple[int, ...], dtype: str, way_out: str) -> np.ndarray:
-    try:
-        array = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SchedcError(f"{what} must be an array of shape {shape}: {error}") from error
-    if _kind(array.dtype) not in _WIDTH:
-        held = f"an array of {array.dtype}" if array.ndim else _described(given)
-        raise SchedcError(f"{what} must be an array of {dtype} with shape {shape}, not {held}")
-    if array.shape != shape:
-        if not way_out:
-            way_out = f"that is one row of shape {shape[1:]} for each of the {shape[0]} chips"
-        raise SchedcError(f"{what} must have shape {shape}, not {array.shape}; {way_out}")
-    return _converted(what, array, dtypes.to_numpy(dtype))
-
-
-def _converted(what: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Floats may be rounded to a narrower float. Nothing else may change a value."""
-    if array.dtype == dtype:
-        return array
-    if array.size == 0:
-        return np.empty(array.shape, dtype)
-    if _WIDTH[_kind(array.dtype)] > _WIDTH[_kind(dtype)]:
-        raise SchedcError(
-            f"{what} is {array.dtype}, which {dtype} cannot hold; "
-            f"convert it with astype({dtype.name!r}), or compile for its own type"
-        )
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-        whole = _WIDTH[_kind(dtype)] == 0
-        lost = converted != array if whole else np.isfinite(array) & ~np.isfinite(converted)
-    if lost.any():
-        value = array.flat[lost.argmax()]
-        raise SchedcError(f"{what} holds {value}, which is out of the range of {dtype}")
-    return converted
-
-
-def _kind(dtype: np.dtype) -> str:
-    return "f" if dtype.name.startswith(("bfloat", "float")) else dtype.kind
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"a dict with the keys {list(value)}"
-    if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of {len(value)}"
-    if hasattr(value, "shape"):
-        return f"an array of shape {value.shape}"
-    return "None" if value is None else f"a {type(value).__name__}"
+@lru_cache(maxsize=4)
+def _allocations(module: Module) -> list[Allocation]:
+    """One for each stage. They are remembered, since a training loop steps one module often."""
+    return [Allocation(stage) for stage in module.stages()]
 
 
 def step(module: Module, inputs: Any, state: Any = None) -> tuple[Any, State | None]:
@@ -159,9 +61,9 @@ def step(module: Module, inputs: Any, state: Any = None) -> tuple[Any, State | N
     Neither argument is changed.
     """
     if state is not None:
-        state = _checked_state(module, state)
+        state = checked_state(state, len(module.topology.chips), state_types(module))
     taken = 0 if state is None else int(state.step[0])
-    allocation = layouts(module)[bisect_right([until for until, _ in module.warmup], taken)]
+    allocation = _allocations(module)[bisect_right([until for until, _ in module.warmup], taken)]
     enforce_room(allocation.peak_bytes)
     try:
         arrays = _checked_inputs(module, inputs)
@@ -170,9 +72,9 @@ def step(module: Module, inputs: Any, state: Any = None) -> tuple[Any, State | N
         machine = Machine(allocation, arrays, state)
         for _ in machine.run():
             pass
-        following = None if state is None else _next_state(machine, state)
+        following = state and machine.next_state()
         outputs = [
-            machine.memory.take(name).reshape(machine.chips, *spec.result_shape(module.topology))
+            machine.take(name).reshape(machine.chips, *spec.result_shape(module.topology))
             for spec, name in zip(module.specs, allocation.module.body.outputs, strict=True)
         ]
     except MemoryError as error:
@@ -181,19 +83,6 @@ def step(module: Module, inputs: Any, state: Any = None) -> tuple[Any, State | N
             "chips' buffers; run a smaller shape or fewer chips"
         ) from error
     return outputs if module.listed else outputs[0], following
-
-
-def _next_state(machine: Machine, state: State) -> State:
-    module = machine.module
-    residuals = list(state.residual) if module.listed else [state.residual]
-    memory = dict(state.memory)
-    for kind, index, name in module.body.keeps:
-        kept = arithmetic.finite(np, machine.memory.value(name))
-        if kind == "residual":
-            residuals[index] = kept.reshape(residuals[index].shape)
-        else:
-            memory[f"{kind}{index}"] = kept
-    return State(residuals if module.listed else residuals[0], state.step + 1, state.seed, memory)
 
 
 class Frame(NamedTuple):
@@ -230,7 +119,7 @@ def _by_op(machine: Machine) -> Iterator[Frame]:
         # An error is worked out with the op that loses it, and may be freed before its turn.
         for ready in op, *machine.module.body.errors(op.name):
             if ready.name not in held:
-                held[ready.name] = machine.memory.value(ready.name).copy()
+                held[ready.name] = machine.value(ready.name).copy()
         yield Frame(op_text(op), None, [], held.pop(op.name))
 
 
@@ -239,7 +128,7 @@ def _first_buffers(module: Module, program: Program, x: np.ndarray) -> np.ndarra
     carried = (module.body.collectives or module.body.ops)[0].name
     dtype = dtypes.to_numpy(module.types[carried].dtype)
     enforce_room(2 * topology.size * program.extent * dtype.itemsize)
-    buffers = junk(topology.size, program.extent, dtype).copy()
+    buffers = junk((topology.size, program.extent), dtype).copy()
     for chip, first, row in zip(topology.chips, input_starts(spec, topology), x, strict=True):
         buffers[chip, first : first + spec.size] = row.ravel()
     return buffers
@@ -248,12 +137,11 @@ def _first_buffers(module: Module, program: Program, x: np.ndarray) -> np.ndarra
 def _by_round(module: Module, program: Program, buffers: np.ndarray) -> Iterator[Frame]:
     (spec,), live, chips = module.specs, list(module.topology.chips), np.arange(len(buffers))
     combine = COMBINERS[spec.combiner if isinstance(spec, Reduction) else "sum"]
-    origins = chips * program.extent
-    rounds = TablePlayer(program, chips[None], buffers.reshape(-1), origins, 1, combine).rounds()
+    player = Player(table_of(program), [chips], buffers, chips * program.extent, 1, combine)
     yield Frame("start", 0, [], buffers[live])
     for number, entries in program.by_round():
         with np.errstate(all="ignore"):
-            next(rounds)
+            player.play(number)
         sends = [
             Send(src, dst, start, stop, flags == ADD, None if to == start else to)
             for _, src, dst, start, stop, to, flags in entries.tolist()

@@ -1,43 +1,46 @@
-"""A proved module as a standalone Python file that needs only numpy."""
+"""A proved module as a standalone Python file that needs only numpy: the interpreter's calls,
+printed, with a copy of the functions that they reach."""
 
 from __future__ import annotations
 
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from schedc.backends.interpreter import arrays, input_types, player
+from schedc.backends.interpreter.evaluator import Evaluator
 from schedc.backends.numpy_plan import runtime
-from schedc.backends.numpy_plan.statements import Definitions, Statements, dtype_text
-from schedc.backends.pysource.function_text import definitions_in, literal
-from schedc.backends.pysource.lines import INDENT, block, comment, indented
-from schedc.codecs import arithmetic
-from schedc.codecs.state import memory_types
-from schedc.ir import dtypes
+from schedc.backends.pysource import emitted_state, lines
+from schedc.backends.pysource.codec_source import KernelSource
+from schedc.backends.pysource.function_text import definitions_in, literal, names_in, needed_by
+from schedc.backends.pysource.lines import INDENT, WIDTH, block, comment, identifier
+from schedc.codecs import arithmetic, state
+from schedc.ir import ops, reference
+from schedc.ir.analysis.placement import folds_of_payloads
+from schedc.ir.analysis.timeline import finish_rounds
+from schedc.ir.codec import Codec
 from schedc.ir.module import Module
+from schedc.ir.program import Program, move_text
+from schedc.topology.topology import Axes
+
+_RUNTIME = reference, arithmetic, state, emitted_state, arrays, player, runtime
+_OWN_NAMES = "np", "ml_dtypes", "run", "step", "init_state", "DIMS", "CHIPS", "INPUTS", "STATE"
 
 _DOCSTRING = '''"""A collective, carried out in numpy on all chips at once. Written by schedc.
 
 Call `run(inputs)`. Every array has one leading row for each live chip.
 """'''
 
-_STATE = '''def init_state(seed=0):
-    check_seed(seed)
-{memory}
-    residuals = [np.zeros(shape, dtype) for shape, dtype in SHAPES]
-    steps, seeds = np.zeros(len(CHIPS), "int32"), np.full(len(CHIPS), seed, "uint32")
-    return State({residuals}, steps, seeds, memory)
+_STEPPING = '''def init_state(seed=0):
+    return first_state(seed, len(CHIPS), STATE)
 
 
 def step(inputs, state):
     """The outputs, and the state for the next step."""
-    if isinstance(state, dict):
-        state = State(**{{"memory": {{}}, **state}})
-    residual, steps, seeds, memory = state
-    if set(memory) != set(MEMORY):
-        raise ValueError(f"state.memory must be a dict of {{MEMORY}}, as from init_state()")
-    steps, seeds = np.asarray(steps, "int32"), np.asarray(seeds, "uint32")
-    kept = {{name: np.asarray(value) for name, value in memory.items()}}
-    for index, (given, kind) in enumerate(zip({given}, SHAPES, strict=True)):
-        kept[f"residual{{index}}"] = {flat}(given, *kind)
-{dispatch}
-    residuals = [kept.pop(f"residual{{i}}").reshape(shape) for i, (shape, _) in enumerate(SHAPES)]
-    return outputs, State({residuals}, steps + 1, seeds, kept)
+    state = checked_state(state, len(CHIPS), STATE)
+{}
 
 
 def run(inputs):
@@ -47,76 +50,167 @@ def run(inputs):
 
 def emit(module: Module) -> str:
     """Source that defines `run(inputs)`, and with state `init_state(seed)` and `step`."""
-    definitions = Definitions(module)
+    topology, top = module.topology, KernelSource([*_OWN_NAMES, *definitions_in(*_RUNTIME)])
+    names = [top.fresh(f"warm_up_{until}") for until, _ in module.warmup]
+    names.append(top.fresh("main_step") if module.stateful else "run")
+    stages = zip(names, module.stages(), strict=True)
+    functions = [_Printer(stage, top).function(name) for name, stage in stages]
+    chips = f"np.arange({topology.size})"
+    if topology.failed_chips:
+        chips = f"np.delete({chips}, {list(topology.failed_chips)})"
+    constants = [
+        *comment(f"The axes are {', '.join(topology.names)}."),
+        f"DIMS = {topology.dims}",
+        f"CHIPS = {chips}",
+        f"INPUTS = {literal(input_types(module), _dtype_text)}",
+    ]
     if module.stateful:
-        names = [*(f"warm_up_{until}" for until, _ in module.warmup), "main_step"]
-        functions = [
-            _function(f"{name}(inputs, kept, key)", stage, definitions)
-            for name, stage in zip(names, module.stages(), strict=True)
-        ]
-        functions += _stepping(module, names, definitions)
-    else:
-        functions = [_function("run(inputs)", module, definitions)]
-    narrow = any(dtype_text("bfloat16") in function for function in functions)
-    imports = "import ml_dtypes\nimport numpy as np" if narrow else "import numpy as np"
+        constants.append(f"STATE = {literal(state.state_types(module))}")
+        choice = []
+        for (until, _), name in zip(module.warmup, names, strict=False):
+            choice += [f"if state.step[0] < {until}:", f"{INDENT}return {name}(inputs, state)"]
+        choice.append(f"return {names[-1]}(inputs, state)")
+        functions.append(_STEPPING.format("\n".join(lines.indented(choice))))
+    own = "\n\n\n".join([block(constants), *top.tables(), *functions])
+    imports = "import ml_dtypes\n" * ("ml_dtypes" in names_in(own)) + "import numpy as np"
     header = "\n\n".join([_DOCSTRING, _summary(module), imports])
-    top = definitions.text()
-    gap = "\n\n\n" if top.startswith(("def ", "class ")) else "\n\n"
-    return header + gap + "\n\n\n".join([top, *functions]) + "\n"
+    parts = [header, *needed_by(own, *_RUNTIME), top.text(), own]
+    return "\n\n\n".join(filter(None, parts)) + "\n"
 
 
 def _summary(module: Module) -> str:
-    lines = [*map(str, module.specs), f"on the {module.topology}, by {module.algorithm}"]
+    facts = [*map(str, module.specs), f"on the {module.topology}, by {module.algorithm}"]
     if compression := module.compression:
         feedback = " and error feedback" if compression.error_feedback else ""
         along = "" if compression.axes is None else f" along {', '.join(compression.axes)}"
-        lines.append(f"with {compression.codec}{along}{feedback}")
-    return "\n".join(part for line in lines for part in comment(line))
+        facts.append(f"with {compression.codec}{along}{feedback}")
+    return "\n".join(line for fact in facts for line in comment(fact))
 
 
-def _function(signature: str, stage: Module, definitions: Definitions) -> str:
-    lines = ['@np.errstate(all="ignore")', f"def {signature}:"]
-    if stage.listed:
-        count = len(stage.specs)
-        lines += [
-            f"{INDENT}if len(inputs) != {count}:",
-            f'{INDENT * 2}raise ValueError(f"expected {count} arrays, not {{len(inputs)}}")',
-            "",
+def _dtype_text(value: Any) -> str | None:
+    if not isinstance(value, np.dtype):
+        return None
+    return "ml_dtypes.bfloat16" if value.name == "bfloat16" else literal(value.name)
+
+
+class _Code(str):
+    """An expression, as against a string that is an argument."""
+
+
+class _Printer(Evaluator):
+    """The function for one body."""
+
+    def __init__(self, module: Module, top: KernelSource) -> None:
+        inputs = [f"inputs[{i}]" for i in range(len(module.specs))] if module.listed else ["inputs"]
+        given = _Code("state") if module.stateful else None
+        super().__init__(module, folds_of_payloads(module), list(map(_Code, inputs)), given)
+        self.top, self.done = top, finish_rounds(module)
+        self.lines = ['inputs = checked_tree(checked, "inputs", inputs, (len(CHIPS),), INPUTS)']
+        self.variables: dict[str, _Code] = {}
+        self.live = {op.name for op in module.body.live}
+        self.last_reader = {arg: op for op in module.body.ops for arg in op.args}
+
+    def function(self, name: str) -> str:
+        module = self.module
+        for number, op in enumerate(module.body.ops):
+            if op.name in self.live:
+                self.execute(op, number)
+        shapes = [
+            (len(module.topology.chips), *s.result_shape(module.topology)) for s in module.specs
         ]
-    return block([*lines, *indented(Statements(stage, definitions).lines())])
+        outputs = [
+            _Code(f"{self.value(output)}.reshape({shape})")
+            for output, shape in zip(module.body.outputs, shapes, strict=True)
+        ]
+        self.lines += ["", f"outputs = {self.text(outputs if module.listed else outputs[0])}"]
+        self.lines.append(
+            f"return outputs, {self.next_state()}" if self.state else "return outputs"
+        )
+        signature = f"{name}(inputs, state)" if self.state else f"{name}(inputs)"
+        return '@np.errstate(all="ignore")\n' + lines.function(signature, self.lines)
+
+    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> _Code:
+        named = [f"{key}={self.text(value)}" for key, value in keywords.items()]
+        return _Code(lines.call(self.text(function), *map(self.text, arguments), *named))
+
+    def text(self, value: Any) -> str:
+        def special(item: Any) -> str | None:
+            if isinstance(item, _Code):
+                return item
+            if isinstance(item, Codec):
+                return self.top.codec(item)
+            if item is np:
+                return "np"
+            if callable(item):
+                return "np." * (getattr(np, item.__name__, None) is item) + item.__name__
+            return _dtype_text(item)
+
+        return str(literal(value, special))
+
+    def value(self, name: str) -> _Code:
+        return self.variables[name]
+
+    def store(self, name: str, value: Any) -> None:
+        """A result takes over the variable of an operand that is done with, which frees that."""
+        body = self.module.body
+        op = body.ops[self.number]
+        spent = [x for x in op.args if self.last_reader[x] is op and x not in body.results]
+        if spent and not body.errors(op.name):
+            self.variables[name] = self.value(spent[0])
+        else:
+            self.variables[name] = _Code(f"v{len(self.variables)}")
+        if name in self.live:
+            self.lines.append(f"{self.value(name)} = {value}")
+
+    def load(self, name: str, given: Any) -> None:
+        self.store(name, self.call(runtime.flat, given))
+
+    def groups(self, axes: Axes) -> _Code:
+        numbers = [self.module.topology.axis(axis) for axis in axes]
+        groups = lines.call("groups_along", numbers, "DIMS", "CHIPS")
+        return _Code(self.top.table(identifier("_".join(["along", *axes])), groups))
+
+    def play(self, op: ops.Collective, program: Program, combine: np.ufunc, coder: Any) -> None:
+        x, last = self.value(op.args[0]), self.done[op.name]
+        first = last - program.rounds + 1
+        rounds = f"Rounds {first} to {last}" if first < last else f"Round {last}"
+        along = " and ".join(op.axes) or "no axis"
+        self.lines += ["", *comment(f"{rounds}: {type(op).__name__} along {along}")]
+        errors = [
+            error.name for error in self.module.body.errors(op.name) if error.name in self.live
+        ]
+        for error in errors:
+            self.store(error, self.value(errors[0]) if error != errors[0] else self.lost(op, x))
+        if isinstance(op, ops.AllGather):
+            x = self.call(reference.embed, x, self.groups(op.axes))
+        mesh = f"[CHIPS.searchsorted(range({program.members}))]"
+        players = _Code(self.top.table("mesh", mesh)) if program.mesh else self.groups(op.axes)
+        table = _Code(self.top.table(f"{identifier(program.name)}_table", _table(program)))
+        reducing = [combine, coder, *map(self.value, errors[:1])] if coder else [combine]
+        x = self.call(runtime.exchange, x, players, table, *reducing * isinstance(op, ops.Reducing))
+        if isinstance(op, ops.ReduceScatter):
+            x = self.call(runtime.own_shard, x, self.groups(op.axes))
+        self.store(op.name, x)
 
 
-def _stepping(module: Module, names: list[str], definitions: Definitions) -> list[str]:
-    chips = len(module.topology.chips)
-    shapes = [f'({(chips, *spec.shape)}, "{dtypes.widened(spec.dtype)}")' for spec in module.specs]
-    memory = [f"{INDENT}memory = {{}}"]
-    for index in range(len(module.specs)):
-        if kept := module.state_type("momentum", index):
-            zeros = f'np.zeros(({chips}, {kept.size}), "{kept.dtype}")'
-            memory.append(f'{INDENT}memory["momentum{index}"] = {zeros}')
-        if kept := module.state_type("basis", index):
-            basis = (
-                f"{definitions.function(arithmetic.initial_basis)}(np, seed, {index}, {kept.size})"
-            )
-            memory.append(f'{INDENT}shared = {basis}.astype("{kept.dtype}")')
-            memory.append(f'{INDENT}memory["basis{index}"] = np.tile(shared, ({chips}, 1))')
-    calls = [f"outputs = {name}(inputs, kept, (seeds, steps))" for name in names]
-    tests = [
-        f"{'elif' if i else 'if'} steps[0] < {until}:" for i, (until, _) in enumerate(module.warmup)
-    ]
-    if tests:
-        branches = zip([*tests, "else:"], calls, strict=True)
-        calls = [line for test, call in branches for line in (test, INDENT + call)]
-    state = _STATE.format(
-        memory="\n".join(memory),
-        residuals="residuals" if module.listed else "residuals[0]",
-        given="residual" if module.listed else "[residual]",
-        flat=definitions.function(runtime.flat),
-        dispatch="\n".join(INDENT + line for line in calls),
-    )
-    constants = [
-        "# The residual of each input, and the keys of a state's memory.",
-        f"SHAPES = [{', '.join(shapes)}]",
-        f"MEMORY = {literal(list(memory_types(module)))}",
-    ]
-    return [block(constants), *definitions_in("pysource/emitted_state.py").values(), state]
+def _table(program: Program) -> str:
+    """A call of the runtime's `program`, on several lines."""
+    rounds = []
+    for number, entries in program.by_round():
+        # Lines break only between moves.
+        moves = (f"{src}->{dst} {move_text(*move)}" for _, src, dst, *move in entries.tolist())
+        rounds.append(f"round {number}: " + ", ".join(move.replace(" ", "\0") for move in moves))
+    arguments = [_long_string(rounds), f"slots={program.slots}"]
+    if shifts := program.shifts:
+        arguments.append(f"dims={shifts.dims}")
+        arguments += [f"twist={shifts.twist}"] * bool(shifts.twist)
+        arguments += [f"order={_long_string([' '.join(map(str, shifts.order))])}"] * bool(
+            shifts.order
+        )
+    return "\n".join(lines.exploded("program(", arguments))
+
+
+def _long_string(paragraphs: list[str]) -> str:
+    wrapper = textwrap.TextWrapper(WIDTH, INDENT, INDENT * 2, break_on_hyphens=False)
+    text = [wrapper.fill(paragraph).replace("\0", " ") for paragraph in paragraphs]
+    return "\n".join(['"""', *text, INDENT + '"""'])

@@ -6,13 +6,13 @@ import re
 import textwrap
 from itertools import zip_longest
 
-from schedc.backends.ppermute.body_text import statements
-from schedc.backends.ppermute.scope import Scope, TopLevel, needed_by
+from schedc.backends.ppermute.rounds import statements
+from schedc.backends.ppermute.scope import RUNTIME, Scope
 from schedc.backends.pysource.artifact import Artifact, Supplement
-from schedc.backends.pysource.function_text import literal
-from schedc.backends.pysource.lines import WIDTH, block, call, harmless, identifier, indented
-from schedc.codecs import arithmetic
-from schedc.codecs.state import memory_types
+from schedc.backends.pysource.codec_source import KernelSource
+from schedc.backends.pysource.function_text import definitions_in, literal, needed_by
+from schedc.backends.pysource.lines import WIDTH, block, call, function, harmless, identifier
+from schedc.codecs.state import memory_types, state_types
 from schedc.ir import ops
 from schedc.ir.module import Module
 from schedc.ir.text.printer import head_lines
@@ -21,6 +21,15 @@ from schedc.topology.topology import Topology
 _IMPORTS = "import jax\nimport jax.numpy as jnp\nimport numpy as np\nfrom jax import lax"
 _WIDE = ("float64", "complex128", "int64", "uint64")
 _ALONE = Supplement()
+_RESERVED = "jax", "jnp", "lax", "np", "per_device", "build", "init_state", "check_arguments"
+
+_BUILD = '''def build(mesh):
+    """`per_device` on every chip of `mesh`, jitted. Arrays have one row for each chip."""
+    return jit_over(mesh, per_device, check_arguments)'''
+
+_INIT_STATE = '''def init_state(seed=0):
+    """The state before the first step, with a row for each chip."""
+    return first_state(seed, CHIPS, STATE)'''
 
 
 def artifact(module: Module, supplement: Supplement = _ALONE) -> Artifact:
@@ -30,27 +39,28 @@ def artifact(module: Module, supplement: Supplement = _ALONE) -> Artifact:
 
 def mesh_artifact(topology: Topology) -> Artifact:
     """A module with nothing but the `make_mesh` that every module for this topology has."""
-    parts = _IMPORTS, assignments(mesh_constants(topology)), *needed_by("make_mesh")
+    parts = _IMPORTS, assignments(mesh_constants(topology)), *needed_by("make_mesh", *RUNTIME)
     return Artifact("\n\n\n".join(parts))
 
 
 def emit(module: Module, supplement: Supplement = _ALONE) -> str:
     """The source of a module that runs this one under `jax.shard_map`."""
-    top = TopLevel(supplement.names)
+    constants = _constants(module)
+    top = KernelSource(
+        [*_RESERVED, "NAME", *constants, *supplement.names, *definitions_in(*RUNTIME)]
+    )
     kinds = {spec.kind for spec in module.specs}
     kind = kinds.pop() if len(kinds) == 1 else "collectives"
-    name = top.kernels.fresh(identifier(f"{kind}_{module.algorithm}").lower())
-    names = [*(top.kernels.fresh(f"before_step_{until}") for until, _ in module.warmup), name]
+    name = top.fresh(identifier(f"{kind}_{module.algorithm}").lower())
+    names = [*(top.fresh(f"before_step_{until}") for until, _ in module.warmup), name]
     stages = zip_longest(names, module.stages(), supplement.bodies)
     bodies = [_body(title, Scope(stage, top, callee)) for title, stage, callee in stages]
-    own = [_per_device(module, names), _build(module), *_init_state(module, top), *bodies]
-    own.append(_check_arguments(module))
-    tables = [block([f"{table} = {text}"]) for text, table in top.tables.items()]
-    runtime = needed_by("\n".join([*own, *tables, "make_mesh"]))
-    header = "\n\n".join(
-        [_docstring(module), imports(supplement), _constants(module, name), claim(module)]
-    )
-    parts = [header, *own, *runtime, top.kernels.text(), *tables, *supplement.definitions]
+    entries = [_per_device(module, names), _BUILD, *[_INIT_STATE] * module.stateful]
+    own, tables = [*entries, *bodies, _check_arguments(module)], top.tables()
+    runtime = needed_by("\n".join([*own, *tables, "make_mesh"]), *RUNTIME)
+    named = assignments({"NAME": name, **constants})
+    header = "\n\n".join([_docstring(module), imports(supplement), named, claim(module)])
+    parts = [header, *own, *runtime, top.text(), *tables, *supplement.definitions]
     return "\n\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -93,17 +103,20 @@ def mesh_constants(topology: Topology) -> dict[str, object]:
     }
 
 
-def _constants(module: Module, name: str) -> str:
-    constants = {
-        "NAME": name,
+def _constants(module: Module) -> dict[str, object]:
+    options = {
+        # By default XLA keeps at most five permutes in flight, and a chip has six links.
+        "xla_max_concurrent_async_collective_permutes": 6,
+        # Each element is read and written once, so a copy to or from fast memory only adds traffic.
+        "xla_vf_vmem_max_outstanding_prefetches": 0,
+        "xla_vf_vmem_max_outstanding_evictions": 0,
+    }
+    return {
         **mesh_constants(module.topology),
         "INPUTS": [(spec.shape, spec.dtype) for spec in module.specs],
-        "MEMORY": {key: (size, dtype) for key, (dtype, size) in memory_types(module).items()},
-        "COMPILER_OPTIONS": _compiler_options(module),
+        **({"STATE": state_types(module)} if module.stateful else {}),
+        "COMPILER_OPTIONS": options if module.programs else {},
     }
-    if not module.stateful:
-        del constants["MEMORY"]
-    return assignments(constants)
 
 
 def claim(module: Module) -> str:
@@ -111,25 +124,13 @@ def claim(module: Module) -> str:
     for line in head_lines(module):
         pieces = textwrap.wrap(line, WIDTH - 20, drop_whitespace=False, break_on_hyphens=False)
         pieces[-1] += "\n"
-        lines += indented([str(literal(piece)) for piece in pieces])
+        lines += [f"    {literal(piece)}" for piece in pieces]
     routed = ["ROUTED = True"] if any(program.routed for program in module.programs) else []
     return "\n".join([*lines, ")", *routed])
 
 
 def assignments(constants: dict[str, object]) -> str:
     return block(f"{key} = {literal(value)}" for key, value in constants.items())
-
-
-def _compiler_options(module: Module) -> dict[str, int]:
-    if not module.programs:
-        return {}
-    return {
-        # By default XLA keeps at most five permutes in flight, and a chip has six links.
-        "xla_max_concurrent_async_collective_permutes": 6,
-        # Each element is read and written once, so a copy to or from fast memory only adds traffic.
-        "xla_vf_vmem_max_outstanding_prefetches": 0,
-        "xla_vf_vmem_max_outstanding_evictions": 0,
-    }
 
 
 def _has_residual(module: Module) -> bool:
@@ -141,12 +142,8 @@ def _wide_dtypes(module: Module) -> list[str]:
     return [dtype for dtype in _WIDE if dtype in used]
 
 
-def _parameters(module: Module) -> str:
-    return "x, state" if module.stateful else "x"
-
-
 def _per_device(module: Module, names: list[str]) -> str:
-    parameters = _parameters(module)
+    parameters = "x, state" if module.stateful else "x"
     signature = f"per_device({parameters}, *, axis_name=MESH_AXES, placement=None)"
     what = "list of inputs" if module.listed else "input"
     result = " and its state, its output and next state" if module.stateful else ", its output"
@@ -161,7 +158,7 @@ def _per_device(module: Module, names: list[str]) -> str:
     ]
     if not module.stateful:
         lines.append(f"return {names[0]}(chip, varying(x, chip.row))")
-        return _function(signature, lines)
+        return function(signature, lines)
     used = "state" if _has_residual(module) else "state._replace(residual=None)"
     lines.append(f"arguments = varying((x, {used}), chip.row)")
     run = f"y, kept = {names[0]}(chip, *arguments)"
@@ -173,58 +170,29 @@ def _per_device(module: Module, names: list[str]) -> str:
         run = "y, kept = lax.switch(stage, branches, *arguments)"
     if any(isinstance(op, ops.Expand) for stage in module.stages() for op in stage.body.ops):
         lines.append("# By default a TPU rounds the operands of a matrix product to bfloat16.")
-        lines += ['with jax.default_matmul_precision("highest"):', *indented([run])]
+        lines += ['with jax.default_matmul_precision("highest"):', f"    {run}"]
     else:
         lines.append(run)
     residual = "kept.residual" if _has_residual(module) else ""
     changes = call("state._replace", residual=residual, step="state.step + 1", memory="kept.memory")
-    return _function(signature, [*lines, f"return y, {changes}"])
-
-
-def _build(module: Module) -> str:
-    lines = [
-        '"""`per_device` on every chip of `mesh`, jitted. Arrays have one row for each chip."""',
-        "return jit_over(mesh, per_device, check_arguments)",
-    ]
-    return _function("build(mesh)", lines)
-
-
-def _init_state(module: Module, top: TopLevel) -> list[str]:
-    if not module.stateful:
-        return []
-    lines = ['"""The state before the first step, with a row for each chip."""']
-    lines.append("state = zero_state(seed)")
-    for index in range(len(module.specs)):
-        if basis := module.state_type("basis", index):
-            shared = call(
-                top.kernels.function(arithmetic.initial_basis), "np", "seed", index, basis.size
-            )
-            lines.append(f'state.memory["basis{index}"][:] = {shared}')
-    unlisted = "" if module.listed else "._replace(residual=state.residual[0])"
-    return [_function("init_state(seed=0)", [*lines, f"return state{unlisted}"])]
+    return function(signature, [*lines, f"return y, {changes}"])
 
 
 def _check_arguments(module: Module) -> str:
-    def checked(what: str, types: str) -> str:
-        if module.listed:
-            return call("checked_list", literal(what), what, "leading", types)
-        return call("checked", literal(what), what, "leading", f"*{types}[0]")
-
     lines = [call("require_x64", literal(dtype)) for dtype in _wide_dtypes(module)[:1]]
+    x = 'checked("x", x, leading, *INPUTS[0])'
+    if module.listed:
+        x = 'checked_tree(checked, "x", x, leading, INPUTS)'
     if not module.stateful:
-        lines.append(f"return ({checked('x', 'INPUTS')},)")
-    else:
-        lines.append("state = checked_state(state, leading)")
-        if _has_residual(module):
-            lines.append(f"residual = {checked('state.residual', 'residual_types()')}")
-            lines.append("state = state._replace(residual=residual)")
-        lines.append(f"return {checked('x', 'INPUTS')}, state")
-    return _function(f"check_arguments({_parameters(module)}, *, leading=())", lines)
+        return function("check_arguments(x, *, leading=())", [*lines, f"return ({x},)"])
+    lines.append(f"state = checked_state(state, leading, residual={_has_residual(module)})")
+    return function("check_arguments(x, state, *, leading=())", [*lines, f"return {x}, state"])
 
 
 def _body(name: str, scope: Scope) -> str:
-    module = scope.module
-    lines = statements(scope)
+    module, lines = scope.module, list(statements(scope))
+    if scope.declarations:
+        lines = [*(f"{local} = {text}" for text, local in scope.declarations.items()), "", *lines]
 
     def packed(items: list[str]) -> str:
         return f"[{', '.join(items)}]" if module.listed else items[0]
@@ -234,11 +202,11 @@ def _body(name: str, scope: Scope) -> str:
         for spec, value in zip(module.specs, module.body.outputs, strict=True)
     ]
     if not module.stateful:
-        return _function(f"{name}(chip, x)", [*lines, f"return {packed(outputs)}"])
+        return function(f"{name}(chip, x)", [*lines, f"return {packed(outputs)}"])
     residuals = [scope.residual(i) for i in range(len(module.specs))]
     memory = {key: f'state.memory["{key}"]' for key in memory_types(module)}
     for kind, index, value in module.body.keeps:
-        kept = call(scope.top.kernels.function(arithmetic.finite), "jnp", scope.value(value))
+        kept = call("finite", "jnp", scope.value(value))
         if kind == "residual":
             residuals[index] = _shaped(kept, module.specs[index].shape)
         else:
@@ -249,12 +217,8 @@ def _body(name: str, scope: Scope) -> str:
         entries = ", ".join(f'"{key}": {value}' for key, value in memory.items())
         lines.append(f"state = state._replace(memory={{{entries}}})")
     lines += [f"y = {packed(outputs)}", "return y, state"]
-    return _function(f"{name}(chip, x, state)", lines)
+    return function(f"{name}(chip, x, state)", lines)
 
 
 def _shaped(value: str, shape: tuple[int, ...]) -> str:
     return value if len(shape) == 1 else call(f"{value}.reshape", *shape or ["()"])
-
-
-def _function(signature: str, lines: list[str]) -> str:
-    return block([f"def {signature}:", *indented(lines)])

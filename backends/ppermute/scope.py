@@ -1,72 +1,44 @@
-"""The names of an emitted module: at its top level, and within the function for one body."""
+"""The function for one body: the names in it, and an expression for each op without rounds."""
 
 from __future__ import annotations
 
 import math
+from typing import Any, assert_never
 
-from schedc.backends.ppermute.table_text import number_list, plan_text
-from schedc.backends.pysource import function_text
+from schedc.backends.pysource import emitted_state
 from schedc.backends.pysource.artifact import Callee
 from schedc.backends.pysource.codec_source import KernelSource
-from schedc.backends.pysource.function_text import definitions_in, literal
+from schedc.backends.pysource.function_text import literal
 from schedc.backends.pysource.lines import call, identifier
-from schedc.codecs import FP8, QSGD, Int4, Int8, Sign, TernGrad
-from schedc.codecs.arithmetic import noise
-from schedc.ir import ops
+from schedc.codecs import FP8, QSGD, Int4, Int8, Sign, TernGrad, arithmetic, state
+from schedc.ir import dtypes, ops
 from schedc.ir.analysis.placement import folds_of_payloads
 from schedc.ir.codec import Codec
-from schedc.ir.device.permutes.channels import MoveTable
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
+from schedc.ir.reference import COMBINERS
 from schedc.support import limits
-from schedc.topology.links import Shifts
 from schedc.topology.topology import Axes
 
-RUNTIME = (
-    *(f"ppermute/runtime/{name}.py" for name in ("interface", "groups", "arithmetic", "exchange")),
-    "pysource/emitted_state.py",
-)
-"""The files that a module's helpers are copied from. None is imported, to leave jax unloaded."""
+_FILES = [f"ppermute/runtime/{n}.py" for n in ("interface", "groups", "arithmetic", "exchange")]
+RUNTIME: list[Any] = [*_FILES, arithmetic, state, emitted_state]
+"""What a module's helpers are copied from. The files are not imported, to leave jax unloaded."""
 
-
-def needed_by(code: str) -> list[str]:
-    return function_text.needed_by(code, *RUNTIME)
-
-
-names_in = function_text.names_in
 _BLOCK_BY_BLOCK = Int8, Int4, FP8, QSGD, TernGrad, Sign
 """Not their subclasses, which may look at a whole row."""
 _LONG_ROW, _ROW_COUNTS = 2**16, (32, *range(16, 65), *range(15, 7, -1))
-_RESERVED = (
-    *("jax", "jnp", "lax", "np", "per_device", "build", "init_state", "check_arguments"),
-    *("NAME", "TOPOLOGY", "AXES", "FAILED_CHIPS", "CHIPS", "MESH_SHAPE", "MESH_AXES"),
-    *("INPUTS", "MEMORY", "COMPILER_OPTIONS"),
-)
-_COMBINERS = {"sum": "jnp.add", "max": "jnp.maximum", "min": "jnp.minimum", "prod": "jnp.multiply"}
-
-
-class TopLevel:
-    """The kernels and tables that the bodies of a module share."""
-
-    def __init__(self, taken: tuple[str, ...] = ()) -> None:
-        self.kernels = KernelSource([*_RESERVED, *taken, *definitions_in(*RUNTIME)])
-        self.tables: dict[str, str] = {}
-
-    def table(self, wish: str, text: str) -> str:
-        """The name of a constant with this value."""
-        if text not in self.tables:
-            self.tables[text] = self.kernels.fresh(wish.upper())
-        return self.tables[text]
 
 
 class Scope:
-    """Names the values of one body, and collects the lines that must come before its ops."""
+    """Names the values of one body, prints its ops without rounds, and collects the lines that must
+    come before them all."""
 
-    def __init__(self, module: Module, top: TopLevel, callee: Callee | None = None) -> None:
+    def __init__(self, module: Module, top: KernelSource, callee: Callee | None = None) -> None:
         self.module, self.top = module, top
         own = Callee({}, {op.name: number for number, op in enumerate(module.body.ops)})
         self.called, self.numbers = callee or own
         self.declarations: dict[str, str] = {}
+        self.allocated: set[str] = set()
         self.folds = folds_of_payloads(module)
 
     def value(self, name: str) -> str:
@@ -86,12 +58,6 @@ class Scope:
         text = call("Group", "chip", *map(literal, axes))
         return self.declare(f"along_{identifier('_'.join(axes)) or 'none'}", text)
 
-    def ring(self, axes: Axes, shifts: Shifts) -> str:
-        order = shifts.order and self.top.table("ring_order", number_list(shifts.order))
-        dims = shifts.dims if len(shifts.dims) > 1 else ()
-        text = call("Ring", self.group(axes), dims=dims, twist=shifts.twist, order=order)
-        return self.declare(f"ring_{identifier('_'.join(axes))}", text)
-
     def group_size(self, axes: Axes) -> str:
         sizes = self.module.topology.group_sizes(axes)
         if sizes.min() == sizes.max():
@@ -102,20 +68,17 @@ class Scope:
         random = ""
         if codec.stochastic and not isinstance(op, ops.Decompress):
             key = "state.seed, state.step" if self.module.stateful else "0, 0"
-            stream = self.top.kernels.function(noise), key, self.numbers[op.name]
-            random = "lambda *at: {}(jnp, {}, chip.row, {}, *at)".format(*stream)
+            place = f"chip.row, {self.numbers[op.name]}, *at"
+            random = f"lambda *at: noise(jnp, {key}, {place})"
             if codec.shared_noise:
-                random = f"lambda _, at: {stream[0]}(jnp, {key}, at % {length})"
+                random = f"lambda _, at: noise(jnp, {key}, at % {length})"
         length //= _rows(codec, length)
         sizes = length, payload_bytes(codec, length)
-        text = call("Coder", self.top.kernels.codec(codec), *sizes, literal(dtype), random=random)
+        text = call("Coder", self.top.codec(codec), *sizes, literal(dtype), random=random)
         return self.declare(f"coder{self.numbers[op.name]}", text)
 
-    def plan_name(self, table: MoveTable) -> str:
-        return self.top.table(f"{identifier(table.name)}_plan", plan_text(table))
-
     def combiner(self, op: ops.Op) -> str:
-        function = _COMBINERS[op.op if isinstance(op, ops.Fold | ops.Reducing) else "sum"]
+        function = "jnp." + COMBINERS[getattr(op, "op", "sum")].__name__
         narrow = self.module.types[op.name].dtype in ("bfloat16", "float16")
         return call("rounded", function) if narrow else function
 
@@ -132,6 +95,113 @@ class Scope:
         rows = max(sizes) // math.prod(tile)
         limits.enforce("32-bit indices", rows, 2**31 - 1, "split the tensor, or pad it")
         return tile
+
+    def expression(self, op: ops.Op) -> str:
+        module = self.module
+        dtype, size = module.types[op.name]
+        args = [self.value(arg) for arg in op.args]
+        x, (given, length) = (args[0], module.types[op.args[0]]) if args else ("", ("", 0))
+        match op:
+            case ops.Input():
+                return f"x[{op.index}].ravel()" if module.listed else "x.ravel()"
+            case ops.State(kind="residual"):
+                return f"{self.residual(op.index)}.ravel()"
+            case ops.State():
+                return f'state.memory["{op.kind}{op.index}"]'
+            case _ if size == 0:
+                return call("jnp.zeros_like", x, literal(dtype), shape="(0,)")
+            case ops.Cast():
+                if op.saturate:
+                    largest = dtypes.LARGEST_FLOAT16
+                    x = f"jnp.where(jnp.isinf({x}), {x}, {x}.clip({-largest}, {largest}))"
+                real = given in dtypes.COMPLEX and dtype not in (*dtypes.COMPLEX, "bool")
+                cast = call(f"{x}.real.astype" if real else f"{x}.astype", literal(dtype))
+                narrows = dtype in ("bfloat16", "float16") and module.body.users[op.name]
+                return call("lax.optimization_barrier", cast) if narrows else cast
+            case ops.Scale():
+                over = f" * {float(op.over)}" if op.over > 1 else ""
+                times = f" / {op.times}" if op.times > 1 else ""
+                return call("divided", x, self.group_size(op.axes) + over + times)
+            case ops.Pad(rows=1):
+                return f"jnp.pad({x}, (0, {size - length}))"
+            case ops.Pad():
+                rows, spare = (op.rows, length // op.rows), (size - length) // op.rows
+                return f"jnp.pad({x}.reshape{rows}, ((0, 0), (0, {spare}))).ravel()"
+            case ops.Slice(rows=1):
+                return f"{x}[{op.start}:{op.stop}]"
+            case ops.Slice():
+                return f"{x}.reshape({op.rows}, -1)[:, {op.start}:{op.stop}].ravel()"
+            case ops.Concat(rows=1):
+                return f"jnp.concatenate([{', '.join(args)}])"
+            case ops.Concat():
+                return call("join_rows", op.rows, *args)
+            case ops.Transpose():
+                return f"{x}.reshape{(*op.shape, -1)}.transpose{(*op.order, len(op.order))}.ravel()"
+            case ops.Fold():
+                return self.fold(op)
+            case ops.Add():
+                return call(self.combiner(op), *args)
+            case ops.Embed():
+                return call("embed", self.group(op.axes), x, tile=self.tile(size, length))
+            case ops.Compress():
+                return f"{self.coder(op, op.codec, op.length, given)}.encode({x})"
+            case ops.Decompress():
+                return f"{self.coder(op, op.codec, op.length, dtype)}.decode({x})"
+            case ops.Error():
+                return self.error(module.body[op.args[0]])
+            case ops.Apply():
+                settings = arithmetic.settings(op).values()
+                return call(op.function, "jnp", *args, *map(literal, settings))
+            case ops.Expand():
+                return call("expand", "jnp", *args[1:], op.rank)
+        if op.name in self.called:
+            return call(self.called[op.name], "chip", x)
+        return self.native(op, x)
+
+    def fold(self, op: ops.Fold) -> str:
+        rows, read = self.module.body[op.args[0]], ""
+        if rows.name in self.folds:
+            assert isinstance(rows, ops.Decompress)
+            read = self.coder(rows, rows.codec, rows.length, rows.dtype) + ".decode"
+        operand = self.value(rows.args[0] if read else rows.name)
+        return call("fold", operand, op.rows, self.combiner(op), read=read)
+
+    def error(self, lossy: ops.Op) -> str:
+        operand, result = self.value(lossy.args[0]), self.value(lossy.name)
+        match lossy:
+            case ops.Compress():
+                dtype = self.module.types[lossy.args[0]].dtype
+                coder = self.coder(lossy, lossy.codec, lossy.length, dtype)
+                return f"{operand} - {coder}.decode({result})"
+            case ops.Expand():
+                return f"{operand} - divided({result}, {self.group_size(lossy.axes)})"
+            case ops.ReduceScatter(program=str()):
+                return f"lost{self.numbers[lossy.name]}"
+        return f"jnp.zeros_like({operand})"
+
+    def native(self, op: ops.Collective, x: str) -> str:
+        """A collective without a program: XLA's own, or the nearest that XLA has."""
+        sizes = self.module.topology.group_sizes(op.axes)
+        if sizes.max() == 1:
+            return x
+        group, combiner = self.group(op.axes), self.combiner(op)
+        is_bool = self.module.types[op.name].dtype == "bool"
+        sums = isinstance(op, ops.Reducing) and op.op == "sum" and not is_bool
+        scatter, *combine = ("sum_scatter",) if sums else ("reduce_scatter", combiner)
+        match op:
+            case ops.Broadcast() if sizes.min() < sizes.max():
+                return f"from_member({group}, {x})({op.root})"
+            case ops.AllReduce() if sizes.min() < sizes.max():
+                return call("uneven_all_reduce", group, x, combiner)
+            case ops.Broadcast():
+                return call("broadcast", group, x, op.root)
+            case ops.AllReduce():
+                return call("all_reduce", group, x, scatter, *combine)
+            case ops.ReduceScatter():
+                return call(scatter, group, x, *combine)
+            case ops.AllGather() | ops.AllToAll():
+                return call(op.opcode, group, x)
+        assert_never(op)
 
 
 def _rows(codec: Codec, length: int) -> int:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from schedc.backends.pysource.function_text import FunctionText, literal, source_of
+from schedc.backends.pysource.lines import block, call
 from schedc.ir.codec import Codec
 from schedc.support.errors import SchedcError
 
@@ -50,6 +51,7 @@ class KernelSource:
         self._functions: list[str] = []
         self._members: dict[type, dict[str, str]] = {}
         self._instances: list[str] = []
+        self._tables: dict[str, str] = {}
         self._attributes: dict[Any, list[str]] = {}
         """For each copied function, the attributes that it and its callees read."""
 
@@ -69,17 +71,22 @@ class KernelSource:
             except SchedcError as error:
                 raise SchedcError(f"cannot emit the codec {codec}: {error}") from error
             name = self._names[key] = self.fresh(codec.name.upper())
-            call = f"{name} = {self._class(type(codec))}("
-            arguments = [f"{field}={value}" for field, value in values.items()]
-            line = f"{call}{', '.join(arguments)})"
-            tall = "\n".join([call, *(f"    {argument}," for argument in arguments), ")"])
-            self._instances.append(line if len(line) <= 100 else tall)
+            self._instances.append(block([f"{name} = {call(self._class(type(codec)), **values)}"]))
             if not type(codec).__module__.startswith("schedc."):
                 self._try_copy(codec, name)
         return self._names[key]
 
+    def table(self, wish: str, expression: str) -> str:
+        """The name of a constant with this value. `tables` defines it."""
+        if expression not in self._tables:
+            self._tables[expression] = self.fresh(wish.upper())
+        return self._tables[expression]
+
+    def tables(self) -> list[str]:
+        return [block([f"{name} = {expression}"]) for expression, name in self._tables.items()]
+
     def text(self) -> str:
-        """Top-level definitions of all that was asked for, with no final newline."""
+        """Top-level definitions of the functions and codecs, with no final newline."""
         classes = sorted(self._members, key=lambda cls: len(cls.__mro__))
         blocks = [
             "\n".join(self._constants),

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 
 class State(tuple):
     """A named tuple of arrays, and so a pytree, that one step hands to the next."""
@@ -25,8 +23,3 @@ class State(tuple):
 
     def _replace(self, **changes: Any) -> Any:
         return type(self)(**self._asdict() | changes)
-
-
-def check_seed(seed: Any) -> None:
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be a whole number from 0 to 2^32 - 1, not {seed!r}")

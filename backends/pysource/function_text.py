@@ -74,7 +74,7 @@ class FunctionText:
         nonlocals = inspect.getclosurevars(function).nonlocals
         scope = {**function.__globals__, **nonlocals, **self._defaults}
         # Python 3.11 takes any scope named `top` for the module's.
-        for name in sorted(names_in(self.renamed("kernel", {}))):
+        for name in sorted(names_in(self.renamed("_copied", {}))):
             if name in scope and name != "__class__":
                 names[name] = scope[name]
             elif not hasattr(builtins, name):
@@ -173,12 +173,13 @@ def _rejoined(signature: re.Match[str]) -> str:
 
 
 def names_in(code: str) -> set[str]:
-    """The names that code reads from the top level of its module, builtins too."""
+    """The names that code reads from the top level of its module without defining them there."""
     tables = [symtable.symtable(code, "emitted", "exec")]
     for table in tables:
         tables += table.get_children()
     symbols = (symbol for table in tables for symbol in table.get_symbols())
-    return {s.get_name() for s in symbols if s.is_global() and s.is_referenced()}
+    read = {s.get_name() for s in symbols if s.is_global() and s.is_referenced()}
+    return read - {s.get_name() for s in tables[0].get_symbols() if s.is_assigned()}
 
 
 @cache

@@ -25,7 +25,7 @@ def identifier(words: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", words).strip("_")[:40]
 
 
-def call(function: str, *arguments: object, **keywords: object) -> str:
+def call(function: str, /, *arguments: object, **keywords: object) -> str:
     """A call, less the keywords whose values are empty."""
     named = [f"{key}={value}" for key, value in keywords.items() if value]
     return f"{function}({', '.join([*map(str, arguments), *named])})"
@@ -46,8 +46,12 @@ def block(lines: Iterable[str]) -> str:
     return "\n".join(part for line in lines for part in _fitted(line))
 
 
+def function(signature: str, lines: Iterable[str]) -> str:
+    return block([f"def {signature}:", *indented(lines)])
+
+
 def _fitted(line: str) -> list[str]:
-    if len(line) <= WIDTH or line.lstrip().startswith(("#", '"""')):
+    if len(line) <= WIDTH or "\n" in line or line.lstrip().startswith(("#", '"""')):
         return [line]
     depth, opening, closing = 0, None, 0
     commas: list[int] = []

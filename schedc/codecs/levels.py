@@ -115,8 +115,9 @@ class QSGD(Uniform):
         if self.norm == "max":
             return largest
         # Squares of the elements themselves would overflow from 1e19 and vanish below 1e-19.
-        unit = blocks / step_size(xp, largest, 1)
-        return largest * xp.sqrt((unit * unit).sum(axis=-1, keepdims=True))
+        step = step_size(xp, largest, 1)
+        unit = blocks / step
+        return step * xp.sqrt((unit * unit).sum(axis=-1, keepdims=True))
 
     def feedback_objection(self) -> str | None:
         if self.norm == "l2":

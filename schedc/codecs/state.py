@@ -1,4 +1,7 @@
-"""What a compressed schedule carries from one step to the next."""
+"""What a compressed schedule carries from one step to the next.
+
+Emitters copy `first_state`, `checked_tree` and what those call.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedc.codecs import arithmetic
+from schedc.codecs.arithmetic import initial_basis
 from schedc.ir import dtypes
 from schedc.ir.module import Module, Type
-from schedc.support.errors import SchedcError, whole_number
+from schedc.support.errors import SchedcError
 
 
 class State(NamedTuple):
@@ -25,12 +28,6 @@ class State(NamedTuple):
     """Flat arrays named "momentum0", "basis3" and so on, by kind and spec."""
 
 
-def checked_seed(seed: int) -> int:
-    if whole_number("seed", seed) >= 2**32:
-        raise SchedcError(f"seed must be below 2^32, not {seed}")
-    return int(seed)
-
-
 def memory_types(module: Module) -> dict[str, Type]:
     """The keys of `State.memory`, and the type of one chip's row of each."""
     return {
@@ -41,10 +38,20 @@ def memory_types(module: Module) -> dict[str, Type]:
     }
 
 
+def state_types(module: Module) -> dict[str, Any]:
+    """A state's fields, with the shape and dtype of one chip's row in place of each array."""
+    residuals = [(spec.shape, dtypes.widened(spec.dtype)) for spec in module.specs]
+    return {
+        "residual": residuals if module.listed else residuals[0],
+        "step": ((), "int32"),
+        "seed": ((), "uint32"),
+        "memory": {key: ((size,), dtype) for key, (dtype, size) in memory_types(module).items()},
+    }
+
+
 def init_state(module: Module, seed: int = 0) -> State:
-    seed = checked_seed(seed)
     try:
-        return _fresh(module, seed)
+        return first_state(seed, len(module.topology.chips), state_types(module))
     except (MemoryError, ValueError) as error:
         raise SchedcError(
             f"the state of all {len(module.topology.chips):,} chips does not fit in this "
@@ -52,19 +59,49 @@ def init_state(module: Module, seed: int = 0) -> State:
         ) from error
 
 
-def _fresh(module: Module, seed: int) -> State:
-    chips = len(module.topology.chips)
-    residuals = [
-        np.zeros((chips, *spec.shape), dtypes.widened(spec.dtype)) for spec in module.specs
-    ]
-    types = memory_types(module).items()
-    memory = {key: np.zeros((chips, size), dtype) for key, (dtype, size) in types}
-    for index in range(len(module.specs)):
-        if basis := module.state_type("basis", index):
-            memory[f"basis{index}"][:] = arithmetic.initial_basis(np, seed, index, basis.size)
-    return State(
-        residuals if module.listed else residuals[0],
-        np.zeros(chips, np.int32),
-        np.full(chips, seed, np.uint32),
-        memory,
-    )
+def checked_seed(seed: int) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+        raise SchedcError(f"seed must be a whole number from 0 to 2^32 - 1, not {seed!r}")
+    return int(seed)
+
+
+def first_state(seed: int, chips: int, types: dict[str, Any]) -> State:
+    def zeros(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: zeros(item) for key, item in part.items()}
+        if isinstance(part, list):
+            return [zeros(item) for item in part]
+        return np.zeros((chips, *part[0]), part[1])
+
+    state = State(**zeros(types))
+    state.seed[:] = checked_seed(seed)
+    for key, rows in state.memory.items():
+        if key.startswith("basis"):
+            rows[:] = initial_basis(np, seed, int(key.removeprefix("basis")), rows.shape[1])
+    return state
+
+
+def checked_tree(check: Any, what: str, given: Any, leading: Any, types: Any) -> Any:
+    """`check` of an array, or of each in a list or dict. `types` has their (shape, dtype)."""
+    if isinstance(types, tuple):
+        return check(what, given, leading, *types)
+    if isinstance(types, list):
+        fits = isinstance(given, list | tuple) and len(given) == len(types)
+        keys, wanted = list(range(len(types))), f"a list of {len(types)}, one array for each spec"
+    else:
+        fits = hasattr(given, "keys") and set(given) == set(types)
+        keys, wanted = list(types), f"a dict with the keys {list(types)}, as from init_state()"
+    if not fits:
+        raise SchedcError(f"{what} must be {wanted}, not {described(given)}")
+    items = [check(f"{what}[{key!r}]", given[key], leading, *types[key]) for key in keys]
+    return items if isinstance(types, list) else dict(zip(keys, items, strict=True))
+
+
+def described(value: Any) -> str:
+    if hasattr(value, "keys"):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)}"
+    if hasattr(value, "shape"):
+        return f"an array of shape {value.shape}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple, assert_never
 
 import numpy as np
@@ -19,8 +18,8 @@ from schedc.cost import progress, xla
 from schedc.cost.bounds import Job
 from schedc.cost.estimate import Congestion, Estimate, Limit
 from schedc.ir import dtypes, ops
-from schedc.ir.device import permutes
-from schedc.ir.device.permutes import form
+from schedc.ir.device.channels import Channel
+from schedc.ir.device.permutes import PermuteBody, Run, Span, Tabled, Travelling
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
 from schedc.ir.program import ADD
@@ -34,7 +33,7 @@ def estimate(
 
     `elsewhere` prices each collective that has no program, by default as one of XLA's.
     """
-    topology, body = module.topology, permutes.lower(module)
+    topology, body = module.topology, PermuteBody(module)
     rounds = _Rounds(module, body)
     hbm_bytes = _memory_bytes(module, body) + progress.codec_bytes(module)
     fixed = rounds.permutes * topology.fixed_costs.permute
@@ -46,9 +45,9 @@ def estimate(
         "memory": hbm_bytes / topology.hbm if topology.hbm else 0.0,
     }
     seconds = sum(busy.values())
-    for statement in body.statements:
-        if isinstance(statement, form.Compute) and isinstance(statement.op, ops.Collective):
-            other = (elsewhere or partial(_by_xla, module))(statement.op)
+    for op in body.computed.values():
+        if isinstance(op, ops.Collective):
+            other = elsewhere(op) if elsewhere else _by_xla(module, op)
             seconds, hbm_bytes = seconds + other.seconds, hbm_bytes + other.hbm_bytes
             for limit, time in other.busy.items():
                 busy[limit] = busy.get(limit, 0.0) + time
@@ -57,10 +56,10 @@ def estimate(
 
 def memory_bytes(module: Module) -> float:
     """The memory traffic of a chip, codecs aside. In each round, that of the busiest."""
-    return _memory_bytes(module, permutes.lower(module))
+    return _memory_bytes(module, PermuteBody(module))
 
 
-def wire_bytes(module: Module, run: form.Run, channel: form.Channel) -> int:
+def wire_bytes(module: Module, run: Run, channel: Channel) -> int:
     """The size of a `ppermute`."""
     unit, codec = run.program.unit(module.width(run.op)), ops.hop_codec(run.op)
     if codec and channel.encoded:
@@ -100,15 +99,17 @@ def _load(topology: Topology, src: np.ndarray, dst: np.ndarray) -> _Load:
 class _Rounds:
     """The seconds that the rounds spend on `transfer` and `latency`, and their `permutes`."""
 
-    def __init__(self, module: Module, body: form.PermuteBody) -> None:
+    def __init__(self, module: Module, body: PermuteBody) -> None:
         self.module = module
         self.loads: dict[tuple[object, ...], _Load] = {}
         self.transfer, self.latency, self.permutes = 0.0, 0.0, 0
         for shapes, count in Counter(_rounds(body)).items():
             self.add([(run, c) for run, shape in shapes for c in run.channels[shape]], count)
 
-    def add(self, channels: list[tuple[form.Run, form.Channel]], count: int) -> None:
-        remote = [(run, channel) for run, channel in channels if not channel.is_local]
+    def add(self, channels: list[tuple[Run, Channel]], count: int) -> None:
+        remote = [
+            (run, channel) for run, channel in channels if channel.senders != channel.receivers
+        ]
         if not remote:
             return
         transfer, latency = np.zeros((2, len(self.module.topology.wiring.wires)))
@@ -122,7 +123,7 @@ class _Rounds:
         self.latency += count * latency.item(last)
         self.permutes += count * len(remote)
 
-    def load(self, run: form.Run, channel: form.Channel) -> _Load:
+    def load(self, run: Run, channel: Channel) -> _Load:
         program, topology = run.program, self.module.topology
         senders, receivers = channel.senders, channel.receivers
         if shifts := program.shifts:
@@ -135,42 +136,43 @@ class _Rounds:
         return self.loads[key]
 
 
-def _rounds(body: form.PermuteBody) -> Iterator[tuple[tuple[form.Run, int], ...]]:
+def _rounds(body: PermuteBody) -> Iterator[tuple[tuple[Run, int], ...]]:
     """For each round, the runs that are under way, with the shape of their round."""
     for span in body.statements:
-        if isinstance(span, form.Span):
+        if isinstance(span, Span):
             count, runs = span.stop - span.start, [run for run, _ in span.runs]
             columns = (run.shapes[done : done + count].tolist() for run, done in span.runs)
             for shapes in zip(*columns, strict=True):
                 yield tuple(zip(runs, shapes, strict=True))
 
 
-def _memory_bytes(module: Module, body: form.PermuteBody) -> float:
+def _memory_bytes(module: Module, body: PermuteBody) -> float:
     """A local op reads and writes everything once, but XLA fuses a scale into the cast before."""
-    computed = (s.op for s in body.statements if isinstance(s, form.Compute))
-    local = (op for op in computed if isinstance(op, ops.Rearranging | ops.Arithmetic))
+    local = (
+        op for op in body.computed.values() if isinstance(op, ops.Rearranging | ops.Arithmetic)
+    )
     fused = {module.body.sole_user(op.name) for op in module.body.ops if isinstance(op, ops.Cast)}
     apart = (op for op in local if not (isinstance(op, ops.Scale) and op in fused))
     total = sum(progress.touched(module, op) for op in apart)
-    return float(total + sum(_run_bytes(module, run) for run in body.runs))
+    return float(total + sum(_run_bytes(module, run) for run in body.runs.values()))
 
 
-def _run_bytes(module: Module, run: form.Run) -> int:
+def _run_bytes(module: Module, run: Run) -> int:
     """A `ppermute` reads and writes its message. Storing it reads and writes it again, and adding
     it also reads what it is added to. A table also packs each message, and copies it to an inbox.
     """
     op, slot = run.op, _slot_bytes(module, run)
     uses = np.bincount(run.shapes, minlength=len(run.channels)).tolist()
     channels = [(c, n) for shape, n in zip(run.channels, uses, strict=True) for c in shape]
-    total = sum(2 * n * wire_bytes(module, run, c) for c, n in channels if not c.is_local)
+    total = sum(2 * n * wire_bytes(module, run, c) for c, n in channels if c.senders != c.receivers)
     operand, result = module.types[op.args[0]].nbytes, module.types[op.name].nbytes
     match run:
-        case form.Travelling():
+        case Travelling():
             total += sum((3 if h.flags & ADD else 2) * len(h.target.slots) * slot for h in run.hops)
             if isinstance(op, ops.AllGather):
                 total += 2 * operand
             return total - 2 * result if run.leaves_terms else total
-        case form.Tabled(table=table):
+        case Tabled(table=table):
             if isinstance(op, ops.AllGather):
                 total += result + 2 * operand  # Zeros, with the chip's own shard among them.
             elif isinstance(op, ops.ReduceScatter):
@@ -184,10 +186,10 @@ def _run_bytes(module: Module, run: form.Run) -> int:
             moves = table.moves
             passes = 3 if (moves.flags & ADD).any() or np.ptp(moves.length) else 2
             window = int(moves.length.max()) * table.grain * slot
-            return total + passes * window * int(table.arrivals.sum())
+            return total + passes * window * table.arrivals
     assert_never(run)
 
 
-def _slot_bytes(module: Module, run: form.Run) -> int:
+def _slot_bytes(module: Module, run: Run) -> int:
     op = run.op
     return run.program.unit(module.width(op)) * dtypes.itemsize(module.types[op.name].dtype)

@@ -1,5 +1,4 @@
-"""The code that emitted modules share. `scope.py` copies, as text, the parts that one needs.
+"""The code that emitted modules share. It is never imported: the parts that one needs are copied.
 
-It may use only jax, numpy, `Any` in annotations,
-the other files here and `emitted_state.py`. None is imported.
+It may use only jax, numpy, `Any` in annotations, and what `scope.RUNTIME` lists.
 """

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from schedc.backends.ppermute.runtime.constants import CHIPS
 from schedc.backends.ppermute.runtime.groups import lookup, on_the_wire
+from schedc.backends.ppermute.runtime.interface import CHIPS
 
 
 def rounded(combine: Any) -> Any:

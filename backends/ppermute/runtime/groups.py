@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from schedc.backends.ppermute.runtime.constants import (
+from schedc.backends.ppermute.runtime.interface import (
     AXES,
     CHIPS,
     FAILED_CHIPS,

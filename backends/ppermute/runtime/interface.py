@@ -6,19 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from schedc.backends.ppermute.runtime.constants import (
-    AXES,
-    CHIPS,
-    COMPILER_OPTIONS,
-    FAILED_CHIPS,
-    INPUTS,
-    MEMORY,
-    MESH_AXES,
-    MESH_SHAPE,
-    NAME,
-    TOPOLOGY,
-)
-from schedc.backends.pysource.emitted_state import State, check_seed
+from schedc.codecs.state import checked_tree
+
+# The emitter writes the real values.
+NAME, TOPOLOGY, CHIPS = "all_reduce_torus", "2x2 torus", 4
+AXES = MESH_SHAPE = {"x": 2, "y": 2}
+MESH_AXES: tuple[str, ...] = ("x", "y")
+FAILED_CHIPS: list[int] = []
+STATE: dict[str, Any] = {}
+COMPILER_OPTIONS: dict[str, Any] = {}
 
 
 def make_mesh(devices: Any = None) -> Any:
@@ -68,18 +64,14 @@ def in_chip_order(devices: Any) -> Any:
     return [devices[i] for i in np.lexsort(points.T[::-1])]
 
 
-def check_mesh(mesh: Any) -> None:
+def jit_over(mesh: Any, function: Any, check: Any) -> Any:
+    """`function` of one chip's arguments, as a jitted function of arrays with a row per chip."""
     is_mesh = isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh)
     found = dict(mesh.shape) if is_mesh else mesh
     if not is_mesh or list(found.items()) != list(MESH_SHAPE.items()):
         raise ValueError(
             f"{TOPOLOGY} needs a mesh of shape {MESH_SHAPE}, not {found!r}; make_mesh() builds one"
         )
-
-
-def jit_over(mesh: Any, function: Any, check: Any) -> Any:
-    """`function` of one chip's arguments, as a jitted function of arrays with a row per chip."""
-    check_mesh(mesh)
     rows = jax.sharding.PartitionSpec(MESH_AXES)
     kinds = zip(MESH_AXES, mesh.axis_types, strict=True)
     explicit = tuple(axis for axis, kind in kinds if kind == jax.sharding.AxisType.Explicit)
@@ -121,32 +113,18 @@ def checked(what: str, array: Any, leading: Any, shape: Any, dtype: str) -> Any:
     return jnp.asarray(array).astype(dtype)
 
 
-def checked_list(what: str, arrays: Any, leading: Any, types: Any) -> Any:
-    if not (isinstance(arrays, list | tuple) and len(arrays) == len(types)):
-        raise ValueError(f"{what} must be a list of {len(types)} arrays, one for each spec")
-    return [checked(f"{what}[{i}]", arrays[i], leading, *types[i]) for i in range(len(types))]
-
-
-def checked_state(state: Any, leading: Any) -> Any:
-    """The state with all fields but `residual` checked."""
-    if not set(getattr(state, "_fields", ())) >= set(State._fields):
+def checked_state(state: Any, leading: Any, residual: bool) -> Any:
+    """The state with its fields checked. A residual that is not used may be anything."""
+    if not set(getattr(state, "_fields", ())) >= set(STATE):
         raise ValueError(
             f"state must come from init_state(), not be a {type(state).__name__}; "
             "restore a dict of its fields with init_state()._replace(**fields)"
         )
-    if not (isinstance(state.memory, dict) and set(state.memory) == set(MEMORY)):
-        raise ValueError(f"state.memory must be a dict of {list(MEMORY)}, as from init_state()")
-    memory = {
-        key: checked(f"state.memory[{key!r}]", state.memory[key], leading, (size,), dtype)
-        for key, (size, dtype) in MEMORY.items()
+    fields = {
+        field: checked_tree(checked, f"state.{field}", getattr(state, field), leading, STATE[field])
+        for field in ("memory", "step", "seed", *["residual"] * residual)
     }
-    step = checked("state.step", state.step, leading, (), "int32")
-    seed = checked("state.seed", state.seed, leading, (), "uint32")
-    return state._replace(step=step, seed=seed, memory=memory)
-
-
-def residual_types() -> Any:
-    return [(shape, "float64" if dtype == "float64" else "float32") for shape, dtype in INPUTS]
+    return state._replace(**fields)
 
 
 def require_x64(dtype: str) -> None:
@@ -155,14 +133,3 @@ def require_x64(dtype: str) -> None:
             f"this schedule uses {dtype}, which JAX would cut to 32 bits; "
             'call jax.config.update("jax_enable_x64", True) first, or compile for a narrower type'
         )
-
-
-def zero_state(seed: int) -> Any:
-    """A state of zeros, with a list of residuals."""
-    check_seed(seed)
-    return State(
-        [np.zeros((CHIPS, *shape), dtype) for shape, dtype in residual_types()],
-        np.zeros(CHIPS, "int32"),
-        np.full(CHIPS, seed, "uint32"),
-        {key: np.zeros((CHIPS, size), dtype) for key, (size, dtype) in MEMORY.items()},
-    )

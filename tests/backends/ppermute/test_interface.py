@@ -167,7 +167,7 @@ def test_misuse_is_named(misuse, message):
 def test_another_schedules_state_is_refused():
     schedule = stateful("powersgd(rank=1)")
     function, x, state = schedule.to_jax(), inputs_for(schedule._module), schedule.init_state()
-    with pytest.raises(SchedcError, match=r"state\.memory must be a dict of \['basis0'\]"):
+    with pytest.raises(SchedcError, match=r"state\.memory must be a dict .* \['basis0'\]"):
         function(x, stateful("terngrad").init_state())
     with pytest.raises(SchedcError, match=r"state\.residual must be an array of shape \(2, 8, 9\)"):
         function(x, state._replace(residual=None))

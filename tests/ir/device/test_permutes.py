@@ -1,55 +1,45 @@
 """Which form each body gets."""
 
-from textwrap import dedent
-
 import schedc
 from schedc import AllReduce, ReduceScatter, Topology
-from schedc.ir.device import permutes
+from schedc.ir.device.permutes import PermuteBody, Span, Tabled, Travelling, View
 
 
-def assert_form(spec, topology, algorithm, expected):
-    module = schedc.compile(spec, topology, algorithm=algorithm)._module
-    assert str(permutes.lower(module)) == dedent(expected).strip()
+def form_of(spec, topology, algorithm):
+    return PermuteBody(schedc.compile(spec, topology, algorithm=algorithm)._module)
+
+
+def outline(body):
+    """Each op by its name, and each span with the kind of each of its runs."""
+    return [
+        (s.start, s.stop, s.style, {run.op.name: type(run) for run, _ in s.runs})
+        if isinstance(s, Span)
+        else s.name
+        for s in body.statements
+    ]
 
 
 def test_the_colours_of_a_short_ring_share_their_input_and_output():
-    expected = """
-        %0 = input
-        rounds 1 to 2, written: %3 travelling, %5 travelling
-        %3 = reduce_scatter
-        %5 = reduce_scatter
-        rounds 3 to 4, written: %4 travelling, %6 travelling
-        %4 = all_gather
-        %6 = all_gather
-        %7 = concat in place
-    """
-    assert_form(AllReduce((12, 1024)), Topology.torus((3,)), "torus", expected)
+    body = form_of(AllReduce((12, 1024)), Topology.torus((3,)), "torus")
+    scatter = 0, 2, "written", {"3": Travelling, "5": Travelling}
+    gather = 2, 4, "written", {"4": Travelling, "6": Travelling}
+    assert outline(body) == ["0", scatter, "3", "5", gather, "4", "6", "7"]
+    assert list(body.computed) == ["0"]
+    assert [body.runs[name].view for name in "56"] == [View("0", 6144), View("7", 6144)]
 
 
 def test_a_sum_that_only_the_next_axis_reads_is_left_as_terms():
-    expected = """
-        %0 = input
-        rounds 1 to 2, written: %1 travelling
-        %1 = reduce_scatter as terms
-        rounds 3 to 4, written: %2 travelling
-        %2 = reduce_scatter
-    """
-    assert_form(ReduceScatter((9,)), Topology.torus((3, 3)), "per_axis", expected)
+    body = form_of(ReduceScatter((9,)), Topology.torus((3, 3)), "per_axis")
+    first, second = (0, 2, "written", {"1": Travelling}), (2, 4, "written", {"2": Travelling})
+    assert outline(body) == ["0", first, "1", second, "2"]
+    assert [run.leaves_terms for run in body.runs.values()] == [True, False]
 
 
 def test_a_line_runs_from_a_table():
-    expected = """
-        %0 = input
-        rounds 1 to 3, unrolled: %1 tabled
-        %1 = reduce_scatter
-    """
-    assert_form(ReduceScatter((4,)), Topology.torus((4,), wrap=False), "per_axis", expected)
+    body = form_of(ReduceScatter((4,)), Topology.torus((4,), wrap=False), "per_axis")
+    assert outline(body) == ["0", (0, 3, "unrolled", {"1": Tabled}), "1"]
 
 
 def test_a_long_ring_is_a_loop():
-    expected = """
-        %0 = input
-        rounds 1 to 17, loop: %1 tabled
-        %1 = reduce_scatter
-    """
-    assert_form(ReduceScatter((18,)), Topology.torus((18,)), "ring", expected)
+    body = form_of(ReduceScatter((18,)), Topology.torus((18,)), "ring")
+    assert outline(body) == ["0", (0, 17, "loop", {"1": Tabled}), "1"]

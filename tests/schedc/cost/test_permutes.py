@@ -20,7 +20,7 @@ from schedc import (
 )
 from schedc.cost import permutes
 from schedc.cost.estimate import Estimate
-from schedc.ir.device.permutes import UNROLLED_ROUNDS, form, lower
+from schedc.ir.device.permutes import UNROLLED_ROUNDS, PermuteBody, Span
 from schedc.passes import pipeline
 
 RATES = {"bandwidth": 1e9, "latency": 1e-6, "hbm": 1e10}
@@ -61,13 +61,13 @@ def test_the_form_has_the_permutes_of_the_traced_code(schedule):
         if equation.primitive is jax.lax.ppermute_p
     )
     expected = Counter()
-    for span in (s for s in lower(module).statements if isinstance(s, form.Span)):
+    for span in (s for s in PermuteBody(module).statements if isinstance(s, Span)):
         for run, done in span.runs:
             shapes = run.shapes[done : done + span.stop - span.start]
             groups = module.topology.groups(run.op.axes)
             # A loop's body has each shape once.
             for shape in range(len(run.channels)) if span.style == "loop" else shapes:
-                for channel in (c for c in run.channels[shape] if not c.is_local):
+                for channel in (c for c in run.channels[shape] if c.senders != c.receivers):
                     pairs = run.program.chips(groups, np.array(channel.senders)).size
                     expected[permutes.wire_bytes(module, run, channel), pairs] += 1
     assert found == expected and found

@@ -19,7 +19,12 @@ CHIPS = 6
 MESH_SHAPE = {"x": 3, "y": 2}
 MESH_AXES = ("x", "y")
 INPUTS = [((48, 128), "float32")]
-MEMORY = {}
+STATE = {
+    "residual": ((48, 128), "float32"),
+    "step": ((), "int32"),
+    "seed": ((), "uint32"),
+    "memory": {},
+}
 COMPILER_OPTIONS = {
     "xla_max_concurrent_async_collective_permutes": 6,
     "xla_vf_vmem_max_outstanding_prefetches": 0,
@@ -57,8 +62,7 @@ def build(mesh):
 
 def init_state(seed=0):
     """The state before the first step, with a row for each chip."""
-    state = zero_state(seed)
-    return state._replace(residual=state.residual[0])
+    return first_state(seed, CHIPS, STATE)
 
 
 def all_reduce_per_axis(chip, x, state):
@@ -134,7 +138,5 @@ def all_reduce_per_axis(chip, x, state):
 
 
 def check_arguments(x, state, *, leading=()):
-    state = checked_state(state, leading)
-    residual = checked("state.residual", state.residual, leading, *residual_types()[0])
-    state = state._replace(residual=residual)
+    state = checked_state(state, leading, residual=True)
     return checked("x", x, leading, *INPUTS[0]), state

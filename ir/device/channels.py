@@ -1,4 +1,8 @@
-"""A step program as a table of moves, each on a channel. A channel is one `ppermute`."""
+"""A step program as a table of moves, each on a channel. A channel is one `ppermute`.
+
+XLA needs the pairs and the size of each `ppermute` at compile time. So the rounds of a program
+fall into a few shapes, each a set of channels, and all else is data in tables.
+"""
 
 from __future__ import annotations
 
@@ -29,17 +33,31 @@ class Moves(NamedTuple):
     flags: np.ndarray
 
 
+class Channel(NamedTuple):
+    """One `ppermute`, of `slots` of the program's slots, between pairs of its members.
+
+    With shifts there is one pair, which stands for all its shifts.
+    """
+
+    senders: tuple[int, ...]
+    receivers: tuple[int, ...]
+    slots: int
+    encoded: bool
+
+
 @dataclass(frozen=True, eq=False)
 class MoveTable:
     """Each of its `slots` is `grain` of the program's. With shifts, `members` is None.
 
     `shapes` has an entry for each round with moves. Rounds of one shape share their channels.
+    `players` has the member of the program that each number in `src` and `dst` stands for.
     """
 
     name: str
     slots: int
     grain: int
     members: int | None
+    players: np.ndarray
     shapes: np.ndarray
     moves: Moves
 
@@ -55,39 +73,39 @@ class MoveTable:
     @cached_property
     def widths(self) -> np.ndarray:
         """How many channels each shape has."""
-        counts = np.zeros(self.shapes.max() + 1, int)
-        np.maximum.at(counts, self.shapes[self.steps], self.moves.channel + 1)
-        return counts
+        return _by_key(np.maximum, self.shapes[self.steps], self.moves.channel + 1)
 
     @cached_property
-    def sizes(self) -> np.ndarray:
-        """The slots of each shape's channels: a `ppermute` is as long as its longest message."""
-        members, width = self.members or 1, self.widths.max()
-        keys = (self.steps * width + self.moves.channel) * members + self.moves.src % members
-        messages, message = np.unique(keys, return_inverse=True)
-        lengths = np.zeros(len(messages), np.int64)
-        np.add.at(lengths, message, self.moves.length)
-        step, channel = np.divmod(messages // members, width)
-        sizes = np.zeros((len(self.widths), width), np.int64)
-        np.maximum.at(sizes, (self.shapes[step], channel), lengths)
-        return sizes
+    def channels(self) -> list[list[Channel]]:
+        """Those of each shape. A `ppermute` is as long as its longest message."""
+        moves, members, width = self.moves, self.members or 1, self.widths.max()
+        sender, key = moves.src % members, self.shapes[self.steps] * width + moves.channel
+        messages = (self.steps * width + moves.channel) * members + sender
+        message = np.unique(messages, return_inverse=True)[1]
+        sizes = _by_key(np.maximum, key, _by_key(np.add, message, moves.length)[message]).tolist()
+        firsts = np.unique(key * members + sender, return_index=True)[1]
+        channels: list[list[Channel]] = [[] for _ in self.widths]
+        for own in np.split(firsts, np.flatnonzero(np.diff(key[firsts])) + 1):
+            src, dst = (tuple(self.players[end[own]].tolist()) for end in (moves.src, moves.dst))
+            slots, encoded = sizes[key[own[0]]] * self.grain, bool(moves.flags[own[0]] & ENCODE)
+            channels[key[own[0]] // width].append(Channel(src, dst, slots, encoded))
+        return channels
 
     @cached_property
-    def arrivals(self) -> np.ndarray:
-        """For each round, the most moves that one chip applies."""
+    def arrivals(self) -> int:
+        """Summed over the rounds, the most moves that one chip applies."""
         members = self.members or 1
         keys, counts = np.unique(
             self.steps * members + self.moves.dst % members, return_counts=True
         )
-        most = np.zeros(self.rounds, np.int64)
-        np.maximum.at(most, keys // members, counts)
-        return most
+        return int(_by_key(np.maximum, keys // members, counts).sum())
 
 
-# From a step program to moves, channels and shapes.
-#
-# XLA needs the pairs and the size of each `ppermute` at compile time. So the rounds of a program
-# fall into a few shapes, each a set of channels, and all else is data in tables.
+def _by_key(combine: np.ufunc, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each number up to the largest key, its values combined, starting from 0."""
+    totals = np.zeros(keys.max() + 1, np.int64)
+    combine.at(totals, keys, values)
+    return totals
 
 
 MOST_CHANNELS = 72
@@ -97,9 +115,7 @@ _LOCAL, _ROUTED = -2, -1
 """Kinds of route, besides the links, which are numbered by speed."""
 
 
-def move_table(
-    program: Program, topology: Topology, axes: Axes, *, looped: bool
-) -> MoveTable | None:
+def move_table(topology: Topology, program: Program, axes: Axes, looped: bool) -> MoveTable | None:
     """None if nothing moves. Unless `looped`, no message is longer than its round needs."""
     table = program.table
     if program.mesh:
@@ -115,17 +131,14 @@ def move_table(
     steps = np.unique(number, return_inverse=True)[1]
     routes = _Routes(program, topology, axes, table)
     shapes, channel = _assign(routes, steps, length, looped=looped)
-    members = None
-    if program.shifts:
-        points = np.argsort(program.shifts.order or np.arange(program.members))
-        src, dst = points[src], points[dst]
-    elif program.mesh:
-        members = len(topology.chips)
-        src, dst = np.searchsorted(topology.chips, src), np.searchsorted(topology.chips, dst)
-    else:
-        members = program.members
+    players = np.array(topology.chips) if program.mesh else np.arange(program.members)
+    if program.shifts and program.shifts.order:
+        players = np.array(program.shifts.order)
+    order = np.argsort(players)
+    src, dst = order[np.searchsorted(players, [src, dst], sorter=order)]
+    members = None if program.shifts else len(players)
     moves = _windowed(Moves(number, src, dst, channel, start, to, length, flags))
-    return MoveTable(program.name, program.slots // grain, grain, members, shapes, moves)
+    return MoveTable(program.name, program.slots // grain, grain, members, players, shapes, moves)
 
 
 class _Routes:
@@ -156,8 +169,7 @@ class _Routes:
 
         Slow and fast links share no channel, or the fast ones would wait.
         """
-        heaviest = np.zeros(self.direction.max() + 1, np.int64)
-        np.maximum.at(heaviest, self.direction[used], loads)
+        heaviest = _by_key(np.maximum, self.direction[used], loads)
         order = np.lexsort((self.direction[used], -heaviest[self.direction[used]]))
         columns = self.src, self.dst, self.kind, self.encoded
         busy: dict[tuple[int, ...], int] = {}
@@ -181,16 +193,14 @@ def _assign(
     count = len(routes.src)
     messages, message = np.unique(steps * count + routes.of_entry, return_inverse=True)
     step, route = np.divmod(messages, count)
-    load = np.zeros(len(messages), np.int64)
-    np.add.at(load, message, length)
+    load = _by_key(np.add, message, length)
     options = list(_groupings(routes, step, route, load, looped=looped))
     sizes = [_channels_needed(routes, shapes[step], route) for shapes in options]
     allowed = max(MOST_CHANNELS, 2 * min(sizes))
     shapes = next(shapes for shapes, size in zip(options, sizes, strict=True) if size <= allowed)
 
     uses, use = np.unique(shapes[step] * count + route, return_inverse=True)
-    most = np.zeros(len(uses), np.int64)
-    np.maximum.at(most, use, load)
+    most = _by_key(np.maximum, use, load)
     edges = np.searchsorted(uses, np.arange(1, shapes.max() + 1) * count)
     parts = zip(np.split(most, edges), np.split(uses % count, edges), strict=True)
     channels = np.concatenate([routes.colours(loads, used) for loads, used in parts])
