@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_OURS = r"schedc\..*|functools|contextlib"
+"""Modules that a warning is not blamed on. The last two wrap calls within schedc."""
 
 
 class SchedcError(Exception):
@@ -50,7 +52,7 @@ class SchedcWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `SchedcWarning`, at the line of the user's program that called schedc."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("schedc."):
+    while frame.f_back and re.fullmatch(_OURS, frame.f_globals.get("__name__", "")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, SchedcWarning, stacklevel=level)
 
