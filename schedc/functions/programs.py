@@ -1,4 +1,4 @@
-"""`verify_safe` and `verify_equivalent`, and the steps that every proof of a function takes."""
+"""Traces functions, and hands them to the prover. Importing this imports jax."""
 
 from __future__ import annotations
 
@@ -6,20 +6,33 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+from jax.tree_util import keystr
 
+from schedc.functions import timing
+from schedc.importers import jaxpr
+from schedc.importers.jaxpr import reader, versions
+from schedc.importers.jaxpr.control import Coding
+from schedc.importers.jaxpr.equations import outline
+from schedc.ir import dtypes
+from schedc.ir.codec import Codec
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import LANES, SUBLANES, Buffer, Trace
+from schedc.ir.device.wire import TileCodec
+from schedc.ir.specs import AllToAll, ReduceScatter, Spec, require_spec
 from schedc.support.errors import SchedcError, instance, real_number
 from schedc.support.limits import collector_paused
 from schedc.topology.topology import Topology, as_topology
-from schedc.verifier.functions import Assumptions, DataInDoubtError, check_followed, prove_arrays
-from schedc.verifier.functions.diagnosis import Array
-from schedc.verifier.functions.events import Events
+from schedc.verifier import functions as prover
+from schedc.verifier.functions import Events, Goal, Proof
+from schedc.verifier.functions.diagnosis import Array, DataInDoubtError
 from schedc.verifier.solver import Solver
 from schedc.verifier.verdict import Counterexample, RefutedError, UndecidedError, Verdict, decided
 
@@ -29,81 +42,30 @@ GENERATION = "v5p"
 T = TypeVar("T")
 
 
-def verify_safe(
-    fn: Callable[..., Any],
-    *args: Any,
-    timeout: float | None = None,
-    topology: Topology | str | None = None,
-    in_order: bool = False,
-    routed: bool = False,
-) -> Verdict:
-    """Prove or refute that a function's kernels are safe, whatever they compute.
-
-    Safe means no race, no deadlock, no access out of bounds, no result from memory that was never
-    written, and no semaphore left over, also when calls follow each other. It needs no devices.
-
-    Args:
-        fn: A function of global arrays, as it is given to `jax.jit`, with its own `shard_map`.
-        args: `ShapeDtypeStruct`s, or trees of them. Give what steers the kernel, such as gates or
-            group sizes, as arrays: the verdict then holds for those values.
-        timeout: Seconds, after which the verdict is "unknown".
-        topology: Check that its links exist. Chips are matched to the mesh row by row.
-        in_order: Assume that the DMAs from one chip to another leave and land in order.
-        routed: Let a `ppermute` go past a neighbour, unless something has failed.
-    """
-    return _verify([fn], args, *settings(timeout, topology, routed, in_order))
+class _NeedsValuesError(UndecidedError):
+    """What steers the function is not known."""
 
 
-def verify_equivalent(
-    fn: Callable[..., Any],
-    reference: Callable[..., Any],
-    *args: Any,
-    timeout: float | None = None,
-    topology: Topology | str | None = None,
-    in_order: bool = False,
-    routed: bool = False,
-) -> Verdict:
-    """Prove or refute that a function is safe, and gives for all inputs what `reference` gives.
-
-    They are compared over the reals: sums and matmuls may be tiled and added in any order, and
-    other ops must meet equal operands. Rounding to a type that is narrower than the result's is
-    refuted unless the reference does it too. Other arguments are those of `verify_safe`.
-
-    >>> import jax, schedc
-    >>> x = jax.ShapeDtypeStruct((512, 512), "float32")
-    >>> halves = lambda a, b: a[:, :256] @ b[:256] + a[:, 256:] @ b[256:]
-    >>> schedc.verify_equivalent(halves, jax.numpy.matmul, x, x).status
-    'proved'
-    """
-    return _verify([fn, reference], args, *settings(timeout, topology, routed, in_order))
+_FOLLOWED_FOR: dict[type, int] = {_NeedsValuesError: 2**25, DataInDoubtError: 2**12}
+"""The most elements of a given value that is followed for each reason."""
 
 
-def settings(timeout: Any, topology: Any, routed: Any, in_order: Any) -> tuple[Solver, Assumptions]:
+def proof_of(timeout: Any, topology: Any, routed: Any, in_order: Any) -> Proof:
     instance("in_order", in_order, bool, "True")
     instance("routed", routed, bool, "True")
-    topology = None if topology is None else as_topology(topology)
     unlimited = timeout is None or (isinstance(timeout, float) and timeout == math.inf)
     solver = Solver(math.inf if unlimited else real_number("timeout", timeout, zero=True))
-    return solver, Assumptions(topology, routed, in_order)
+    return Proof(solver, None if topology is None else as_topology(topology), routed, in_order)
 
 
-def as_for_a_tpu(
-    prove: Callable[[], Verdict], assumptions: Assumptions, unproved: Verdict
-) -> Verdict:
+def _decided(prove: Callable[[], Verdict], proof: Proof, identical: bool | None = None) -> Verdict:
     """Carries out a proof, in which kernels are traced as for a TPU."""
-    from schedc.importers.jaxpr import versions
-
-    topology = assumptions.topology
-    with (
-        versions.as_for_a_tpu((topology and topology.generation) or GENERATION),
-        collector_paused(),
-    ):
-        return decided(prove, unproved)
+    generation = (proof.topology and proof.topology.generation) or GENERATION
+    with versions.as_for_a_tpu(generation), collector_paused():
+        return decided(prove, Verdict("unknown", identical))
 
 
-def traced(trace: Callable[[], T], what: str, given: str) -> T:
-    import jax
-
+def _traced(trace: Callable[[], T], what: str, given: str) -> T:
     try:
         return trace()
     except jax.errors.ConcretizationTypeError as error:
@@ -112,7 +74,7 @@ def traced(trace: Callable[[], T], what: str, given: str) -> T:
         raise SchedcError(f"{what} fails on {given}: {type(error).__name__}: {error}") from error
 
 
-def chip_names(mesh: Any, topology: Topology | None) -> tuple[int, ...]:
+def _chip_names(mesh: Any, topology: Topology | None) -> tuple[int, ...]:
     chips = mesh.size if mesh else 1
     if mesh and topology and len(topology.chips) != chips:
         raise SchedcError(
@@ -125,59 +87,41 @@ def chip_names(mesh: Any, topology: Topology | None) -> tuple[int, ...]:
 
 
 def read(closed: Any, names: tuple[int, ...], solver: Solver, *how: Any, **options: Any) -> Events:
-    from schedc.importers import jaxpr
-
+    """What `jaxpr.read` gives, with its errors as those of a proof."""
     try:
-        return Events(
-            jaxpr.read(closed, names, solver.check_clock, *how, **options), solver.check_clock
-        )
-    except jaxpr.reader.UnreadableError as error:
-        needs_values = isinstance(error, jaxpr.reader.DependsOnDataError)
+        trace = jaxpr.read(closed, names, solver.check_clock, *how, **options)
+    except reader.UnreadableError as error:
+        needs_values = isinstance(error, reader.DependsOnDataError)
         raise (_NeedsValuesError if needs_values else UndecidedError)(str(error)) from None
-    except jaxpr.reader.IllFormedError as error:
-        check_followed(Events(error.trace, solver.check_clock))
+    except reader.IllFormedError as error:
+        prover.check_followed(Events(error.trace, solver.check_clock))
         fault = Counterexample(error.kind, str(error), error.chip, source=error.source)
         raise RefutedError(fault) from None
+    return Events(trace, solver.check_clock)
 
 
-def described(tree: Any) -> str:
-    import jax
-
+def _described(tree: Any) -> str:
     return str(jax.tree.map(lambda y: f"{y.dtype}{list(y.shape)}", tree)).replace("'", "")
 
 
-class _NeedsValuesError(UndecidedError):
-    """What steers the function is not known."""
-
-
-_FOLLOWED_FOR: dict[type, int] = {_NeedsValuesError: 2**25, DataInDoubtError: 2**12}
-"""The most elements of a given value that is followed for each reason."""
-
-
-def _verify(
-    functions: list[Any], args: tuple[Any, ...], solver: Solver, assumptions: Assumptions
-) -> Verdict:
-    import jax
-
+def verify(functions: list[Any], args: tuple[Any, ...], proof: Proof) -> Verdict:
+    """That a function of global arrays is safe, and equal to the second, if there is one."""
     for name, function in zip(("fn", "reference"), functions, strict=False):
         if not callable(function):
             raise SchedcError(f"{name} must be a function of global arrays, not {function!r:.80}")
     arguments = list(_arguments(functions[0], args))
-    prove = partial(_prove, functions, args, arguments, solver, assumptions)
-    decide = partial(as_for_a_tpu, prove, assumptions, Verdict("unknown"))
+    decide = partial(_decided, partial(_prove, functions, args, arguments, proof), proof)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         is_tracing = isinstance(jax.lax.full((), 0), jax.core.Tracer)
     if not is_tracing:
         return decide()
     # What JAX is tracing, and in which mesh, is kept for each thread.
-    with_types = jax.enable_x64(jax.numpy.result_type(float) == np.float64)
+    with_types = jax.enable_x64(jnp.result_type(float) == np.float64)
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(with_types(decide)).result()
 
 
 def _arguments(function: Any, args: tuple[Any, ...]) -> Iterator[Array]:
-    import jax
-
     try:
         parameters = inspect.signature(function).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -194,39 +138,29 @@ def _arguments(function: Any, args: tuple[Any, ...]) -> Iterator[Array]:
             ) from None
         has_value = not isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer)
         value = leaf if has_value and isinstance(aval.dtype, np.dtype) else None
-        yield Array(name + jax.tree_util.keystr(tuple(path)), aval.shape, str(aval.dtype), value)
+        yield Array(name + keystr(tuple(path)), aval.shape, str(aval.dtype), value)
 
 
-def _prove(
-    functions: list[Any],
-    args: tuple[Any, ...],
-    arguments: list[Array],
-    solver: Solver,
-    assumptions: Assumptions,
-) -> Verdict:
-    import jax
-
-    from schedc.importers.jaxpr import mesh_of, trace_global
-
+def _prove(functions: list[Any], args: Any, arguments: list[Array], proof: Proof) -> Verdict:
     plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), args)
-    given = described(plain)
-    pairs = [traced(partial(trace_global, functions[0], args), "the function", given)]
+    given, theirs = _described(plain), None
+    ours, shapes = _traced(partial(jaxpr.trace_global, functions[0], args), "the function", given)
     for reference in functions[1:]:
         try:
-            pairs.append(trace_global(reference, args))
+            theirs, wanted = jaxpr.trace_global(reference, args)
         except Exception:  # Plain JAX need not say how its results are sharded.
-            pairs.append(traced(partial(trace_global, reference, plain), "the reference", given))
-    jaxprs, shapes = zip(*pairs, strict=True)
-    found, *wanted = map(described, shapes)
-    if wanted and _layout(shapes[0]) != _layout(shapes[1]):
-        message = f"the function gives {found}, but the reference {wanted[0]}"
-        raise RefutedError(Counterexample("wrong result", message))
-    results = [
-        Array("result" + jax.tree_util.keystr(path), leaf.shape, str(leaf.dtype))
-        for path, leaf in jax.tree.leaves_with_path(shapes[0])
-    ]
-    meshes, purpose = list(map(mesh_of, jaxprs)), "equivalence" if wanted else "safety"
-    names = [chip_names(*pair) for pair in zip(meshes, (assumptions.topology, None), strict=False)]
+            trace = partial(jaxpr.trace_global, reference, plain)
+            theirs, wanted = _traced(trace, "the reference", given)
+        if _layout(shapes) != _layout(wanted):
+            message = (
+                f"the function gives {_described(shapes)}, but the reference {_described(wanted)}"
+            )
+            raise RefutedError(Counterexample("wrong result", message))
+    leaves, mesh = jax.tree.leaves_with_path(shapes), jaxpr.mesh_of(ours)
+    results = [Array(f"result{keystr(path)}", y.shape, str(y.dtype)) for path, y in leaves]
+    sides = [(ours, _chip_names(mesh, proof.topology))]
+    sides += [(theirs, _chip_names(jaxpr.mesh_of(theirs), None))] if theirs else []
+    purpose = "equivalence" if theirs else "safety"
 
     # To follow a value costs as much as its size, so the smallest are tried first, one at a time.
     sizes = {n: math.prod(a.shape) for n, a in enumerate(arguments) if a.value is not None}
@@ -234,25 +168,20 @@ def _prove(
     known: dict[int, np.ndarray] = {}
     while True:
         try:
-            events = read(jaxprs[0], names[0], solver, purpose, known=known)
-            theirs = read(jaxprs[1], names[1], solver, purpose, known=known) if wanted else None
-            verdict = prove_arrays(events, theirs, arguments, results, solver, assumptions)
+            events = [read(*side, proof.solver, purpose, known=known) for side in sides]
+            verdict = prover.prove_arrays(events, arguments, results, proof)
         except UndecidedError as error:
-            most = _FOLLOWED_FOR.get(type(error), -1)
-            if not unfollowed or sizes[unfollowed[0]] > most:
+            if not unfollowed or sizes[unfollowed[0]] > _FOLLOWED_FOR.get(type(error), -1):
                 raise
             argument = arguments[unfollowed[0]]
             known[unfollowed.pop(0)] = np.asarray(argument.value).astype(argument.dtype)
         else:
-            claim, *notes = verdict.notes
-            notes += _vmem_notes(events.trace, meshes[0])
+            claim, *notes = *verdict.notes, *_vmem_notes(events[0].trace, mesh)
             return replace(verdict, notes=(*_scoped(claim, known, arguments), *notes))
 
 
 def _layout(tree: Any) -> list[Any]:
     """Its shapes, types and keys. Lists and tuples count alike."""
-    import jax
-
     return [
         ([key for key in path if not hasattr(key, "idx")], leaf.shape, leaf.dtype)
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -273,8 +202,6 @@ def _scoped(claim: str, known: dict[int, np.ndarray], arguments: Sequence[Array]
 
 
 def _vmem_notes(trace: Trace, mesh: Any) -> Iterator[str]:
-    from schedc.importers.jaxpr import versions
-
     held = peak = 0
     for step in trace.steps:
         if isinstance(step, steps.Enter | steps.Leave):
@@ -297,3 +224,123 @@ def _tiled_bytes(buffer: Buffer) -> int:
     tile = min(SUBLANES * packing, max(packing, 2 ** (max(rows, 1) - 1).bit_length()))
     padded = math.ceil(rows / tile) * tile * math.ceil(columns / LANES) * LANES
     return int(buffer.copies * math.prod(outer) * padded * buffer.itemsize)
+
+
+@dataclass
+class Collective:
+    """A function of one chip's input, and what it is said to be. With `init_state` it also takes
+    and gives a state, which has the residuals if there is error `feedback`."""
+
+    fn: Any
+    spec: Any
+    mesh: Any
+    codec: Any
+    init_state: Callable[[], Any] | None
+    feedback: bool
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise SchedcError(f"fn must be a function of one chip's input, not {self.fn!r:.80}")
+        if (
+            not isinstance(self.mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh)
+            or self.mesh.empty
+        ):
+            raise SchedcError(
+                'mesh must be a JAX mesh, like jax.sharding.AbstractMesh((8,), ("x",)), '
+                f"not {self.mesh!r:.80}"
+            )
+        self.is_listed = isinstance(self.spec, list | tuple)
+        self.specs = tuple(map(require_spec, self.spec if self.is_listed else [self.spec]))
+        if not self.specs:
+            raise SchedcError("the list of specs is empty; give at least one")
+
+    def verify(self, proof: Proof, check_vma: bool | None) -> Verdict:
+        settings = (
+            (True, False) if check_vma is None else [instance("check_vma", check_vma, bool, "True")]
+        )
+        replicated = not all(isinstance(spec, ReduceScatter | AllToAll) for spec in self.specs)
+        types = {t for spec in self.specs for t in (spec.dtype, getattr(spec, "accumulate", None))}
+        is_wide = not types.isdisjoint(("float64", "complex128", "int64", "uint64"))
+        with jax.enable_x64(is_wide or jnp.result_type(float) == np.float64):
+            return _decided(
+                partial(self._prove, proof, settings), proof, False if replicated else None
+            )
+
+    def _prove(self, proof: Proof, settings: Sequence[bool]) -> Verdict:
+        names, goals = _chip_names(self.mesh, proof.topology), list(self._goals(proof.topology))
+        codings = (
+            partial(_codings, self.codec, self.specs) if isinstance(self.codec, Codec) else None
+        )
+        verdicts = []
+        for closed in self._jaxprs(goals, settings, names[0]):
+            events = read(closed, names, proof.solver, "collective", codings=codings)
+            verdicts.append(prover.prove_collective(events, goals, proof))
+        verdict = min(verdicts, key=lambda verdict: bool(verdict.identical))
+        if proof.topology is None or events.trace.cores > 1:
+            return verdict
+        return replace(verdict, seconds=timing.seconds(events, proof.topology))
+
+    def _goals(self, topology: Topology | None) -> Iterator[Goal]:
+        """A spec names axes of the mesh, or else of the topology. Members are rows of the mesh."""
+        axes = self.mesh.shape
+        of_mesh = Topology.torus(tuple(axes.values()), names=list(map(str, axes)))
+        for number, spec in enumerate(self.specs):
+            named, grid = set(spec.axes or ()), of_mesh
+            if topology and named <= set(topology.names) and not named <= set(axes):
+                grid = topology
+            rows = grid.groups(spec.axes_in(grid))
+            groups = [np.searchsorted(grid.chips, row[row >= 0]).tolist() for row in rows]
+            residual = len(self.specs) + number if self.feedback and self.init_state else None
+            yield Goal(spec, spec.result_shape(grid), groups, number, residual)
+
+    def _jaxprs(self, goals: list[Goal], settings: Sequence[bool], chip: int) -> list[Any]:
+        """One for each setting of `check_vma` under which the function does something else."""
+        state = [self.init_state()] if self.init_state else []
+        if state and state[0].memory:
+            raise UndecidedError(
+                "the kernels of PowerSGD and of momentum correction are not followed"
+            )
+        state = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state)
+        inputs = [_like(spec.shape, spec.dtype) for spec in self.specs]
+        outputs = [_like(goal.shape, goal.spec.result_dtype) for goal in goals]
+        given, result = (inputs, outputs) if self.is_listed else (inputs[0], outputs[0])
+        wanted = _described((result, *state) if state else result)
+        where = f"one chip's {_described(inputs[0])} in a mesh of {dict(self.mesh.shape)}"
+        jaxprs, failures = [], []
+        for setting in settings:
+            trace = partial(jaxpr.trace_per_chip, self.fn, (given, *state), self.mesh, setting)
+            try:
+                closed, results = _traced(trace, "the function", where)
+            except (
+                SchedcError,
+                UndecidedError,
+            ) as error:  # Most kernels run only without the check.
+                failures.append(error)
+                continue
+            as_list = self.is_listed and not state and isinstance(results, tuple)
+            if (found := _described(list(results) if as_list else results)) != wanted:
+                message = f"the function gives {found}, but each chip should get {wanted}"
+                raise RefutedError(Counterexample("wrong result", message, chip))
+            jaxprs.append(closed)
+        if not jaxprs:
+            raise failures[-1]
+        return jaxprs[1:] if jaxprs[1:] and outline(jaxprs[0]) == outline(jaxprs[1]) else jaxprs
+
+
+def _like(shape: tuple[int, ...], dtype: str) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtypes.to_numpy(dtype))
+
+
+def _codings(codec: Codec, specs: Sequence[Spec], shape: tuple[int, ...]) -> Iterator[Coding]:
+    """The library's own code, with which a function's calls of a codec are compared: the ways in
+    which it encodes float32 of this shape, as a kernel's tile or by rows."""
+    if len(shape) != 2:
+        return
+    rows, length = shape
+    if isinstance(codec, TileCodec) and length == 128 and codec.alignment in (1, rows * 128):
+        tile = (partial(f, jnp, pltpu.bitcast) for f in (codec.encode_tile, codec.decode_tile))
+        yield Coding(f"{codec.name} tile", 1, *tile)
+    chunks = [codec.for_chunk(length, spec.size) for spec in specs if spec.size]
+    for variant in dict.fromkeys(replace(c, recompress=False) for c in [*chunks, codec]):
+        encode = partial(lambda c, x, noise=None: c.encode(jnp, x, noise), variant)
+        yield Coding(variant, rows, encode, partial(lambda c, x: c.decode(jnp, x, length), variant))

@@ -32,10 +32,8 @@ def seconds(events: Events, topology: Topology) -> float:
     end, at = 0.0, 0
     while at < len(trace.steps):
         step, taken = trace.steps[at], entries.get(at, range(at, at + 1))
-        given = [
-            ready.get(value, start) for n in taken for value in trace.operands[n] if value < at
-        ]
-        times = reduce(np.maximum, given or [start])
+        given = (value for n in taken for value in trace.operands[n] if value < at)
+        times = reduce(np.maximum, [ready.get(value, start) for value in given] or [start])
         if at in entries:  # What a kernel gives is there when its last chip has left.
             times = start = np.full(trace.chips, kernels.run(np.maximum(times, kernels.now)))
         elif isinstance(step, steps.Permute):

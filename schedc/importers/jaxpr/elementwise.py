@@ -72,9 +72,7 @@ def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[A
     if operation == "cast" and last.dtype == made.dtype:
         return given
     if operation == "bitcast" and shape_of(last) != made.shape:
-        along_rows = (
-            name == "bitcast" and equation.params.get("dim", -2) % made.ndim == made.ndim - 2
-        )
+        along_rows = name == "bitcast" and equation.params.get("dim", -2) in (-2, made.ndim - 2)
         return [repacked(reader, last, made.shape, made.dtype)] if along_rows else None
     if last.dtype == bool and operation != "cast":
         operation = _ON_BOOLEANS.get(name)
@@ -99,9 +97,8 @@ def repacked(reader: Reader, value: Any, shape: Shape, dtype: Any) -> Data:
     count, rows = max(new // old, old // new), math.prod(shape[:-1])
     if new > old:
         stack, row = (rows, count, shape[-1]), (rows, 1, shape[-1])
-        parts = [
-            read(reader, value, Window.box(stack, (0, n, 0), row), shape) for n in range(count)
-        ]
+        windows = (Window.box(stack, (0, number, 0), row) for number in range(count))
+        parts = [read(reader, value, window, shape) for window in windows]
         return reader.record(steps.Apply(Primitive("pack")), parts, shape, dtype)
     unpacks = (steps.Apply(Primitive("unpack", n)) for n in range(count))
     parts = [reader.record(unpack, [value], dtype=dtype) for unpack in unpacks]
@@ -110,11 +107,8 @@ def repacked(reader: Reader, value: Any, shape: Shape, dtype: Any) -> Data:
 
 
 def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    function, shape, divides = (
-        equation.function,
-        equation.made[0].shape,
-        equation.name in ("div", "rem"),
-    )
+    function, shape = equation.function, equation.made[0].shape
+    divides = equation.name in ("div", "rem")
     if function is None:
         return None if divides else reader.evaluated(equation, given)
     if not all(map(is_table, tables := list(map(as_table, given)))):
@@ -223,9 +217,8 @@ def select(reader: Reader, which: Any, cases: list[Any], shape: Shape) -> Data:
     if pattern is None:
         operands.insert(0, stretched(reader, which, shape))
         return reader.record(steps.Apply("select"), operands, shape, cases[0].dtype)
-    chosen = reader.record(
-        steps.Choose(pattern), [permuted(reader, x, shape, order) for x in operands]
-    )
+    turned = [permuted(reader, operand, shape, order) for operand in operands]
+    chosen = reader.record(steps.Choose(pattern), turned)
     return permuted(reader, chosen, chosen.shape, np.argsort(order).tolist())
 
 
@@ -234,12 +227,8 @@ def _reduce(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
     (made,), shape, axes = equation.made, shape_of(given[0]), sorted(equation.params["axes"])
     combiner, table = _REDUCTIONS[equation.name], as_table(given[0])
     on_bits = equation.name in ("reduce_or", "reduce_and") and made.dtype != bool
-    if (
-        is_table(table)
-        and is_whole(made.dtype)
-        and 0 < table.size <= TABLE_ELEMENTS
-        and not on_bits
-    ):
+    is_small = is_table(table) and 0 < table.size <= TABLE_ELEMENTS
+    if is_small and is_whole(made.dtype) and not on_bits:
         return [UFUNCS[combiner].reduce(table, tuple(axis + 1 for axis in axes), made.dtype)]
     terms = math.prod(shape[axis] for axis in axes)
     if (known := reader.evaluated(equation, given)) or on_bits or not terms:

@@ -64,9 +64,12 @@ def _ref(reader: Reader, aval: Any, name: str, space: Any = None, **fields: Any)
     return Ref(Buffer(name, shape, dtype, itemsize, space, **fields), aval.dtype)
 
 
-def _names(jaxpr: Any, count: int) -> Sequence[str]:
-    names = jaxpr.debug_info.arg_names or ()
-    return names if len(names) == count and all(names) else [f"ref {n}" for n in range(count)]
+def _named(jaxpr: Any) -> list[tuple[Any, str]]:
+    """The type and the name of each of a kernel's arguments."""
+    variables, names = versions.opened(jaxpr)[2], jaxpr.debug_info.arg_names or ()
+    if len(names) != len(variables) or not all(names):
+        names = [f"ref {number}" for number in range(len(variables))]
+    return [(variable.aval, name) for variable, name in zip(variables, names, strict=True)]
 
 
 @contextmanager
@@ -168,7 +171,7 @@ class _Call:
 
     def __init__(self, reader: Reader, equation: Equation, grid: tuple[int, ...]) -> None:
         self.reader, self.equation, self.grid = reader, equation, grid
-        mapping, jaxpr = equation.params["grid_mapping"], equation.params["jaxpr"]
+        mapping = equation.params["grid_mapping"]
         self.tables = mapping.num_index_operands
         self.operands = self.tables + mapping.num_inputs
         self.scratch = self.operands + len(equation.made)
@@ -180,10 +183,8 @@ class _Call:
         if bounds and aliases:
             raise reader.unreadable("a kernel with a dynamic grid has aliases")
         self.refs = [
-            _ref(reader, v.aval, name, copies=1 if self.is_whole(number) else 2)
-            for number, (v, name) in enumerate(
-                zip(jaxpr.invars, _names(jaxpr, len(jaxpr.invars)), strict=True)
-            )
+            _ref(reader, aval, name, copies=1 if self.is_whole(number) else 2)
+            for number, (aval, name) in enumerate(_named(equation.params["jaxpr"]))
         ]
         for result, operand in self.aliases.items():
             spaces = self.refs[operand].buffer.space, self.refs[result].buffer.space
@@ -219,9 +220,8 @@ class _Call:
             elif is_operand:
                 # Whoever else reads an empty array counts on nothing.
                 is_empty = isinstance(value, Data) and value.unwritten
-                is_own = number in self.aliases.values() or (
-                    is_empty and values.count(value.value) == 1
-                )
+                is_alone = is_empty and values.count(value.value) == 1
+                is_own = is_alone or number in self.aliases.values()
                 ref.fixed = _OPERAND if ref.buffer.space == "hbm" and not is_own else None
                 ref.bring_in(reader, value)
             reader.kernel.watches_smem |= ref.buffer.space == "smem" and not is_operand
@@ -244,7 +244,7 @@ class _Call:
             kernel.point = [np.array([index], np.int32) for index in point]
             share = [point[axis] for axis in parallel]
             if last_share not in (None, share):
-                self._change_cores()
+                self._change_cores(reader)
             for index, blocks in self.blocks.items():
                 blocks.move([*kernel.point, *tables], share, index >= self.operands)
             reader.run(body, self.refs)
@@ -255,17 +255,14 @@ class _Call:
                     "before the body has run"
                 )
 
-    def _change_cores(self) -> None:
+    def _change_cores(self, reader: Reader) -> None:
         """The next point may fall to another core, which has memory of its own."""
         for number, ref in enumerate(self.refs):
+            is_written = ref.was_written or self.operands <= number < self.scratch
             if number >= self.scratch and ref.buffer.space != "semaphore":
-                ref.forget(self.reader, "another core may have run the grid's earlier points")
-            elif number not in self.blocks and (
-                ref.was_written or self.operands <= number < self.scratch
-            ):
-                raise self.reader.unreadable(
-                    f"cores that share the grid may write {ref.buffer.name}"
-                )
+                ref.forget(reader, "another core may have run the grid's earlier points")
+            elif is_written and number not in self.blocks:
+                raise reader.unreadable(f"cores that share the grid may write {ref.buffer.name}")
 
     def results(self) -> list[Any]:
         return [
@@ -277,11 +274,8 @@ class _Call:
 @rule("pallas_call", f"{_KERNEL} jaxpr grid_mapping input_output_aliases mesh out_avals")
 def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     mapping, settings = equation.params["grid_mapping"], equation.params["compiler_params"]
-    if (
-        mapping.vmapped_dims
-        or equation.params["mesh"]
-        or any(is_ref(v.aval) for v in equation.eqn.invars)
-    ):
+    takes_refs = any(is_ref(v.aval) for v in equation.eqn.invars)
+    if mapping.vmapped_dims or equation.params["mesh"] or takes_refs:
         raise reader.unreadable("a kernel comes from vmap or a mesh of cores, or is given refs")
     count = mapping.num_dynamic_grid_bounds
     bounds = (np.unique(reader.number(bound, "a grid's length")) for bound in given[:count])
@@ -311,15 +305,14 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
     if (found := versions.on_cores(equation.eqn)) is None:
         raise reader.unreadable("a kernel runs on other cores than the TensorCores")
     jaxpr, axis, cores = found
-    variables = versions.opened(jaxpr)[2]
     arrays, refs = len(given) + len(equation.made), list[Any]()
-    for number, (v, name) in enumerate(zip(variables, _names(jaxpr, len(variables)), strict=True)):
-        if not is_ref(v.aval):
+    for number, (aval, name) in enumerate(_named(jaxpr)):
+        if not is_ref(aval):
             refs.append(given[number])
         elif number >= arrays:
-            refs.append(_ref(reader, v.aval, name))
-        elif _space(v.aval) == "hbm" or v.aval.memory_space is None:
-            refs.append(_ref(reader, v.aval, name, "hbm", is_shared=cores > 1))
+            refs.append(_ref(reader, aval, name))
+        elif _space(aval) == "hbm" or aval.memory_space is None:
+            refs.append(_ref(reader, aval, name, "hbm", is_shared=cores > 1))
         else:
             raise reader.unreadable(f"{name}, an array of a kernel on cores, is not in HBM")
     aliases = dict(equation.params.get("input_output_aliases", {}))

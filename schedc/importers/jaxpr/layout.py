@@ -53,11 +53,10 @@ def read(reader: Reader, value: Any, window: Window, shape: Shape) -> Any:
         if rows * window.size <= TABLE_ELEMENTS:
             return table[_cells(table, window)].reshape(rows, *shape)
         value = reader.data(value)
-    is_all = type(window.start) is int and window.length == math.prod(value.shape)
-    part = (
-        value if is_all and not window.outer else reader.record(steps.Read(window), [value], shape)
-    )
-    return Data(part.value, shape, value.dtype, value.reason, value.unwritten)
+    number = value.value
+    if window.outer or type(window.start) is not int or window.length != math.prod(value.shape):
+        number = reader.record(steps.Read(window), [value], shape).value
+    return Data(number, shape, value.dtype, value.reason, value.unwritten)
 
 
 def reshaped(reader: Reader, value: Any, shape: Shape) -> Any:
@@ -85,9 +84,8 @@ def stretched(reader: Reader, value: Any, shape: Shape) -> Any:
 def written(reader: Reader, base: Any, parts: Sequence[tuple[Window, Any]]) -> Any:
     """`base`, with each value in its window."""
     values = [base, *(value for _, value in parts)]
-    if Data not in map(type, values) and all(
-        map(is_table, tables := list(map(flat_table, values)))
-    ):
+    tables: list[Any] = [None] if Data in map(type, values) else list(map(flat_table, values))
+    if all(map(is_table, tables)):
         rows = max([*map(len, tables), *(np.size(window.start) for window, _ in parts)])
         if rows * tables[0].shape[1] <= TABLE_ELEMENTS:
             table = np.array(np.broadcast_to(tables[0], (rows, tables[0].shape[1])))
@@ -232,11 +230,8 @@ def _pad(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | No
 @rule("roll", "axis stride stride_axis")
 def _roll(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     """It is a block of the array beside itself."""
-    (made,), axis, shift = (
-        equation.made,
-        equation.params["axis"],
-        reader.number(given[1], "a shift"),
-    )
+    (made,), axis = equation.made, equation.params["axis"]
+    shift = reader.number(given[1], "a shift")
     if equation.params["stride"] is not None or reader.first_with(shift < 0) is not None:
         return None
     shape = tuple(2 * n if a == axis else n for a, n in enumerate(made.shape))
@@ -265,9 +260,7 @@ class _Blocks:
     """Those of a gather or a scatter. For each chip and block, `starts` has its first element and
     `dropped` whether it is dropped for sticking out. `outside` marks the chips where any does."""
 
-    def __init__(
-        self, reader: Reader, equation: Equation, given: list[Any], axes: Any, counts: Any
-    ):
+    def __init__(self, reader: Reader, equation: Equation, given: Any, axes: Any, counts: Shape):
         shape, indices, mode = shape_of(given[0]), given[1], equation.params["mode"].name
         if (table := flat_table(indices)) is None:
             what = f"an index of `{equation.name}` depends on data, or there are too many"
@@ -302,9 +295,8 @@ class _Blocks:
             ordered = np.sort(row[~gone])
             for first, start in enumerate(ordered.tolist()):
                 near = ordered[first + 1 : np.searchsorted(ordered, start + block.hull[1])]
-                if any(
-                    block.shared(block._replace(start=int(n) - start)) is not None for n in near
-                ):
+                others = (block._replace(start=int(other) - start) for other in near)
+                if any(block.shared(other) is not None for other in others):
                     return True
         return False
 
@@ -326,9 +318,8 @@ def _gather(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
         operand, parts = reader.data(given[0]), []
         for number, dropped in enumerate(blocks.dropped.T):
             part = read(reader, operand, blocks.window(number), counts)
-            parts.append(
-                reader.merged(dropped, (part, spread(fill, counts) if dropped.any() else part))
-            )
+            cases = part, spread(fill, counts) if dropped.any() else part
+            parts.append(reader.merged(dropped, cases))
         found = reader.record(steps.Join(), parts, made.shape, made.dtype)
     else:
         return None
@@ -346,21 +337,18 @@ def _scatter(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] 
     if numbers.operand_batching_dims or applies_function or (combiner and made.dtype == bool):
         return None
     shape, within = shape_of(updates), numbers.update_window_dims
-    lengths = iter(shape[axis] for axis in within)
-    counts = tuple(
-        1 if a in numbers.inserted_window_dims else next(lengths) for a in range(made.ndim)
-    )
+    lengths, inserted = iter(shape[axis] for axis in within), numbers.inserted_window_dims
+    counts = tuple(1 if axis in inserted else next(lengths) for axis in range(made.ndim))
     blocks = _Blocks(reader, equation, given, numbers.scatter_dims_to_operand_dims, counts)
     order = [*(axis for axis in range(len(shape)) if axis not in within), *within]
     listed = permuted(reader, updates, shape, order)
     table, news = flat_table(base), flat_table(listed)
-    is_known = (
-        table is not None and news is not None and (not combiner or reader.is_sure(made.dtype))
-    )
-    if is_known and (found := _scattered(table, blocks.elements(), news, combiner)) is not None:
-        return [
-            reader.doubted(found.reshape(len(found), *made.shape), blocks.outside, base, updates)
-        ]
+    if is_table(table) and is_table(news) and (not combiner or reader.is_sure(made.dtype)):
+        found = _scattered(table, blocks.elements(), news, combiner)
+        if found is not None:
+            return [
+                reader.doubted(reshaped(reader, found, made.shape), blocks.outside, *given[::2])
+            ]
     # Blocks that are combined may overlap: XLA's order only matters to the rounding.
     in_any_order = combiner and reader.purpose != "collective"
     if blocks.count > BLOCKS or (not in_any_order and blocks.may_collide()):

@@ -166,7 +166,7 @@ class Reader:
     trusts_floats: bool
 
     def __post_init__(self) -> None:
-        self.chips = self.trace.chips
+        self.chips, self.most_steps = self.trace.chips, min(STEPS, CHIP_STEPS // self.trace.chips)
         self.everyone = self.active = np.ones(self.chips, bool)
         points = np.indices(tuple(self.axes.values()), np.int32).reshape(len(self.axes), self.chips)
         self.coordinates = dict(zip(self.axes, points, strict=True))
@@ -265,14 +265,10 @@ class Reader:
         if not equation.is_pure:
             raise self.unreadable(what)
         operands, results = list(map(self.data, given)), []
-        types, reason = tuple((x.shape, x.dtype) for x in operands), f"at {self.source}, {what}"
+        types, why = tuple((x.shape, x.dtype) for x in operands), f"at {self.source}, {what}"
         for number, aval in enumerate(equation.made):
-            call = steps.Call(
-                Primitive(equation.name, (equation.parameters, types, number)), reason
-            )
-            results.append(
-                self.record(call, operands, aval.shape, aval.dtype)._replace(reason=reason)
-            )
+            call = steps.Call(Primitive(equation.name, (equation.parameters, types, number)), why)
+            results.append(self.record(call, operands, aval.shape, aval.dtype)._replace(reason=why))
         return results
 
     def is_sure(self, dtype: Any) -> bool:
@@ -300,18 +296,15 @@ class Reader:
 
     def spent(self) -> float:
         """The share of the limits that is used up."""
-        most = min(STEPS, CHIP_STEPS // self.chips)
-        return max(
-            self.equations_run / EQUATIONS, len(self.trace.steps) / most, self.events / EVENTS
-        )
+        recorded = len(self.trace.steps) / self.most_steps
+        return max(self.equations_run / EQUATIONS, recorded, self.events / EVENTS)
 
     def check_limits(self, expected: float = 0) -> None:
         self.check_clock()
         if self.spent() + expected > 1:
             raise self.unreadable(
-                f"the function runs past the limit of {EQUATIONS:,} equations, of "
-                f"{EVENTS:,} DMAs, signals and waits, or of "
-                f"{min(STEPS, CHIP_STEPS // self.chips):,} steps on data for {self.chips} chips"
+                f"the function runs past the limit of {EQUATIONS:,} equations, of {EVENTS:,} DMAs, "
+                f"signals and waits, or of {self.most_steps:,} steps on data for {self.chips} chips"
             )
 
     def record(
@@ -372,10 +365,8 @@ class Reader:
     def doubted(self, value: Any, outside: Any, *operands: Any) -> Any:
         """The result of an index that is out of range on some chips. JAX clamps or drops it, but
         where XLA has joined the op with a dynamic slice, that is lost."""
-        is_harmless = (
-            not self._any_sliced(operands) if is_table(value) else self.purpose == "safety"
-        )
-        if is_harmless or self.first_with(outside) is None:
+        matters = self._any_sliced(operands) if is_table(value) else self.purpose != "safety"
+        if not matters or self.first_with(outside) is None:
             return value
         why = f"at {self.source}, an index is out of range, and XLA may not clamp it"
         return self.record(steps.Doubt(why, self.everyone & outside), [value])._replace(reason=why)

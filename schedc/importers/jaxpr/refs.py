@@ -113,10 +113,7 @@ class Ref:
         if self._follows(reader, self._is_worth_following(value)):
             table, chips = flat_table(value), np.flatnonzero(reader.active)
             if is_scalar:
-                cells: Any = (
-                    chips,
-                    window.start if type(window.start) is int else window.start[chips],
-                )
+                cells: Any = chips, (window.start * reader.everyone)[chips]
                 self._put(cells, None if table is None else table[chips % len(table), 0])
             for chip in () if is_scalar else chips.tolist():
                 cells = chip, window.on(chip).elements()
@@ -357,9 +354,8 @@ def _access_outside(reader: Reader, equation: Equation, given: list[Any]) -> lis
 def _load(reader: Reader, view: _View, shape: Shape) -> Any:
     ref = view.ref
     if view.dtype != ref.dtype:
-        loaded = reader.record(
-            steps.Load(ref.buffer, view.window), (), (view.window.size,), ref.dtype
-        )
+        window = view.window
+        loaded = reader.record(steps.Load(ref.buffer, window), (), (window.size,), ref.dtype)
         return repacked(reader, loaded, shape, view.dtype)
     if not view.dimensions and ref.buffer.space == "smem":
         return ref.scalar(reader, view.start)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice, product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,52 +27,44 @@ from schedc.verifier.functions.terms import ROWS, Arrays, Runs, Terms
 from schedc.verifier.solver import Solver
 from schedc.verifier.verdict import Counterexample, RefutedError, UndecidedError, Verdict
 
-BLOCKS = 4
-"""How many undecided blocks are worked out in numbers, in search of one that is plainly wrong."""
 CALLS = 3
 """How many calls in a row are tried, where a chip can get ahead of another by one."""
 
 
-class DataInDoubtError(UndecidedError):
-    """The order of events is proved, but a result is neither proved nor refuted."""
+class Proof(NamedTuple):
+    """What keeps the clock and the obligations, and what is assumed of the links."""
 
-
-class Assumptions(NamedTuple):
+    solver: Solver
     topology: Topology | None
     routed: bool
     in_order: bool
 
 
 def prove_arrays(
-    events: Events,
-    reference: Events | None,
-    arguments: Sequence[Array],
-    results: Sequence[Array],
-    solver: Solver,
-    assumptions: Assumptions,
+    sides: list[Events], arguments: Sequence[Array], results: Sequence[Array], proof: Proof
 ) -> Verdict:
-    """That a function of global arrays is safe, and gives what the reference does, if any."""
-    arrays, (turns, notes) = Arrays(Terms(), rows=1), _prove_order(events, assumptions)
-    flow = Dataflow if reference else Writtenness
-    found, wanted = flow(events.trace, arrays, solver.check_clock).results(turns), None
-    if reference:
+    """That a function of global arrays is safe, and gives what the second does, if there is one."""
+    (events, *references), solver = sides, proof.solver
+    arrays, (turns, notes) = Arrays(Terms(), rows=1), _prove_order(events, proof)
+    flow = Dataflow if references else Writtenness
+    held = [flow(events, arrays).results(turns)]
+    claim = "no result comes from memory that was never written"
+    for reference in references:
         try:
-            turns, _ = _prove_order(reference, assumptions._replace(topology=None))
+            turns, _ = _prove_order(reference, proof._replace(topology=None))
         except RefutedError as error:
             raise UndecidedError(f"the reference is not safe itself: {error}") from None
-        wanted = Dataflow(reference.trace, arrays, solver.check_clock).results(turns)
+        held.append(Dataflow(reference, arrays).results(turns))
+        claim = "the function gives what the reference does, over the reals"
     for number, result in enumerate(results):
         expansion = Expansion(Sums(solver, result.dtype))
-        theirs = [()] if wanted is None else [(x,) for x in _distinct(arrays, wanted[number])]
-        for (runs, chip), other in product(_distinct(arrays, found[number]).items(), theirs):
-            if runs.size and (other or may_be_blank(runs)):
-                comparison = Comparison(expansion, arguments, result, (runs, *other))
-                _compare(comparison, History(events), chip, number)
-        if reference:
+        distinct = [_distinct(arrays, side[number]) for side in held]
+        for runs in product(*distinct):
+            if runs[0].size and (references or may_be_blank(runs[0])):
+                comparison = Comparison(expansion, arguments, result, runs)
+                comparison.prove(History(events), distinct[0][runs[0]], number)
+        if references:
             expansion.sums.prove(result.name)
-    claim = "no result comes from memory that was never written"
-    if reference:
-        claim = "the function gives what the reference does, over the reals"
     return Verdict("proved", notes=(claim, *notes), obligations=tuple(solver.proved))
 
 
@@ -85,27 +77,10 @@ def _distinct(arrays: Arrays, held: list[Runs]) -> dict[Runs, int]:
     return first
 
 
-def _compare(comparison: Comparison, history: History, chip: int, number: int) -> None:
-    boxes, doubts = comparison.expansion.boxes(*comparison.arrays), []
-    faults = ((box, fault) for box, held in boxes if (fault := comparison.fault(box, held)))
-    for box, fault in islice(faults, BLOCKS):
-        block = comparison.result.block(*box.bounds())
-        if not isinstance(fault, str):
-            kind, what, element = fault
-            chip = history.origin(chip, number, element)
-            message = f"{block} on chip {history.trace.names[chip]} is wrong: {what}"
-            raise history.refuted(kind, message, chip, number, element)
-        doubts.append(f"{block}: {fault}")
-    if doubts:
-        raise DataInDoubtError(doubts[0])
-
-
-def prove_collective(
-    events: Events, goals: Sequence[Goal], solver: Solver, assumptions: Assumptions
-) -> Verdict:
-    trace, (turns, order_notes) = events.trace, _prove_order(events, assumptions)
+def prove_collective(events: Events, goals: Sequence[Goal], proof: Proof) -> Verdict:
+    trace, solver, (turns, order_notes) = events.trace, proof.solver, _prove_order(events, proof)
     arrays, history = Arrays(Terms(), rows=max(ROWS, trace.chips)), History(events)
-    flow = Dataflow(trace, arrays, solver.check_clock, bit_for_bit=True)
+    flow = Dataflow(events, arrays, bit_for_bit=True)
     results = flow.results(turns)
     lossy, same, feedback = False, [], False
     for goal in goals:
@@ -176,16 +151,16 @@ def _result_notes(
         yield "replicas are not proved identical: floats may differ in their last bits"
 
 
-def _prove_order(events: Events, assumptions: Assumptions) -> tuple[Turns, list[str]]:
+def _prove_order(events: Events, proof: Proof) -> tuple[Turns, list[str]]:
     """An order in which the chips may take their steps, and notes on what holds in all."""
-    trace, (topology, routed, in_order), notes = events.trace, assumptions, []
+    trace, (_, topology, routed, in_order), notes = events.trace, proof, []
     if topology is not None:
         _check_links(trace, topology, routed)
     if any(isinstance(step, steps.Native) and step.kind != "assemble" for step in trace.steps):
         notes.append("XLA's own collectives are trusted")
     try:
         run, turns = complete_run(events)
-        has_open_barrier = events.counters and check_order(events, run, in_order).open_barriers()
+        ordering = check_order(events, run, in_order) if events.counters else None
     except RefutedError:
         check_followed(events)
         raise
@@ -194,8 +169,8 @@ def _prove_order(events: Events, assumptions: Assumptions) -> tuple[Turns, list[
     for post in _followed_posts(events):
         if not post.after < post.at < post.done:
             raise _out_of_step(events, post)
-    if any(counter.buffer.dtype == "barrier" for counter in events.counters.values()):
-        if has_open_barrier:
+    if ordering and any(counter.buffer.dtype == "barrier" for counter in events.counters.values()):
+        if ordering.has_open_barrier():
             _check_calls_in_a_row(events, trace.kernels(), in_order)
         if (live := _live_kernels(trace)) != trace.kernels():  # One that is deleted orders nothing.
             _check_calls_in_a_row(events, live, in_order)

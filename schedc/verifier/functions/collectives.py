@@ -77,7 +77,7 @@ class CollectiveSums(Sums):
             case kind if kind in COMBINERS and kind != op:
                 yield Flaw("oddity", f"it is combined by {kind}, not by {op}")
             case kind if kind in COMBINERS:
-                if not (self.ledger or self._adds_in(term.dtype)):
+                if not (self.ledger or term.dtype == partial or self._adds_in(term.dtype)):
                     yield self._loss(term.dtype, partial, "it is combined in {}, not {}")
             case "opaque" | "blank" | "doubt":
                 yield from super()._flaws(term, later)
@@ -165,11 +165,8 @@ class Check:
                 found = flow.arrays.shared(results[goal.number][chip])
                 if (found, right) not in seen:
                     seen.add((found, right))
-                    yield (
-                        chip,
-                        flow.combine("sum", found, residuals) if self.ledger else found,
-                        right,
-                    )
+                    total = flow.combine("sum", found, residuals) if self.ledger else found
+                    yield chip, total, right
 
     def _doubts(self, chip: int, found: Runs, wanted: Runs) -> Iterator[str]:
         """Why some elements are undecided. Raises at one that is wrong."""
@@ -196,13 +193,7 @@ class Check:
         why: dict[str, str] = dict(sorted(pair[0].flaws, reverse=True))
         if "doubt" in why:
             return why["doubt"]
-        found, wanted = (
-            {
-                (self.expansion.factors[m.factors[0]][0], m.indices[0][0]): n
-                for m, n in x.counts.items()
-            }
-            for x in pair
-        )
+        found, wanted = map(self._by_leaf, pair)
         kind = next(filter(why.__contains__, _CERTAIN), None)
         clauses = [why[kind]] if kind else []
         if kind is None and "oddity" in why:
@@ -229,6 +220,10 @@ class Check:
             missing=missing,
             repeated=repeated,
         )
+
+    def _by_leaf(self, contents: Contents) -> dict[Element, Count]:
+        factors, counts = self.expansion.factors, contents.counts.items()
+        return {(factors[number][0], at): count for ((number,), ((at,),), _), count in counts}
 
     def _differences(
         self, found: dict[Element, Count], wanted: dict[Element, Count]
@@ -262,9 +257,8 @@ class Check:
         for trial in range(48):
             # Inputs all of one sign, or nearly all alike, show what others hide from a max.
             ends = [(low, high), (low, max(low, -1)), (1, high)][trial % 3]
-            inputs = defaultdict(
-                lambda: rng.randint(low, high), {x: rng.randint(*ends) for x in wanted}
-            )
+            inputs: dict[Element, int] = defaultdict(lambda: rng.randint(low, high))
+            inputs.update((element, rng.randint(*ends)) for element in wanted)
             if trial % 2:
                 inputs[rng.choice(list(inputs))] = rng.randint(low, high)
             expected = FOLDS[self.goal.combiner](inputs.values()) * next(iter(wanted.values()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, assert_never
@@ -12,17 +12,8 @@ import numpy as np
 
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Buffer, Combiner, Primitive, Trace, on_chip
-from schedc.verifier.functions.events import Turns
-from schedc.verifier.functions.terms import (
-    IS_FINITE,
-    SELECT,
-    UNWRITTEN,
-    Arrays,
-    Element,
-    Runs,
-    Term,
-    zipped,
-)
+from schedc.verifier.functions.events import Events, Turns
+from schedc.verifier.functions.terms import IS_FINITE, SELECT, UNWRITTEN, Arrays, Runs, Term, zipped
 from schedc.verifier.precision import is_whole
 
 _PIECES = 256
@@ -39,14 +30,9 @@ class _Payload:
 class Dataflow:
     """With `bit_for_bit`, terms that XLA may round differently are told apart."""
 
-    def __init__(
-        self,
-        trace: Trace,
-        arrays: Arrays,
-        check_clock: Callable[[], None],
-        bit_for_bit: bool = False,
-    ) -> None:
-        self.trace, self.check_clock, self._bit_for_bit = trace, check_clock, bit_for_bit
+    def __init__(self, events: Events, arrays: Arrays, bit_for_bit: bool = False) -> None:
+        self.trace = trace = events.trace
+        self.check_clock, self._bit_for_bit = events.check_clock, bit_for_bit
         self.arrays, self.terms = arrays, arrays.terms
         self._values: list[dict[int, Runs]] = [{} for _ in trace.names]
         self._memory: list[dict[Buffer, Runs]] = [{} for _ in trace.names]
@@ -93,35 +79,27 @@ class Dataflow:
     def _run(self, chips: list[int], taken: list[int]) -> None:
         self.check_clock()
         for at in taken:
-            step, operands, done = (
-                self.trace.steps[at],
-                self.trace.operands[at],
-                self._last_uses[at],
-            )
+            step, operands = self.trace.steps[at], self.trace.operands[at]
             for chip in chips:
                 values = self._values[chip]
                 # A value of a branch that the chip did not take is absent, and is not chosen.
                 if (made := self._take(step, [*map(values.get, operands)], chip, at)) is not None:
                     values[at] = made
-                for value in done:
+                for value in self._last_uses[at]:
                     values.pop(value, None)
 
     def _take(self, step: steps.Step, given: list[Any], chip: int, at: int) -> Runs | None:
         """The most frequent steps come first."""
-        arrays, terms, size, dtype = (
-            self.arrays,
-            self.terms,
-            self.trace.sizes[at],
-            self.trace.dtypes[at],
-        )
+        arrays, terms, trace = self.arrays, self.terms, self.trace
+        size, dtype = trace.sizes[at], trace.dtypes[at]
         match step:
             case steps.Load():
                 return arrays.read(self._buffer(chip, step.buffer), step.window, chip)
             case steps.Store():
-                if self.trace.holder(chip, step.buffer) == chip:
+                if trace.holder(chip, step.buffer) == chip:
                     arrays.write(self._buffer(chip, step.buffer), step.window, chip, given[0])
             case steps.Apply():
-                terms.source = self.trace.sources[at]
+                terms.source = trace.sources[at]
                 return self._apply(step, given, chip, at)
             case steps.Read():
                 return arrays.read(given[0], step.window, chip)
@@ -129,14 +107,10 @@ class Dataflow:
                 made = Runs(size, given[0].starts.copy(), given[0].firsts.copy())
                 arrays.write(made, step.window, chip, given[1])
                 return made
-            case steps.Copy():
-                owner = chip if step.peer is None else on_chip(step.peer, chip)
-                moved = arrays.read(
-                    self._buffer(chip, step.source.buffer), step.source.window, chip
-                )
-                arrays.write(
-                    self._buffer(owner, step.target.buffer), step.target.window, chip, moved
-                )
+            case steps.Copy((source, read, _), (target, written, _), peer):
+                owner = chip if peer is None else on_chip(peer, chip)
+                moved = arrays.read(self._buffer(chip, source), read, chip)
+                arrays.write(self._buffer(owner, target), written, chip, moved)
             case steps.Join():
                 return arrays.join(given)
             case steps.Choose(pattern):
@@ -145,10 +119,10 @@ class Dataflow:
                 constant = partial(terms.make, "constant", dtype)
                 return arrays.join(Runs.of(b - a, constant(k)) for a, b, k in pattern.on(chip))
             case steps.Argument(number, is_global):
-                holder = None if is_global else chip - chip % self.trace.cores
+                holder = None if is_global else chip - chip % trace.cores
                 return Runs.of(size, self._leaf("input", dtype, (number, holder)))
             case steps.Blank(doubt):
-                term = terms.make("blank", dtype, f"the array made at {self.trace.sources[at]}")
+                term = terms.make("blank", dtype, f"the array made at {trace.sources[at]}")
                 return Runs.of(size, terms.over("doubt", dtype, term, doubt) if doubt else term)
             case steps.Opaque(reason):
                 return Runs.of(size, self._leaf("opaque", dtype, reason))
@@ -156,16 +130,12 @@ class Dataflow:
                 doubted = partial(terms.over, "doubt", dtype, detail=reason)
                 return given[0].mapped(doubted) if chips[chip] else given[0]
             case steps.Fold() | steps.Call():
-                terms.source = getattr(step, "reason", self.trace.sources[at])
+                terms.source = getattr(step, "reason", trace.sources[at])
                 return Runs.of(size, self._whole(step, given, dtype))
             case steps.Encode():
                 return self._encode(step, given[0], (chip, at) if step.random else None)
-            case steps.Decode(_, rows):
-                parts = (
-                    [x.cut(row * x.size // rows, x.size // rows) for x in given]
-                    for row in range(rows)
-                )
-                return arrays.join(self._decode(step, row, size // rows, at) for row in parts)
+            case steps.Decode():
+                return arrays.join(self._decode(step, given, row, at) for row in range(step.rows))
             case steps.Leave(buffers):
                 for buffer in buffers:
                     if not buffer.is_shared:  # The other core may still read it.
@@ -235,10 +205,8 @@ class Dataflow:
         return self.terms.over("unordered", product.dtype, product, ("fused", chip))
 
     def _unordered(self, runs: Runs, at: int) -> Runs:
-        over = self.terms.over
-        return runs.mapped(
-            lambda term: term if term.fixed else over("unordered", term.dtype, term, at)
-        )
+        over = partial(self.terms.over, "unordered")
+        return runs.mapped(lambda term: term if term.fixed else over(term.dtype, term, at))
 
     def _exchange(self, step: steps.Exchange, at: int) -> None:
         self.check_clock()
@@ -250,9 +218,8 @@ class Dataflow:
                 held[at] = zeros if sender < 0 else given[sender]
             return
         for group in step.groups.tolist():
-            made = self.collective(
-                step.kind, [given[c] for c in group], step.combiner, step.root, at
-            )
+            inputs = [given[chip] for chip in group]
+            made = self.collective(step.kind, inputs, step.combiner, step.root, at)
             for chip, runs in zip(group, made, strict=True):
                 values[chip][at] = runs
 
@@ -272,20 +239,17 @@ class Dataflow:
         length, payloads = operand.size // step.rows, []
         for row in range(step.rows):
             plain = self.arrays.shared(operand.cut(row * length, length))
-            key, new = (
-                (step.format, plain, noise and (noise, row)),
-                _Payload(step.format, plain, step.widths),
-            )
-            payloads.append(self._payloads.setdefault(key, new))
+            key, new = (plain, noise and (noise, row)), _Payload(step.format, plain, step.widths)
+            payloads.append(self._payloads.setdefault((step.format, key), new))
         return self.arrays.join(
             Runs.of(width, self.terms.make("payload", dtype, (payload, number)))
             for number, (width, dtype) in enumerate(zip(step.widths, step.dtypes, strict=True))
             for payload in payloads
         )
 
-    def _decode(self, step: steps.Decode, parts: list[Runs], length: int, at: int) -> Runs:
-        """One row."""
-        parts = [part.coalesced() for part in parts]
+    def _decode(self, step: steps.Decode, given: list[Runs], row: int, at: int) -> Runs:
+        rows, length = step.rows, self.trace.sizes[at] // step.rows
+        parts = [x.cut(row * x.size // rows, x.size // rows).coalesced() for x in given]
         payload = _whole_payload(parts)
         if payload is None or (payload.format, payload.plain.size) != (step.format, length):
             return Runs.of(length, self._misread(parts, self.trace.sources[at]))
@@ -327,7 +291,7 @@ class Writtenness(Dataflow):
         return self._mixed(given, masks=on_bits or step.operation == "select")
 
     def _mixed(self, operands: list[Runs], masks: bool) -> Runs:
-        def mix(*elements: Element) -> Element:
+        def mix(*elements: tuple[Term, int]) -> tuple[Term, int]:
             suspects = [element for element in elements if element[0].origins & UNWRITTEN]
             if not suspects:
                 return self._leaf(), 0

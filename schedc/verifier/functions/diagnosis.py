@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ from schedc.verifier.functions.terms import COMBINERS, Element, Runs, Term
 from schedc.verifier.precision import is_whole, range_of
 from schedc.verifier.verdict import Counterexample, RefutedError, UndecidedError
 
+BLOCKS = 4
+"""How many undecided blocks are worked out in numbers, in search of one that is plainly wrong."""
 FOLLOWED = 400
 """How many steps back an element is followed, to list the lines that it passes."""
 EVALUATED = 1_000_000
@@ -44,6 +46,10 @@ FOLDS: dict[str, Any] = {"sum": sum, "prod": math.prod, "max": max, "min": min}
 
 _Place = tuple[int, int, int]
 """A chip, a step, and an element of what the step gives or moves."""
+
+
+class DataInDoubtError(UndecidedError):
+    """The order of events is proved, but a result is neither proved nor refuted."""
 
 
 def value_of(root: Element, inputs: Callable[[Element], Any]) -> Any:
@@ -118,26 +124,39 @@ class Comparison(NamedTuple):
     result: Array
     arrays: tuple[Runs, ...]
 
-    def fault(self, box: Index, contents: list[Contents]) -> tuple[str, str, int] | str | None:
-        """Its kind, what is amiss and an element; or why the box is undecided."""
+    def prove(self, history: History, chip: int, number: int) -> None:
+        """Raises unless it is right. It is the result of this number, on this chip."""
+        boxes, doubts = self.expansion.boxes(*self.arrays), []
+        faults = ((box, fault) for box, held in boxes if (fault := self._fault(box, held)))
+        for box, (kind, what, element) in islice(faults, BLOCKS):
+            block = self.result.block(*box.bounds())
+            if kind != "doubt":
+                chip = history.origin(chip, number, element)
+                message = f"{block} on chip {history.trace.names[chip]} is wrong: {what}"
+                raise history.refuted(kind, message, chip, number, element)
+            doubts.append(f"{block}: {what}")
+        if doubts:
+            raise DataInDoubtError(doubts[0])
+
+    def _fault(self, box: Index, contents: list[Contents]) -> tuple[str, str, int] | None:
+        """Its kind, which may be "doubt", what is amiss, and an element."""
         found, wanted = contents[0], contents[-1]
-        why: dict[str, str] = dict(sorted(found.flaws, reverse=True))
-        if "unwritten scratch" in why:
-            return "unwritten scratch", why["unwritten scratch"], box.base
-        if found is wanted:
-            return why.get("doubt")
-        if doubts := found.flaws | wanted.flaws:
-            return min(doubts).why
-        if self.expansion.difference(found.counts, wanted.counts, box):
+        for flaw in sorted(f for f in found.flaws if f.kind == "unwritten scratch"):
+            return *flaw, box.base
+        for flaw in sorted(found.flaws | wanted.flaws):
+            if found is not wanted or flaw.kind == "doubt":
+                return "doubt", flaw.why, box.base
+        if found is not wanted and self.expansion.difference(found.counts, wanted.counts, box):
             return self._shown(box)
         for rounding in uncovered(found.roundings, wanted.roundings):
             what = f"at {rounding.source} it is rounded to {rounding.dtype}"
             return "wrong result", f"{what}, as the reference is not", box.base
         for rounding in uncovered((r for r in wanted.roundings if r.is_cast), found.roundings):
-            return f"only the reference has the cast to {rounding.dtype} at {rounding.source}"
+            what = f"only the reference has the cast to {rounding.dtype} at {rounding.source}"
+            return "doubt", what, box.base
         return None
 
-    def _shown(self, box: Index) -> tuple[str, str, int] | str:
+    def _shown(self, box: Index) -> tuple[str, str, int]:
         """Polynomials that look different may be equal, so only numbers can refute."""
         # What was worked out from given floats has been rounded.
         is_rounded = any(a.value is not None and not is_whole(a.dtype) for a in self.arguments)
@@ -149,11 +168,12 @@ class Comparison(NamedTuple):
             except (ArithmeticError, ValueError):
                 continue
             except UndecidedError as error:
-                return f"the result may differ from the reference's: {error}"
+                return "doubt", f"the result may differ from the reference's: {error}", element
             is_exact = isinstance(a, int) and isinstance(b, int)
             if a != b if is_exact else abs(a - b) > tolerance * (abs(a) + abs(b)) + 1e-9:
                 return "wrong result", self._in_words(element), element
-        return "the result has another form than the reference's, yet no input was found to show it"
+        what = "the result has another form than the reference's, yet no input was found to show it"
+        return "doubt", what, box.base
 
     def _input(self, seed: int, element: Element) -> Any:
         term, index = element
@@ -171,9 +191,8 @@ class Comparison(NamedTuple):
         point, expansion, clauses = Index(element), self.expansion, []
         found, wanted = (expansion.of(runs, point).counts for runs in self.arrays)
         for monomial, count in expansion.difference(found, wanted, point).items():
-            belongs = all(
-                n > 0 for n in expansion.difference(wanted, {monomial: 1}, point).values()
-            )
+            rest = expansion.difference(wanted, {monomial: 1}, point)
+            belongs = all(n > 0 for n in rest.values())
             what = self._product(monomial)
             if belongs and abs(count) == 1:
                 clauses.append(f"lacks {what}" if count < 0 else f"counts {what} twice")
@@ -213,13 +232,10 @@ class History:
     ) -> RefutedError:
         """For an element of a chip's result, with the lines that it comes from."""
         first, *lines = self._lines(chip, self.trace.results[number], element)
-        message += (
-            f". It comes from {first}" + (", by way of " if lines else "") + ", ".join(lines[:5])
-        )
-        name = self.trace.names[chip]
-        return RefutedError(
-            Counterexample(kind, message, name, element, number, source=first, **more)
-        )
+        earlier = f", by way of {', '.join(lines[:5])}" if lines else ""
+        message, name = f"{message}. It comes from {first}{earlier}", self.trace.names[chip]
+        fault = Counterexample(kind, message, name, element, number, source=first, **more)
+        return RefutedError(fault)
 
     def origin(self, chip: int, number: int, element: int) -> int:
         """The chip whose shard holds an element of a result that is a global array."""

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -101,17 +102,14 @@ class Events:
             return [number] * len(chips) if type(number) is int else number[chips].tolist()
 
         def counters(semaphore: Semaphore, owners: list[int]) -> list[Counter]:
-            known, buffer = self.counters, semaphore.buffer
-            keys = (
-                (owner, buffer, n) for owner, n in zip(owners, each(semaphore.number), strict=True)
-            )
+            known = self.counters
+            keys = zip(owners, repeat(semaphore.buffer), each(semaphore.number))
             return [known.get(key) or known.setdefault(key, Counter(*key)) for key in keys]
 
         here = chips.tolist()
+        amounts = each(step.source.nbytes if isinstance(step, steps.Copy) else step.amount)
         if isinstance(step, steps.Wait):
-            for counter, amount in zip(
-                counters(step.semaphore, here), each(step.amount), strict=True
-            ):
+            for counter, amount in zip(counters(step.semaphore, here), amounts, strict=True):
                 if amount:
                     counter.waits.append(at)
                     self.of_chip[counter.owner].append(Wait(at, counter, amount, step.ragged))
@@ -119,10 +117,8 @@ class Events:
         there = here if step.peer is None else each(step.peer)
         ends: list[tuple[Any, list[Counter], Any]]
         if isinstance(step, steps.Signal):
-            amounts = each(step.amount)
             ends = [("signal", counters(step.semaphore, there), WHOLE_TILES)]
         else:
-            amounts = each(step.source.nbytes)
             ends = [("leaves", counters(step.sent, here), step.source.ragged)] if step.sent else []
             ends.append(("lands", counters(step.received, there), step.target.ragged))
         for kind, found, ragged in ends:
@@ -163,12 +159,12 @@ class Run:
 
     def advance(self, *, through_kernels: bool) -> None:
         """To the end of the current kernel, or of all."""
-        chips = range(len(self.reached))
         while True:
-            self._until_blocked(chips, through_kernels)
-            met = {self.pending(chip) if self._may_go(chip) else None for chip in chips}
-            meeting = met.pop()
-            if met or not (isinstance(meeting, Meeting) and meeting.is_barrier):
+            self._until_blocked(through_kernels)
+            meeting, *others = set(map(self.pending, range(len(self.reached))))
+            if others or not (isinstance(meeting, Meeting) and meeting.is_barrier):
+                return
+            if meeting.at >= min(self.halts.values(), default=math.inf):
                 return
             self.step_past()
 
@@ -176,12 +172,8 @@ class Run:
         """The meeting at which all chips stand."""
         self.reached = [position + 1 for position in self.reached]
 
-    def _may_go(self, chip: int) -> bool:
-        event = self.pending(chip)
-        return event is not None and event.at < self.halts.get(chip, math.inf)
-
-    def _until_blocked(self, chips: Collection[int], through_kernels: bool) -> None:
-        counts, ready = self.counts, deque(chips)
+    def _until_blocked(self, through_kernels: bool) -> None:
+        counts, ready = self.counts, deque(range(len(self.reached)))
         blocked: dict[Counter, int] = {}
         while ready:
             chip = ready.popleft()
@@ -392,18 +384,15 @@ class Ordering:
             self._finish_earlier_dmas()
         return settled
 
-    def open_barriers(self) -> list[Counter]:
-        """Barrier semaphores at which a chip may still wait when another has left for the next
+    def has_open_barrier(self) -> bool:
+        """Whether a chip may still wait at a barrier semaphore when another has left for the next
         call, whose signal could then pass for that of a third."""
-        return [
-            counter
+        return any(
+            self.final_clocks[chip][counter.owner] < counter.waits[-1]
             for counter in self.pooled
             if counter.buffer.dtype == "barrier"
-            and any(
-                self.final_clocks[chip][counter.owner] < counter.waits[-1]
-                for chip in counter.senders - {counter.owner}
-            )
-        ]
+            for chip in counter.senders - {counter.owner}
+        )
 
     def _finish_earlier_dmas(self) -> None:
         for events in self.events.of_chip:

@@ -259,10 +259,10 @@ class Expansion:
 
     def of(self, array: Runs | Term, index: Index) -> Contents:
         found = Contents(defaultdict(int), set(), set())
-        pending: list[tuple[Runs | Term, bool, Index, Count]] = [(array, False, index, 1)]
+        pending: list[tuple[Runs | Term, Index, bool, Count]] = [(array, index, False, 1)]
         while pending:
             self.sums.solver.check_clock()
-            array, later, index, weight = pending.pop()
+            array, index, later, weight = pending.pop()
             if isinstance(array, Term):
                 total, anchor = self.sums.of(array, later)
             else:
@@ -272,15 +272,14 @@ class Expansion:
             found.roundings.update(total.roundings)
             for leaf, later, shift, count in total.counts:
                 if leaf.kind in ("input", "error"):
-                    at = index.base + anchor + shift, *index.strides
-                    found.counts[self._factor(leaf, at)] += weight * count
-                elif leaf.kind in terms.VIEWS:
-                    inner, within = terms.inside(leaf, index + (anchor + shift))
-                    pending.append((inner, later, within, weight * count))
+                    form = index.base + anchor + shift, *index.strides
+                    found.counts[self._factor(leaf, form)] += weight * count
+                    continue
+                at = index + (anchor + shift)
+                if leaf.kind in terms.VIEWS:
+                    pending.append((*terms.inside(leaf, at), later, weight * count))
                 else:
-                    for monomial, times in self._formula(
-                        leaf, index + (anchor + shift), found
-                    ).items():
+                    for monomial, times in self._formula(leaf, at, found).items():
                         found.counts[monomial] += weight * count * times
         return found._replace(counts={key: count for key, count in found.counts.items() if count})
 
@@ -330,12 +329,9 @@ class Expansion:
         if term.kind == "call":
             return {self._factor(self._first_like(term, into), (at.base, *at.strides)): 1}
         if term.kind == "constant":
-            factor = terms.factor_of(term, snap=True)
-            return (
-                {self._factor(repr(term.detail)): 1}
-                if factor is None
-                else {Monomial((), ()): factor}
-            )
+            if (factor := terms.factor_of(term, snap=True)) is None:
+                return {self._factor(repr(term.detail)): 1}
+            return {Monomial((), ()): factor}
         # A select, or arithmetic on bits, may be there to keep out memory that was never written.
         masks = term.kind == "finite" or term.detail == terms.SELECT or is_whole(term.dtype)
         inner = into._replace(flaws=set()) if masks and term.origins & UNWRITTEN else into
@@ -439,8 +435,6 @@ class Expansion:
 def _typed(name: Hashable, term: Term) -> Hashable:
     """An op with the types that matter: those of whole numbers, which wrap, and of bits."""
     sees_bits = getattr(name, "name", None) in ("bitcast", "pack", "unpack", "nextafter")
-    types = [
-        term.dtype,
-        *(part.dtype for part, _ in term.parts if term.kind not in terms.COMBINERS),
-    ]
+    parts = () if term.kind in terms.COMBINERS else term.parts
+    types = [term.dtype, *(part.dtype for part, _ in parts)]
     return name, *(dtype if sees_bits or is_whole(dtype) else None for dtype in types)

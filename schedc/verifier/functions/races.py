@@ -136,17 +136,15 @@ class _Accesses:
         def access(part: np.ndarray, number: int) -> _Access:
             n = part[number]
             (at, place, writes), by = self.rows[row[n]], int(chip[n])
-            return _Access(
-                at, by, writes, place.window.on(by), None if post[n] < 0 else posts[post[n]]
-            )
+            own = None if post[n] < 0 else posts[post[n]]
+            return _Access(at, by, writes, place.window.on(by), own)
 
         order = np.lexsort((begin, self.buffer[row]))
-        return {
-            self.rows[row[part[0]]][1].buffer: _Table._make(
-                [*(x[part] for x in columns), partial(access, part)]
-            )
-            for part in np.split(order, np.flatnonzero(np.diff(self.buffer[row[order]])) + 1)
-        }
+        tables = {}
+        for part in np.split(order, np.flatnonzero(np.diff(self.buffer[row[order]])) + 1):
+            table = _Table._make([*(column[part] for column in columns), partial(access, part)])
+            tables[self.rows[row[part[0]]][1].buffer] = table
+        return tables
 
 
 def check_order(events: Events, run: Run, in_order: bool) -> Ordering:
@@ -196,9 +194,8 @@ def _early_arrivals(events: Events) -> Iterator[_Race]:
             for buffer in filter(born.__contains__, (*targets, post.counter.buffer)):
                 start, end = born[buffer], gone[buffer]
                 lives = trace.takers[end][owner] and post.after < end
-                if not lives or (
-                    post.after < start and isinstance(trace.steps[start], steps.Leave)
-                ):
+                is_reused = isinstance(trace.steps[start], steps.Leave)
+                if not lives or (is_reused and post.after < start):
                     raise UndecidedError(
                         f"at {trace.sources[post.at]}, chip {trace.names[post.chip]} reaches "
                         f"{buffer.name} on chip {trace.names[owner]}, which may not be in that "
@@ -265,9 +262,8 @@ def _refute(race: _Race, events: Events, in_order: bool) -> str:
 
 
 def _deed(trace: Trace, at: int) -> str:
-    return (
-        f"{_DEEDS.get(type(trace.steps[at]), 'end of the kernel or scope')} at {trace.sources[at]}"
-    )
+    deed = _DEEDS.get(type(trace.steps[at]), "end of the kernel or scope")
+    return f"{deed} at {trace.sources[at]}"
 
 
 def _story(access: _Access, run: Run) -> Iterator[str]:
@@ -278,10 +274,8 @@ def _story(access: _Access, run: Run) -> Iterator[str]:
         yield f"{chip} has not yet entered the kernel of {trace.sources[access.at]}"
         return
     for wait in [event for event in own if isinstance(event, Wait) and event.at < access.at][-1:]:
-        made = (
-            p for p in wait.counter.posts if p.after < wait.at and run.gets_to(p.chip, p.at + 1)
-        )
-        for post in list(made)[-1:]:
+        possible = (post for post in wait.counter.posts if post.after < wait.at)
+        for post in [post for post in possible if run.gets_to(post.chip, post.at + 1)][-1:]:
             yield f"{trace.label(post.chip)}'s {_deed(trace, post.at)} counts on {wait.counter}"
         yield f"{chip} gets past its wait at {trace.sources[wait.at]}"
     slow = ", which is slow to finish" if access.post and access.post.kind != "signal" else ""

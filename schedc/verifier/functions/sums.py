@@ -119,9 +119,8 @@ class Sums:
         goals = list(self._goals)
         for first in range(0, len(goals), 256):
             batch = goals[first : first + 256]
-            symbols = declared(
-                (f"x{n}" for n in range(max(map(self._goals.__getitem__, batch)))), "Real"
-            )
+            most = max(self._goals[goal] for goal in batch)
+            symbols = declared((f"x{n}" for n in range(most)), "Real")
             ways = "the one way" if len(goals) == 1 else f"{len(batch)} of the {len(goals)} ways"
             claim = f"{ways} in which {what} is computed: each contribution counts as it should"
             if self.solver.refute(claim, "QF_LRA", symbols, batch) is not None:
@@ -143,12 +142,8 @@ class Sums:
             weight, addends, later = weights.pop(node), [], later or term.kind in self.ARITHMETIC
             for part, further, factor in _addends(term):
                 is_given = part.kind in ("input", "error")
-                inner = (
-                    -part.number,
-                    0 if part.fixed else shift + further,
-                    later and not is_given,
-                    part,
-                )
+                at = 0 if part.fixed else shift + further
+                inner = -part.number, at, later and not is_given, part
                 if inner not in names:
                     weights[inner], names[inner] = 0, f"x{len(names)}"
                     if not is_given:

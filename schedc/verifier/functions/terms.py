@@ -109,17 +109,12 @@ class Terms:
             if len(self._made) >= TERMS:
                 raise UndecidedError(f"the data takes more than the limit of {TERMS:,} forms")
             origins = FIRST_ARGUMENT << detail[0] if kind == "input" else _ORIGINS.get(kind, 0)
-            fixed, mixed = bool(parts) or kind in _FIXED, kind in _MIXED
+            traits = self.source, bool(parts) or kind in _FIXED, kind in _MIXED, origins
+            term = self._made[key] = Term(len(self._made), kind, dtype, parts, detail, *traits)
             for part, _ in parts:
-                fixed, mixed, origins = (
-                    fixed & part.fixed,
-                    mixed | part.mixed,
-                    origins | part.origins,
-                )
-            term = Term(
-                len(self._made), kind, dtype, parts, detail, self.source, fixed, mixed, origins
-            )
-            self._made[key] = term
+                term.fixed &= part.fixed
+                term.mixed |= part.mixed
+                term.origins |= part.origins
         return term
 
     def over(self, kind: Kind, dtype: str, term: Term, detail: Hashable = None) -> Term:

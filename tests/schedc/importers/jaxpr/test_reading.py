@@ -12,6 +12,7 @@ from schedc.importers import jaxpr
 from schedc.importers.jaxpr import elementwise
 from schedc.verifier.functions.dataflow import Dataflow
 from schedc.verifier.functions.diagnosis import value_of
+from schedc.verifier.functions.events import Events
 from schedc.verifier.functions.terms import ROWS, Arrays, Terms
 
 SHAPE, AXES = (8, 12), ("x", "y")
@@ -163,7 +164,7 @@ def test_the_trace_gives_what_jax_gives(function, monkeypatch):
             monkeypatch.setattr(elementwise, "TERMS", 2)
         trace = jaxpr.read(traced, tuple(range(8)), lambda: None, "collective")
         arrays = Arrays(Terms(), rows=1 if as_if_large else ROWS)
-        results = Dataflow(trace, arrays, lambda: None).results({})
+        results = Dataflow(Events(trace, lambda: None), arrays).results({})
         for number, (found, wanted) in enumerate(zip(results, expected, strict=True)):
             size = math.prod(wanted.shape[1:])
             values = [[value_of(on_chip.at(i), element) for i in range(size)] for on_chip in found]
