@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import keystr
 
 from schedc.functions import timing
@@ -26,7 +27,7 @@ from schedc.ir.codec import Codec
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import LANES, SUBLANES, Buffer, Trace
 from schedc.ir.device.wire import TileCodec
-from schedc.ir.specs import AllToAll, ReduceScatter, Spec, require_spec
+from schedc.ir.specs import AllToAll, ReduceScatter, require_spec
 from schedc.support.errors import SchedcError, instance, real_number
 from schedc.support.limits import collector_paused
 from schedc.topology.topology import Topology, as_topology
@@ -111,7 +112,7 @@ def verify(functions: list[Any], args: tuple[Any, ...], proof: Proof) -> Verdict
             raise SchedcError(f"{name} must be a function of global arrays, not {function!r:.80}")
     arguments = list(_arguments(functions[0], args))
     decide = partial(_decided, partial(_prove, functions, args, arguments, proof), proof)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         is_tracing = isinstance(jax.lax.full((), 0), jax.core.Tracer)
     if not is_tracing:
         return decide()
@@ -241,10 +242,7 @@ class Collective:
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise SchedcError(f"fn must be a function of one chip's input, not {self.fn!r:.80}")
-        if (
-            not isinstance(self.mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh)
-            or self.mesh.empty
-        ):
+        if not isinstance(self.mesh, Mesh | AbstractMesh) or self.mesh.empty:
             raise SchedcError(
                 'mesh must be a JAX mesh, like jax.sharding.AbstractMesh((8,), ("x",)), '
                 f"not {self.mesh!r:.80}"
@@ -255,23 +253,18 @@ class Collective:
             raise SchedcError("the list of specs is empty; give at least one")
 
     def verify(self, proof: Proof, check_vma: bool | None) -> Verdict:
-        settings = (
-            (True, False) if check_vma is None else [instance("check_vma", check_vma, bool, "True")]
-        )
+        if check_vma is not None:
+            instance("check_vma", check_vma, bool, "True")
+        prove = partial(self._prove, proof, (True, False) if check_vma is None else (check_vma,))
         replicated = not all(isinstance(spec, ReduceScatter | AllToAll) for spec in self.specs)
         types = {t for spec in self.specs for t in (spec.dtype, getattr(spec, "accumulate", None))}
         is_wide = not types.isdisjoint(("float64", "complex128", "int64", "uint64"))
         with jax.enable_x64(is_wide or jnp.result_type(float) == np.float64):
-            return _decided(
-                partial(self._prove, proof, settings), proof, False if replicated else None
-            )
+            return _decided(prove, proof, False if replicated else None)
 
     def _prove(self, proof: Proof, settings: Sequence[bool]) -> Verdict:
         names, goals = _chip_names(self.mesh, proof.topology), list(self._goals(proof.topology))
-        codings = (
-            partial(_codings, self.codec, self.specs) if isinstance(self.codec, Codec) else None
-        )
-        verdicts = []
+        codings, verdicts = self._codings if isinstance(self.codec, Codec) else None, []
         for closed in self._jaxprs(goals, settings, names[0]):
             events = read(closed, names, proof.solver, "collective", codings=codings)
             verdicts.append(prover.prove_collective(events, goals, proof))
@@ -297,9 +290,7 @@ class Collective:
         """One for each setting of `check_vma` under which the function does something else."""
         state = [self.init_state()] if self.init_state else []
         if state and state[0].memory:
-            raise UndecidedError(
-                "the kernels of PowerSGD and of momentum correction are not followed"
-            )
+            raise UndecidedError("the kernels of PowerSGD and momentum correction are not followed")
         state = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state)
         inputs = [_like(spec.shape, spec.dtype) for spec in self.specs]
         outputs = [_like(goal.shape, goal.spec.result_dtype) for goal in goals]
@@ -311,11 +302,8 @@ class Collective:
             trace = partial(jaxpr.trace_per_chip, self.fn, (given, *state), self.mesh, setting)
             try:
                 closed, results = _traced(trace, "the function", where)
-            except (
-                SchedcError,
-                UndecidedError,
-            ) as error:  # Most kernels run only without the check.
-                failures.append(error)
+            except (SchedcError, UndecidedError) as error:
+                failures.append(error)  # Most kernels run only without the check.
                 continue
             as_list = self.is_listed and not state and isinstance(results, tuple)
             if (found := _described(list(results) if as_list else results)) != wanted:
@@ -326,21 +314,21 @@ class Collective:
             raise failures[-1]
         return jaxprs[1:] if jaxprs[1:] and outline(jaxprs[0]) == outline(jaxprs[1]) else jaxprs
 
+    def _codings(self, shape: tuple[int, ...]) -> Iterator[Coding]:
+        """The library's own code, with which the function's calls of a codec are compared: the ways
+        in which it encodes float32 of this shape, as a kernel's tile or by rows."""
+        if len(shape) != 2:
+            return
+        codec, (rows, length) = self.codec, shape
+        if isinstance(codec, TileCodec) and length == 128 and codec.alignment in (1, rows * 128):
+            tile = (partial(f, jnp, pltpu.bitcast) for f in (codec.encode_tile, codec.decode_tile))
+            yield Coding(f"{codec.name} tile", 1, *tile)
+        chunks = [codec.for_chunk(length, spec.size) for spec in self.specs if spec.size]
+        for variant in dict.fromkeys(replace(c, recompress=False) for c in [*chunks, codec]):
+            encode = partial(lambda c, x, noise=None: c.encode(jnp, x, noise), variant)
+            decode = partial(lambda c, x: c.decode(jnp, x, length), variant)
+            yield Coding(variant, rows, encode, decode)
+
 
 def _like(shape: tuple[int, ...], dtype: str) -> Any:
     return jax.ShapeDtypeStruct(shape, dtypes.to_numpy(dtype))
-
-
-def _codings(codec: Codec, specs: Sequence[Spec], shape: tuple[int, ...]) -> Iterator[Coding]:
-    """The library's own code, with which a function's calls of a codec are compared: the ways in
-    which it encodes float32 of this shape, as a kernel's tile or by rows."""
-    if len(shape) != 2:
-        return
-    rows, length = shape
-    if isinstance(codec, TileCodec) and length == 128 and codec.alignment in (1, rows * 128):
-        tile = (partial(f, jnp, pltpu.bitcast) for f in (codec.encode_tile, codec.decode_tile))
-        yield Coding(f"{codec.name} tile", 1, *tile)
-    chunks = [codec.for_chunk(length, spec.size) for spec in specs if spec.size]
-    for variant in dict.fromkeys(replace(c, recompress=False) for c in [*chunks, codec]):
-        encode = partial(lambda c, x, noise=None: c.encode(jnp, x, noise), variant)
-        yield Coding(variant, rows, encode, partial(lambda c, x: c.decode(jnp, x, length), variant))

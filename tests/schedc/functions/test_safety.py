@@ -298,6 +298,21 @@ def test_refs_may_be_reshaped_and_bitcast(rows, kind):
     assert outcome(verify_safe(pl.pallas_call(kernel, x), x)) == kind
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("extra", "kind"), [(0, "proved"), (1, "wrong result")])
+def test_a_roll_may_differ_by_chip_and_a_store_may_be_masked(axis, extra, kind):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = x_ref[...]
+        rolled = pltpu.roll(x_ref[...], 3 * lax.axis_index("x") + extra, axis)
+        pltpu.store(y_ref, rolled, mask=lax.broadcasted_iota("int32", (8, 128), 0) < 5)
+
+    def reference(x):
+        return x.at[:5].set(jnp.roll(x, 3 * lax.axis_index("x"), axis)[:5])
+
+    function = mapped(pl.pallas_call(kernel, like(8, 128)))
+    assert outcome(verify_equivalent(function, mapped(reference), sharded(32, 128))) == kind
+
+
 @pytest.mark.parametrize(("rows", "kind"), [(8, "proved"), (9, "race"), (7, "unwritten scratch")])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_two_cores_share_the_hbm(rows, kind):

@@ -52,6 +52,10 @@ def tables(x):
         *(table.at[me() - 1].add(2), table.at[:, me()].set(me()), jnp.pad(table * me(), 1)),
         *(lax.psum(me(), "y"), lax.all_gather(me(), ("y", "x")), lax.pmax(me(), "x")),
         *(lax.ppermute(me() + 1, "y", [(0, 2)]), jnp.stack([me(), -me()]), jnp.roll(table, me())),
+        *(lax.all_to_all(table * me(), "y", 1, 0, tiled=True), lax.psum_scatter(table[0], AXES)),
+        *(lax.all_gather(table + me(), "x", axis=1), lax.reduce_or(table * me(), (0,))),
+        *lax.scan(lambda c, row: (c + row, c * me()), table[0], table, reverse=True),
+        lax.cond(me() > 0, lambda: lax.div(table, me()), lambda: table),
     ]
 
 
@@ -96,6 +100,8 @@ def masks(x):
             jnp.where(i > 2, x, 1),
         ),
         *(jnp.where((i < columns()) & (columns() <= 9), x, 2), jnp.where(~(rows() == i), x, 3)),
+        *(jnp.where((i >= rows()) & (i > 4), x, 6), jnp.where((i > 2) & (rows() != 3), x, 7)),
+        *(jnp.where((rows() > 5) & (rows() < i), x, 8), jnp.where(i - rows() > 2, x, 9)),
         *(jnp.where(rows() + columns() > i, x, 4), jnp.where(columns() % 3 != i, x, 5)),
         *(x * (jnp.arange(12) != i), lax.select_n(i % 3, x, 2 * x, x[::-1]), x * TABLE[0][:, None]),
     ]
