@@ -94,11 +94,11 @@ class Window(NamedTuple):
 
     def element(self, index: Any) -> Any:
         """Where its own element `index` lies. That may be anything that acts as an integer."""
-        at = self.start
-        for count, stride in (self.length, 1), *reversed(self.outer):
+        at, (*inner, (_, slowest)) = self.start, [(self.length, 1), *reversed(self.outer)]
+        for count, stride in inner:
             index, digit = divmod(index, count)
             at = digit * stride + at
-        return at
+        return index * slowest + at
 
     def index_of(self, element: Any) -> Any:
         """The inverse of `element`, for a block of a row-major array. None outside it."""

@@ -53,8 +53,10 @@ class Index:
     def bounds(self) -> tuple[int, int]:
         low = high = self.base
         for count, stride in zip(self.counts, self.strides, strict=True):
-            reach = (count - 1) * stride
-            low, high = (low + reach, high) if stride < 0 else (low, high + reach)
+            if stride < 0:
+                low += (count - 1) * stride
+            else:
+                high += (count - 1) * stride
         return low, high
 
     def corners(self) -> list[int]:
@@ -71,13 +73,19 @@ class Index:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Index:
+        if factor == 1:
+            return self
         return Index(self.base * factor, tuple([s * factor for s in self.strides]), self.counts)
 
-    def __lt__(self, bound: int) -> bool:
+    def reached(self, starts: Sequence[int]) -> int:
+        """How many of some ascending numbers."""
         low, high = self.bounds()
-        if low < bound <= high:
-            raise self._split_at(bound)
-        return high < bound
+        if (first := bisect_right(starts, low)) < (last := bisect_right(starts, high)):
+            raise self._split_at(starts[(first + last) // 2])
+        return first
+
+    def __lt__(self, bound: int) -> bool:
+        return not self.reached([bound])
 
     def __ge__(self, bound: int) -> bool:
         return not self < bound
@@ -100,16 +108,19 @@ class Index:
         """Across the dimension with the longest stride, into what is below, astride and above."""
         axis = max(range(len(self.counts)), key=lambda axis: abs(self.strides[axis]))
         count, stride = self.counts[axis], self.strides[axis]
-        gaps = [bound - end for end in self._part(axis, 0, []).bounds()]
+        (low, high), reach = self.bounds(), (count - 1) * stride
+        gaps = bound - low + min(reach, 0), bound - high + max(reach, 0)
         crossings = {-(-gap // stride) if stride > 0 else gap // stride + 1 for gap in gaps}
         cuts = [0, *(sorted(cut for cut in crossings if 0 < cut < count) or [count // 2]), count]
         return _SplitError(axis, [(a, [(b - a, 1)]) for a, b in pairwise(cuts)])
 
     def _part(self, axis: int, first: int, dimensions: list[tuple[int, int]]) -> Index:
-        strides, counts, stride = list(self.strides), list(self.counts), self.strides[axis]
-        strides[axis : axis + 1] = [stride * step for count, step in dimensions if count > 1]
-        counts[axis : axis + 1] = [count for count, _ in dimensions if count > 1]
-        return Index(self.base + first * stride, tuple(strides), tuple(counts))
+        strides, counts, stride = self.strides[:axis], self.counts[:axis], self.strides[axis]
+        for count, step in dimensions:
+            if count > 1:
+                strides, counts = (*strides, stride * step), (*counts, count)
+        strides, counts = strides + self.strides[axis + 1 :], counts + self.counts[axis + 1 :]
+        return Index(self.base + first * stride, strides, counts)
 
 
 def piecewise(work: Callable[..., T], *indices: Index, outer: int = 0) -> Iterator[tuple[Index, T]]:
@@ -267,7 +278,7 @@ class Expansion:
                 total, anchor = self.sums.of(array, later)
             else:
                 starts, sums = self.stretches(array, later)
-                total, anchor = sums[bisect_right(starts, index, 1) - 1]
+                total, anchor = sums[index.reached(starts) - 1]
             found.flaws.update(total.flaws)
             found.roundings.update(total.roundings)
             for leaf, later, shift, count in total.counts:
