@@ -72,7 +72,7 @@ def step(module: Module, inputs: Any, state: Any = None) -> tuple[Any, State | N
         machine = Machine(allocation, arrays, state)
         for _ in machine.run():
             pass
-        following = state and machine.next_state()
+        following = state and machine.kept_state()._replace(step=state.step + 1)
         outputs = [
             machine.take(name).reshape(machine.chips, *spec.result_shape(module.topology))
             for spec, name in zip(module.specs, allocation.module.body.outputs, strict=True)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from schedc.backends.interpreter.player import windows
-from schedc.codecs.arithmetic import finite
 from schedc.codecs.state import State, checked_tree, described
 from schedc.ir.reference import join
 from schedc.support.errors import SchedcError
@@ -74,25 +73,6 @@ def checked_state(state: Any, chips: int, types: dict[str, Any]) -> State:
             "have taken the same number of steps; restore them from one checkpoint"
         )
     return state
-
-
-def stored(state: State, kind: str, index: int) -> np.ndarray:
-    """The residual, momentum or basis of one input."""
-    if kind != "residual":
-        return state.memory[f"{kind}{index}"]
-    return state.residual[index] if isinstance(state.residual, list) else state.residual
-
-
-def next_state(state: State, kept: Sequence[tuple[str, int, np.ndarray]]) -> State:
-    """The state after a step that keeps these values, each with its kind and its input."""
-    listed = isinstance(state.residual, list)
-    residuals, memory = list(state.residual) if listed else [state.residual], dict(state.memory)
-    for kind, index, value in kept:
-        if kind == "residual":
-            residuals[index] = finite(np, value).reshape(residuals[index].shape)
-        else:
-            memory[f"{kind}{index}"] = finite(np, value)
-    return State(residuals if listed else residuals[0], state.step + 1, state.seed, memory)
 
 
 def convert(x: np.ndarray, dtype: Any, largest: float | None = None) -> np.ndarray:

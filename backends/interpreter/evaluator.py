@@ -10,6 +10,7 @@ import numpy as np
 
 from schedc.backends.interpreter import arrays, player
 from schedc.codecs import arithmetic
+from schedc.codecs.state import keeping, stored
 from schedc.ir import dtypes, ops, reference
 from schedc.ir.codec import Codec
 from schedc.ir.inference import payload_bytes
@@ -58,7 +59,7 @@ class Evaluator(ABC):
         if isinstance(op, ops.Input):
             self.load(op.name, self.inputs[op.index])
         elif isinstance(op, ops.State):
-            self.load(op.name, self.call(arrays.stored, self.state, op.kind, op.index))
+            self.load(op.name, self.call(stored, self.state, op.kind, op.index))
         elif isinstance(op, ops.Collective) and (program := self.module.program(op)):
             codec = ops.hop_codec(op)
             coder = codec and self.coder(codec, program.unit(self.module.width(op)))
@@ -74,7 +75,8 @@ class Evaluator(ABC):
         match op:
             case ops.Cast():
                 dtype = dtypes.to_numpy(self.module.types[op.name].dtype)
-                return call(arrays.convert, x, dtype, *[dtypes.LARGEST_FLOAT16] * op.saturate)
+                largest = [dtypes.LARGEST_FLOAT16] if op.saturate else []
+                return call(arrays.convert, x, dtype, *largest)
             case ops.Scale():
                 return self.divided(x, op.axes, op.over / op.times)
             case ops.Pad():
@@ -127,9 +129,9 @@ class Evaluator(ABC):
             return self.call(np.subtract, x, self.divided(self.value(op.name), op.axes, 1))
         return self.call(np.zeros_like, x)
 
-    def next_state(self) -> Any:
+    def kept_state(self) -> Any:
         kept = [(kind, index, self.value(name)) for kind, index, name in self.module.body.keeps]
-        return self.call(arrays.next_state, self.state, kept)
+        return self.call(keeping, np, self.state, kept)
 
     def divided(self, x: Any, axes: Axes, factor: float) -> Any:
         """By the size of each chip's group, times a factor."""
@@ -141,7 +143,8 @@ class Evaluator(ABC):
         )
 
     def coder(self, codec: Codec, length: int) -> Any:
-        key = (self.state, "shared" if codec.shared_noise else self.number) * codec.stochastic
+        stream = "shared" if codec.shared_noise else self.number
+        key = (self.state, stream) if codec.stochastic else ()
         return self.call(player.Coder, codec, length, payload_bytes(codec, length), *key)
 
     @property

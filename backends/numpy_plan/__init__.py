@@ -15,7 +15,7 @@ from schedc.backends.numpy_plan import runtime
 from schedc.backends.pysource import emitted_state, lines
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import definitions_in, literal, names_in, needed_by
-from schedc.backends.pysource.lines import INDENT, WIDTH, block, comment, identifier
+from schedc.backends.pysource.lines import INDENT, WIDTH, block, comment, docstring, identifier
 from schedc.codecs import arithmetic, state
 from schedc.ir import ops, reference
 from schedc.ir.analysis.placement import folds_of_payloads
@@ -28,11 +28,6 @@ from schedc.topology.topology import Axes
 _RUNTIME = reference, arithmetic, state, emitted_state, arrays, player, runtime
 _OWN_NAMES = "np", "ml_dtypes", "run", "step", "init_state", "DIMS", "CHIPS", "INPUTS", "STATE"
 
-_DOCSTRING = '''"""A collective, carried out in numpy on all chips at once. Written by schedc.
-
-Call `run(inputs)`. Every array has one leading row for each live chip.
-"""'''
-
 _STEPPING = '''def init_state(seed=0):
     return first_state(seed, len(CHIPS), STATE)
 
@@ -40,7 +35,9 @@ _STEPPING = '''def init_state(seed=0):
 def step(inputs, state):
     """The outputs, and the state for the next step."""
     state = checked_state(state, len(CHIPS), STATE)
-{}
+    body = [{bodies}][np.searchsorted({ends}, state.step[0], "right")]
+    outputs, kept = body(inputs, state)
+    return outputs, kept._replace(step=state.step + 1)
 
 
 def run(inputs):
@@ -66,25 +63,16 @@ def emit(module: Module) -> str:
     ]
     if module.stateful:
         constants.append(f"STATE = {literal(state.state_types(module))}")
-        choice = []
-        for (until, _), name in zip(module.warmup, names, strict=False):
-            choice += [f"if state.step[0] < {until}:", f"{INDENT}return {name}(inputs, state)"]
-        choice.append(f"return {names[-1]}(inputs, state)")
-        functions.append(_STEPPING.format("\n".join(lines.indented(choice))))
+        ends = [until for until, _ in module.warmup]
+        functions.append(block(_STEPPING.format(bodies=", ".join(names), ends=ends).split("\n")))
     own = "\n\n\n".join([block(constants), *top.tables(), *functions])
-    imports = "import ml_dtypes\n" * ("ml_dtypes" in names_in(own)) + "import numpy as np"
-    header = "\n\n".join([_DOCSTRING, _summary(module), imports])
-    parts = [header, *needed_by(own, *_RUNTIME), top.text(), own]
+    imports = "import numpy as np"
+    if "ml_dtypes" in names_in(own):
+        imports = f"import ml_dtypes\n{imports}"
+    notes = "It runs in numpy, on all chips at once."
+    header = docstring(module, notes, "y = run(x)  # x and y have one row for each live chip")
+    parts = [f"{header}\n\n{imports}", *needed_by(own, *_RUNTIME), top.text(), own]
     return "\n\n\n".join(filter(None, parts)) + "\n"
-
-
-def _summary(module: Module) -> str:
-    facts = [*map(str, module.specs), f"on the {module.topology}, by {module.algorithm}"]
-    if compression := module.compression:
-        feedback = " and error feedback" if compression.error_feedback else ""
-        along = "" if compression.axes is None else f" along {', '.join(compression.axes)}"
-        facts.append(f"with {compression.codec}{along}{feedback}")
-    return "\n".join(line for fact in facts for line in comment(fact))
 
 
 def _dtype_text(value: Any) -> str | None:
@@ -111,21 +99,15 @@ class _Printer(Evaluator):
         self.last_reader = {arg: op for op in module.body.ops for arg in op.args}
 
     def function(self, name: str) -> str:
-        module = self.module
+        module, topology, outputs = self.module, self.module.topology, []
         for number, op in enumerate(module.body.ops):
             if op.name in self.live:
                 self.execute(op, number)
-        shapes = [
-            (len(module.topology.chips), *s.result_shape(module.topology)) for s in module.specs
-        ]
-        outputs = [
-            _Code(f"{self.value(output)}.reshape({shape})")
-            for output, shape in zip(module.body.outputs, shapes, strict=True)
-        ]
-        self.lines += ["", f"outputs = {self.text(outputs if module.listed else outputs[0])}"]
-        self.lines.append(
-            f"return outputs, {self.next_state()}" if self.state else "return outputs"
-        )
+        for spec, output in zip(module.specs, module.body.outputs, strict=True):
+            shape = len(topology.chips), *spec.result_shape(topology)
+            outputs.append(_Code(f"{self.value(output)}.reshape({shape})"))
+        self.lines += ["", f"y = {self.text(outputs if module.listed else outputs[0])}"]
+        self.lines.append(f"return y, {self.kept_state()}" if self.state else "return y")
         signature = f"{name}(inputs, state)" if self.state else f"{name}(inputs)"
         return '@np.errstate(all="ignore")\n' + lines.function(signature, self.lines)
 
@@ -142,7 +124,8 @@ class _Printer(Evaluator):
             if item is np:
                 return "np"
             if callable(item):
-                return "np." * (getattr(np, item.__name__, None) is item) + item.__name__
+                name = str(item.__name__)
+                return f"np.{name}" if getattr(np, name, None) is item else name
             return _dtype_text(item)
 
         return str(literal(value, special))
@@ -176,18 +159,17 @@ class _Printer(Evaluator):
         rounds = f"Rounds {first} to {last}" if first < last else f"Round {last}"
         along = " and ".join(op.axes) or "no axis"
         self.lines += ["", *comment(f"{rounds}: {type(op).__name__} along {along}")]
-        errors = [
-            error.name for error in self.module.body.errors(op.name) if error.name in self.live
-        ]
+        errors = [e.name for e in self.module.body.errors(op.name) if e.name in self.live]
         for error in errors:
-            self.store(error, self.value(errors[0]) if error != errors[0] else self.lost(op, x))
+            self.store(error, self.lost(op, x) if error == errors[0] else self.value(errors[0]))
         if isinstance(op, ops.AllGather):
             x = self.call(reference.embed, x, self.groups(op.axes))
         mesh = f"[CHIPS.searchsorted(range({program.members}))]"
         players = _Code(self.top.table("mesh", mesh)) if program.mesh else self.groups(op.axes)
         table = _Code(self.top.table(f"{identifier(program.name)}_table", _table(program)))
-        reducing = [combine, coder, *map(self.value, errors[:1])] if coder else [combine]
-        x = self.call(runtime.exchange, x, players, table, *reducing * isinstance(op, ops.Reducing))
+        reducing = [combine] if isinstance(op, ops.Reducing) else []
+        lossy = [coder, *map(self.value, errors[:1])] if coder else []
+        x = self.call(runtime.exchange, x, players, table, *reducing, *lossy)
         if isinstance(op, ops.ReduceScatter):
             x = self.call(runtime.own_shard, x, self.groups(op.axes))
         self.store(op.name, x)
@@ -203,10 +185,10 @@ def _table(program: Program) -> str:
     arguments = [_long_string(rounds), f"slots={program.slots}"]
     if shifts := program.shifts:
         arguments.append(f"dims={shifts.dims}")
-        arguments += [f"twist={shifts.twist}"] * bool(shifts.twist)
-        arguments += [f"order={_long_string([' '.join(map(str, shifts.order))])}"] * bool(
-            shifts.order
-        )
+        if shifts.twist:
+            arguments.append(f"twist={shifts.twist}")
+        if order := " ".join(map(str, shifts.order)):
+            arguments.append(f"order={_long_string([order])}")
     return "\n".join(lines.exploded("program(", arguments))
 
 

@@ -11,8 +11,16 @@ from schedc.backends.ppermute.scope import RUNTIME, Scope
 from schedc.backends.pysource.artifact import Artifact, Supplement
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import definitions_in, literal, needed_by
-from schedc.backends.pysource.lines import WIDTH, block, call, function, harmless, identifier
-from schedc.codecs.state import memory_types, state_types
+from schedc.backends.pysource.lines import (
+    WIDTH,
+    block,
+    call,
+    docstring,
+    function,
+    harmless,
+    identifier,
+)
+from schedc.codecs.state import state_types
 from schedc.ir import ops
 from schedc.ir.module import Module
 from schedc.ir.text.printer import head_lines
@@ -33,8 +41,7 @@ _INIT_STATE = '''def init_state(seed=0):
 
 
 def artifact(module: Module, supplement: Supplement = _ALONE) -> Artifact:
-    source = emit(module, supplement)
-    return Artifact(source, x64=bool(_wide_dtypes(module)), stateful=module.stateful)
+    return Artifact(emit(module, supplement), x64=bool(_wide_dtypes(module)))
 
 
 def mesh_artifact(topology: Topology) -> Artifact:
@@ -59,7 +66,11 @@ def emit(module: Module, supplement: Supplement = _ALONE) -> str:
     own, tables = [*entries, *bodies, _check_arguments(module)], top.tables()
     runtime = needed_by("\n".join([*own, *tables, "make_mesh"]), *RUNTIME)
     named = assignments({"NAME": name, **constants})
-    header = "\n\n".join([_docstring(module), imports(supplement), named, claim(module)])
+    usage = "y = build(make_mesh())(x)  # x and y have one row for each chip"
+    if module.stateful:
+        usage = "y, state = build(make_mesh())(x, init_state())  # each has a row for each chip"
+    about = docstring(module, "Variable vN is the value of op N of the schedule's IR.", usage)
+    header = "\n\n".join([about, imports(supplement), named, claim(module)])
     parts = [header, *own, *runtime, top.text(), *tables, *supplement.definitions]
     return "\n\n\n".join(filter(None, parts)) + "\n"
 
@@ -68,20 +79,6 @@ def imports(supplement: Supplement) -> str:
     of_jax = [line for line in supplement.imports if " jax" in line]
     standard = "\n".join(line for line in supplement.imports if line not in of_jax)
     return "\n\n".join(filter(None, [standard, "\n".join([_IMPORTS, *of_jax])]))
-
-
-def _docstring(module: Module) -> str:
-    title = f"{module.title}, by {module.algorithm}."
-    notes = "Written by schedc. Variable vN is the value of op N of the schedule's IR."
-    if compression := module.compression:
-        feedback = "with" if compression.error_feedback else "without"
-        along = f" along {', '.join(compression.axes)}" if compression.axes else ""
-        notes = f"Compressed{along} by {compression.codec}, {feedback} error feedback. {notes}"
-    usage = "y = build(make_mesh())(x)  # x and y have one row for each chip"
-    if module.stateful:
-        usage = "y, state = build(make_mesh())(x, init_state())  # each has a row for each chip"
-    title, notes = (textwrap.fill(harmless(text), WIDTH - 3) for text in (title, notes))
-    return f'"""{title}\n\n{notes}\n\n    {usage}\n"""'
 
 
 def mesh_constants(topology: Topology) -> dict[str, object]:
@@ -194,31 +191,13 @@ def _body(name: str, scope: Scope) -> str:
     if scope.declarations:
         lines = [*(f"{local} = {text}" for text, local in scope.declarations.items()), "", *lines]
 
-    def packed(items: list[str]) -> str:
-        return f"[{', '.join(items)}]" if module.listed else items[0]
-
-    outputs = [
-        _shaped(scope.value(value), spec.result_shape(module.topology))
-        for spec, value in zip(module.specs, module.body.outputs, strict=True)
-    ]
+    outputs = []
+    for spec, value in zip(module.specs, module.body.outputs, strict=True):
+        shape, y = spec.result_shape(module.topology), scope.value(value)
+        outputs.append(y if len(shape) == 1 else call(f"{y}.reshape", *shape or ["()"]))
+    y = f"[{', '.join(outputs)}]" if module.listed else outputs[0]
     if not module.stateful:
-        return function(f"{name}(chip, x)", [*lines, f"return {packed(outputs)}"])
-    residuals = [scope.residual(i) for i in range(len(module.specs))]
-    memory = {key: f'state.memory["{key}"]' for key in memory_types(module)}
-    for kind, index, value in module.body.keeps:
-        kept = call("finite", "jnp", scope.value(value))
-        if kind == "residual":
-            residuals[index] = _shaped(kept, module.specs[index].shape)
-        else:
-            memory[f"{kind}{index}"] = kept
-    if _has_residual(module):
-        lines.append(f"state = state._replace(residual={packed(residuals)})")
-    if memory:
-        entries = ", ".join(f'"{key}": {value}' for key, value in memory.items())
-        lines.append(f"state = state._replace(memory={{{entries}}})")
-    lines += [f"y = {packed(outputs)}", "return y, state"]
+        return function(f"{name}(chip, x)", [*lines, f"return {y}"])
+    kept = (f'("{kind}", {index}, {scope.value(x)})' for kind, index, x in module.body.keeps)
+    lines += [f"y = {y}", f"kept = [{', '.join(kept)}]", "return y, keeping(jnp, state, kept)"]
     return function(f"{name}(chip, x, state)", lines)
-
-
-def _shaped(value: str, shape: tuple[int, ...]) -> str:
-    return value if len(shape) == 1 else call(f"{value}.reshape", *shape or ["()"])

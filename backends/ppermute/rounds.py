@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -224,21 +224,11 @@ class _TravellingText(_RunText):
     def hold(self, chunk: Chunk, expression: str) -> list[str]:
         """Give a chunk a new value. A gather also writes it to its result."""
         self.variables += 1
-        name = f"part{self.number}" + ("" if self.is_one_chain() else f"_{self.variables}")
+        name = f"part{self.number}_{self.variables}"
         self.held.update(dict.fromkeys(chunk.slots, (name, chunk)))
         store = call(f"{self.shards}.write", self.array, name, *self.place(chunk)[:2])
         line = f"{name} = {expression}"
         return [line, f"{self.array} = {store}"] if self.gathers else [line]
-
-    def is_one_chain(self) -> bool:
-        """Whether each value is read in the next round alone, so that one variable serves all."""
-        visited = [*(hop.source for hop in self.hops[:1]), *(hop.target for hop in self.hops)]
-        return (
-            len(self.hops) == len(self.steps)
-            and all(a.target == b.source for a, b in pairwise(self.hops))
-            and len({chunk.member for chunk in visited}) == len(visited)
-            and (self.gathers or visited[-1:] == [self.own])
-        )
 
     def value(self, chunk: Chunk, held: _Held) -> str:
         """An expression for a chunk, pieced together from variables and the operand."""

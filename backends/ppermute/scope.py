@@ -44,9 +44,6 @@ class Scope:
     def value(self, name: str) -> str:
         return f"v{self.numbers[name]}"
 
-    def residual(self, index: int) -> str:
-        return f"state.residual[{index}]" if self.module.listed else "state.residual"
-
     def declare(self, wish: str, text: str) -> str:
         """The name of a local variable with this value."""
         if text not in self.declarations:
@@ -104,10 +101,8 @@ class Scope:
         match op:
             case ops.Input():
                 return f"x[{op.index}].ravel()" if module.listed else "x.ravel()"
-            case ops.State(kind="residual"):
-                return f"{self.residual(op.index)}.ravel()"
             case ops.State():
-                return f'state.memory["{op.kind}{op.index}"]'
+                return f'stored(state, "{op.kind}", {op.index}).ravel()'
             case _ if size == 0:
                 return call("jnp.zeros_like", x, literal(dtype), shape="(0,)")
             case ops.Cast():

@@ -34,12 +34,11 @@ class Supplement:
 class Artifact:
     """A standalone module. Its functions come from running `source`, so the text is what runs.
 
-    `x64` says that it needs `jax_enable_x64`, and `stateful` that its functions take a state.
+    `x64` says that it needs `jax_enable_x64`.
     """
 
     source: str = field(repr=False)
     x64: bool = False
-    stateful: bool = False
 
     @property
     def per_device(self) -> Callable[..., Any]:

@@ -6,6 +6,8 @@ import re
 import textwrap
 from collections.abc import Iterable
 
+from schedc.ir.module import Module
+
 WIDTH = 100
 INDENT = "    "
 
@@ -19,6 +21,18 @@ def harmless(words: object) -> str:
 
 def comment(words: str) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(harmless(words), WIDTH - len(INDENT) - 2)]
+
+
+def docstring(module: Module, notes: str, usage: str) -> str:
+    """For the top of an emitted file."""
+    notes = f"Written by schedc. {notes}"
+    if compression := module.compression:
+        feedback = "with" if compression.error_feedback else "without"
+        along = f" along {', '.join(compression.axes)}" if compression.axes else ""
+        notes = f"Compressed{along} by {compression.codec}, {feedback} error feedback. {notes}"
+    paragraphs = f"{module.title}, by {module.algorithm}.", notes
+    title, notes = (textwrap.fill(harmless(text), WIDTH - 3) for text in paragraphs)
+    return f'"""{title}\n\n{notes}\n\n    {usage}\n"""'
 
 
 def identifier(words: str) -> str:

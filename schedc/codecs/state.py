@@ -1,6 +1,6 @@
 """What a compressed schedule carries from one step to the next.
 
-Emitters copy `first_state`, `checked_tree` and what those call.
+Emitted code holds copies of the functions that take no module.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedc.codecs.arithmetic import initial_basis
+from schedc.codecs.arithmetic import finite, initial_basis
 from schedc.ir import dtypes
 from schedc.ir.module import Module, Type
 from schedc.support.errors import SchedcError
@@ -79,6 +79,25 @@ def first_state(seed: int, chips: int, types: dict[str, Any]) -> State:
         if key.startswith("basis"):
             rows[:] = initial_basis(np, seed, int(key.removeprefix("basis")), rows.shape[1])
     return state
+
+
+def stored(state: State, kind: str, index: int) -> Any:
+    """The residual, momentum or basis of one input."""
+    if kind != "residual":
+        return state.memory[f"{kind}{index}"]
+    return state.residual[index] if isinstance(state.residual, list) else state.residual
+
+
+def keeping(xp: Any, state: State, kept: list[tuple[str, int, Any]]) -> State:
+    """The state with these values, each with its kind and its input, in place of the old ones."""
+    listed = isinstance(state.residual, list)
+    residuals, memory = list(state.residual) if listed else [state.residual], dict(state.memory)
+    for kind, index, value in kept:
+        if kind == "residual":
+            residuals[index] = finite(xp, value).reshape(residuals[index].shape)
+        else:
+            memory[f"{kind}{index}"] = finite(xp, value)
+    return state._replace(residual=residuals if listed else residuals[0], memory=memory)
 
 
 def checked_tree(check: Any, what: str, given: Any, leading: Any, types: Any) -> Any:

@@ -34,14 +34,14 @@ def estimate(
     `elsewhere` prices each collective that has no program, by default as one of XLA's.
     """
     topology, body = module.topology, PermuteBody(module)
-    rounds = _Rounds(module, body)
+    transfer, latency, permutes = _on_the_wires(module, body)
     hbm_bytes = _memory_bytes(module, body) + progress.codec_bytes(module)
-    fixed = rounds.permutes * topology.fixed_costs.permute
-    if rounds.permutes:
+    fixed = permutes * topology.fixed_costs.permute
+    if permutes:
         fixed = max(fixed, topology.fixed_costs.collective)
     busy: dict[Limit, float] = {
-        "latency": rounds.latency + fixed,
-        "links": rounds.transfer,
+        "latency": latency + fixed,
+        "links": transfer,
         "memory": hbm_bytes / topology.hbm if topology.hbm else 0.0,
     }
     seconds = sum(busy.values())
@@ -96,44 +96,34 @@ def _load(topology: Topology, src: np.ndarray, dst: np.ndarray) -> _Load:
     return _Load(distinct, per_byte, latency, Congestion.of_permute(topology, src, dst))
 
 
-class _Rounds:
-    """The seconds that the rounds spend on `transfer` and `latency`, and their `permutes`."""
+def _on_the_wires(module: Module, body: PermuteBody) -> list[float]:
+    """The seconds that the rounds spend on transfer and on latency, and their permutes."""
+    topology, totals = module.topology, np.zeros(3)
+    loads: dict[tuple[object, ...], _Load] = {}
 
-    def __init__(self, module: Module, body: PermuteBody) -> None:
-        self.module = module
-        self.loads: dict[tuple[object, ...], _Load] = {}
-        self.transfer, self.latency, self.permutes = 0.0, 0.0, 0
-        for shapes, count in Counter(_rounds(body)).items():
-            self.add([(run, c) for run, shape in shapes for c in run.channels[shape]], count)
-
-    def add(self, channels: list[tuple[Run, Channel]], count: int) -> None:
-        remote = [
-            (run, channel) for run, channel in channels if channel.senders != channel.receivers
-        ]
-        if not remote:
-            return
-        transfer, latency = np.zeros((2, len(self.module.topology.wiring.wires)))
-        for run, channel in remote:
-            load, nbytes = self.load(run, channel), wire_bytes(self.module, run, channel)
-            slowdown = load.congestion.factor(nbytes, together=len(remote) > 1)
-            transfer[load.wires] += load.per_byte * (nbytes * slowdown)
-            latency[load.wires] = np.maximum(latency[load.wires], load.latency)
-        last = np.argmax(transfer + latency)
-        self.transfer += count * transfer.item(last)
-        self.latency += count * latency.item(last)
-        self.permutes += count * len(remote)
-
-    def load(self, run: Run, channel: Channel) -> _Load:
-        program, topology = run.program, self.module.topology
-        senders, receivers = channel.senders, channel.receivers
+    def load_of(run: Run, channel: Channel) -> _Load:
+        program, ends = run.program, (channel.senders, channel.receivers)
         if shifts := program.shifts:
-            senders, receivers = (0,), (int(shifts.subtract(receivers[0], senders[0])),)
-        key = run.op.axes, program.mesh, shifts, senders, receivers
-        if key not in self.loads:
+            ends = (0,), (int(shifts.subtract(channel.receivers[0], channel.senders[0])),)
+        key = run.op.axes, program.mesh, shifts, ends
+        if key not in loads:
             groups = topology.groups(run.op.axes)
-            ends = (program.chips(groups, np.array(end)).ravel() for end in (senders, receivers))
-            self.loads[key] = _load(topology, *ends)
-        return self.loads[key]
+            src, dst = (program.chips(groups, np.array(end)).ravel() for end in ends)
+            loads[key] = _load(topology, src, dst)
+        return loads[key]
+
+    for shapes, count in Counter(_rounds(body)).items():
+        channels = ((run, channel) for run, shape in shapes for channel in run.channels[shape])
+        if remote := [(run, c) for run, c in channels if c.senders != c.receivers]:
+            transfer, latency = np.zeros((2, len(topology.wiring.wires)))
+            for run, channel in remote:
+                load, nbytes = load_of(run, channel), wire_bytes(module, run, channel)
+                slowdown = load.congestion.factor(nbytes, together=len(remote) > 1)
+                transfer[load.wires] += load.per_byte * (nbytes * slowdown)
+                latency[load.wires] = np.maximum(latency[load.wires], load.latency)
+            last = np.argmax(transfer + latency)
+            totals += count * np.array([transfer[last], latency[last], len(remote)])
+    return list(totals.tolist())
 
 
 def _rounds(body: PermuteBody) -> Iterator[tuple[tuple[Run, int], ...]]:

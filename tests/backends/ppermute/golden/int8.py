@@ -74,7 +74,7 @@ def all_reduce_per_axis(chip, x, state):
     coder4 = Coder(INT8, 1024, 1056, "float32")
 
     v0 = x.ravel()
-    v1 = state.residual.ravel()
+    v1 = stored(state, "residual", 0).ravel()
     v2 = jnp.add(v0, v1)
 
     # Rounds 1 to 2: reduce_scatter along x (%3)
@@ -85,13 +85,13 @@ def all_reduce_per_axis(chip, x, state):
     payload = coder3.encode(chunk)
     error = chunk - coder3.decode(payload, tile=(8, 128))
     lost3 = shards3.write(lost3, error, -1)
-    part3 = shards3.read(v2, 1) + coder3.decode(ring_x.send(payload, 1), tile=(8, 128))
+    part3_1 = shards3.read(v2, 1) + coder3.decode(ring_x.send(payload, 1), tile=(8, 128))
     # Round 2
-    payload = coder3.encode(part3)
-    error = part3 - coder3.decode(payload, tile=(8, 128))
+    payload = coder3.encode(part3_1)
+    error = part3_1 - coder3.decode(payload, tile=(8, 128))
     lost3 = shards3.write(lost3, error, 1)
-    part3 = shards3.read(v2, 0) + coder3.decode(ring_x.send(payload, 1), tile=(8, 128))
-    v3 = part3.ravel()
+    part3_2 = shards3.read(v2, 0) + coder3.decode(ring_x.send(payload, 1), tile=(8, 128))
+    v3 = part3_2.ravel()
     v13 = lost3
 
     # Round 3: reduce_scatter along y (%4)
@@ -101,8 +101,8 @@ def all_reduce_per_axis(chip, x, state):
     payload = coder4.encode(chunk)
     error = chunk - coder4.decode(payload, tile=(8, 128))
     lost4 = shards4.write(lost4, error, -1)
-    part4 = shards4.read(v3, 0) + coder4.decode(ring_y.send(payload, 1), tile=(8, 128))
-    v4 = part4.ravel()
+    part4_1 = shards4.read(v3, 0) + coder4.decode(ring_y.send(payload, 1), tile=(8, 128))
+    v4 = part4_1.ravel()
     v5 = coder4.encode(v4)
     v10 = v4 - coder4.decode(v5)
     v11 = lost4
@@ -114,27 +114,27 @@ def all_reduce_per_axis(chip, x, state):
     # Round 4: all_gather along y (%6)
     v6 = blank(2112, like=v5)
     shards6 = Shards(ring_y, 1056)
-    part6 = shards6.tiled(v5)
-    v6 = shards6.write(v6, part6, 0)
-    part6 = ring_y.send(part6, 1)
-    v6 = shards6.write(v6, part6, -1)
+    part6_1 = shards6.tiled(v5)
+    v6 = shards6.write(v6, part6_1, 0)
+    part6_2 = ring_y.send(part6_1, 1)
+    v6 = shards6.write(v6, part6_2, -1)
 
     # Rounds 5 to 6: all_gather along x (%7)
     v7 = blank(6336, like=v6)
     shards7 = Shards(ring_x, 2112)
-    part7 = shards7.tiled(v6)
-    v7 = shards7.write(v7, part7, 0)
+    part7_1 = shards7.tiled(v6)
+    v7 = shards7.write(v7, part7_1, 0)
     # Round 5
-    part7 = ring_x.send(part7, 1)
-    v7 = shards7.write(v7, part7, -1)
+    part7_2 = ring_x.send(part7_1, 1)
+    v7 = shards7.write(v7, part7_2, -1)
     # Round 6
-    part7 = ring_x.send(part7, 1)
-    v7 = shards7.write(v7, part7, 1)
+    part7_3 = ring_x.send(part7_2, 1)
+    v7 = shards7.write(v7, part7_3, 1)
     v8 = coder4.decode(v7)
     v9 = divided(v8, 6)
-    state = state._replace(residual=finite(jnp, v16).reshape(48, 128))
     y = v9.reshape(48, 128)
-    return y, state
+    kept = [("residual", 0, v16)]
+    return y, keeping(jnp, state, kept)
 
 
 def check_arguments(x, state, *, leading=()):
