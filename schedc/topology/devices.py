@@ -85,9 +85,9 @@ def _generation(devices: Sequence[Any]) -> str:
 
 
 def by_cores(topology: T) -> T:
-    """A TPU slice with a member for each device, of which a tpu7x chip has two."""
-    name = topology.tpu_name
-    return with_cores(topology, presets.devices_per_chip(name)) if name else topology
+    """A TPU slice with a member for each device. A tpu7x chip has two; v4 and v5p fuse theirs."""
+    has_two = topology.tpu_name and topology.generation == "tpu7x"
+    return with_cores(topology, 2) if has_two else topology
 
 
 def chips_in(topology: Fabric, devices: Sequence[Any]) -> np.ndarray | None:

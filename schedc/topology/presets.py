@@ -100,11 +100,6 @@ def family_of(name: str) -> str:
     return _read_name(name)[0]
 
 
-def devices_per_chip(name: str) -> int:
-    """How many devices JAX shows for a chip of this slice. v4 and v5p fuse their two cores."""
-    return 2 if family_of(name) == "tpu7x" else 1
-
-
 def require_keywords(given: Iterable[str], known: Sequence[str]) -> None:
     for keyword in given:
         if keyword not in known:

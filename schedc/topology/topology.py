@@ -389,9 +389,8 @@ def _overrides(wanted: Topology, usual: Topology) -> dict[str, Any]:
     overrides = {}
     for keyword in "wrap", *presets.SWITCH_KEYWORDS:
         if (value := getattr(wanted, keyword)) != getattr(usual, keyword):
-            overrides[keyword] = (
-                value[0] if isinstance(value, tuple) and len({*value}) == 1 else value
-            )
+            is_uniform = isinstance(value, tuple) and len(set(value)) == 1
+            overrides[keyword] = value[0] if is_uniform else value
     return overrides
 
 
