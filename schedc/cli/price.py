@@ -99,16 +99,10 @@ def command(
         is_piped = file == terminal.STANDARD
         program = terminal.standard_input() + "\n" if is_piped else files.as_path(file)
         priced = price(program, topology, **keywords)
-    summary = (
-        priced.as_dict if as_json else partial(priced.table, rows=None if everything else ROWS)
-    )
-    terminal.deliver(
-        lambda: summary(what_if=others),
-        {
-            html: lambda: priced.html(what_if=others),
-            trace: lambda: json.dumps(priced.trace()) + "\n",
-        },
-    )
+    table = partial(priced.table, rows=None if everything else ROWS)
+    summary = partial(priced.as_dict if as_json else table, what_if=others)
+    page = partial(priced.html, what_if=others)
+    terminal.deliver(summary, {html: page, trace: lambda: json.dumps(priced.trace()) + "\n"})
 
 
 def _other(name: str, wiring: Given, first: Topology) -> Topology:
@@ -120,7 +114,7 @@ def _other(name: str, wiring: Given, first: Topology) -> Topology:
     def given(*keys: str) -> Given:
         return {key: wiring[key] for key in keys if key in wiring}
 
-    other = {"topology": name, **given(*topologies.FIGURES)}
+    other = {"topology": name, **given(*topologies.RATES)}
     if (one := topologies.build(other)).tpu_name and first.slices > 1 and one.size < first.size:
         other |= given("slices", "dcn")
     elif not one.dcn_axes:

@@ -11,7 +11,7 @@ from schedc.topology.devices import by_cores
 from schedc.topology.topology import Axes, Topology, builder
 
 _EVERY_AXIS = "*"
-FIGURES = ("bandwidth", "latency", "overhead", "hbm")
+RATES = ("bandwidth", "latency", "overhead", "hbm")
 NETWORK = ("dcn_bandwidth", "dcn_latency")
 
 
@@ -86,7 +86,7 @@ def build(wiring: Given) -> Topology:
     ):
         if not apply and (given := [name for name in names if name in wiring]):
             raise SchedcError(f"--{given[0].replace('_', '-')} {need}")
-    keywords = {k: v for k, v in wiring.items() if k in ("names", "dcn", *FIGURES, *NETWORK)}
+    keywords = {k: v for k, v in wiring.items() if k in ("names", "dcn", *RATES, *NETWORK)}
     for name in sorted(keywords.keys() & {"bandwidth", "latency"}):
         if len(keywords[name]) == 1:
             keywords[name] = keywords[name][0]
@@ -126,7 +126,7 @@ def _wraps(usual: Topology, wrap: Axes | None, no_wrap: Axes) -> list[bool]:
 def _profiled(stated: Topology, wiring: Given) -> Topology:
     """Options come before the profile."""
     measured = stated.with_profile(wiring["profile"])
-    kept = {name: getattr(stated, name) for name in FIGURES if name in wiring}
+    kept = {name: getattr(stated, name) for name in RATES if name in wiring}
     if stated.is_graph and kept.keys() & {"bandwidth", "latency"}:
         raise SchedcError(
             "--profile sets every link of a graph; drop it, or --bandwidth and --latency"

@@ -173,3 +173,10 @@ def test_text_stands_for_a_topology(text, topology, tmp_path, monkeypatch):
     Path("dgx1.txt").write_text("0 1\n1 2")
     Path("v5p-128").mkdir()
     assert as_topology(text) == topology
+
+
+def test_compile_takes_the_same_text():
+    schedule = schedc.compile(schedc.AllReduce((8,)), "dgx-h100:2")
+    assert schedule.topology == Topology.gpu("dgx-h100", boxes=2)
+    with pytest.raises(SchedcError, match=r"cannot read 'mesh' as a topology.*4x4x4"):
+        schedc.compile(schedc.AllReduce((8,)), "mesh")
