@@ -122,7 +122,7 @@ def compile_for_tpu(schedule: Schedule, *, native: bool = False) -> Report:
     for kernel in () if native else schedule._kernels.programs:
         outbox = kernel.buffers[OUTBOX]
         name_in_hlo = "s8" if kernel.codec and outbox.dtype == "int32" else _IN_HLO[outbox.dtype]
-        volumes[name_in_hlo] += kernel.stripes * kernel.steps * outbox.frame_bytes
+        volumes[name_in_hlo] += kernel.sent_bytes
     results = (
         math.prod(spec.result_shape(topology)) * dtypes.itemsize(spec.result_dtype)
         for spec in module.specs
