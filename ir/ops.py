@@ -18,7 +18,6 @@ from schedc.ir.codec import Codec
 from schedc.topology.topology import Axes, Topology
 
 COMBINERS = ("sum", "max", "min", "prod")
-STATE_KINDS = ("residual", "momentum", "basis")
 NATIVE = "xla"
 """The `using` of a collective that XLA carries out."""
 KERNEL = "kernel"

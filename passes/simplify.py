@@ -18,11 +18,12 @@ from schedc.ir.builder import Builder, map_stages, rewrite, rewrite_stages
 from schedc.ir.check import Level
 from schedc.ir.module import Body, Module
 from schedc.passes.contract import contract
+from schedc.passes.narrow import narrowed
 
 
 @contract(needs=Level.REQUESTED)
 def simplify(module: Module) -> Module:
-    return map_stages(rewrite_stages(module, _fused), _live).pruned()
+    return map_stages(map_stages(rewrite_stages(module, _fused), _live), narrowed).pruned()
 
 
 def _fused(builder: Builder, op: ops.Op) -> str | None:

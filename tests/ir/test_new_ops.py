@@ -22,9 +22,8 @@ class Scan(_Collective, opcode="scan"):
 """
 EVERY_OP = {
     "ir/inference.py",
-    "backends/interpreter/machine.py",
-    "backends/numpy_plan/statements.py",
-    "backends/ppermute/body_text.py",
+    "backends/interpreter/evaluator.py",
+    "backends/ppermute/scope.py",
     "verifier/symbolic/element_paths.py",
 }
 MUST_KNOW = {
