@@ -17,6 +17,7 @@ _RANGES = {
     "patience": (0, 1024),
     "credit_every": (0, 256),
     "lead": (1, 256),
+    "unrolled": (0, 1),
 }
 
 
@@ -41,6 +42,9 @@ class Tuning:
     lands in a place of its own, which suits a short message."""
     lead: int = 1
     """The steps that a copy from or to HBM is given."""
+    unrolled: int = 0
+    """With 1, a lone stripe without credits runs in one tick, of as many steps as it takes. The
+    busiest link then has cells for `steps` of them."""
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
-from itertools import accumulate
+from operator import itemgetter
 
 import numpy as np
 
@@ -59,13 +59,9 @@ Instructions = list[tuple[int, list[int]]]
 """Each one's lag and words."""
 
 
-def stage_count(kernel: Kernel) -> int:
-    return len(Step._fields) - 1 + len(kernel.formulas)
-
-
 def smem_bytes(kernel: Kernel) -> int:
     """At most, without building the tables."""
-    profile, stages = kernel.lags + 2, stage_count(kernel)
+    profile, stages = kernel.lags + 2, kernel.stages
 
     def words(step: Step) -> int:
         profiled = len(step.sends) + 8
@@ -78,7 +74,7 @@ def smem_bytes(kernel: Kernel) -> int:
 
 
 def table(kernel: Kernel, role: device.Role) -> list[int]:
-    stages, profile = stage_count(kernel), kernel.lags + 2
+    stages, profile = kernel.stages, kernel.lags + 2
     masks_each = -(-stages // MASK_BITS)
     first_bound = kernel.steps * masks_each
     words = [0] * (first_bound + kernel.steps * stages * profile)
@@ -91,21 +87,9 @@ def table(kernel: Kernel, role: device.Role) -> list[int]:
             words += [0] * (-len(words) % width)
             at = first_bound + (number * stages + stage) * profile
             counts = [(lag, 1) for lag, _ in instructions]
-            words[at : at + profile] = _summed(kernel, counts, len(words) // width)
-            words += [word for _, some in sorted(instructions, key=_lag) for word in some]
+            words[at : at + profile] = kernel.summed(counts, len(words) // width)
+            words += [word for _, some in sorted(instructions, key=itemgetter(0)) for word in some]
     return words
-
-
-def _lag(instruction: tuple[int, list[int]]) -> int:
-    return instruction[0]
-
-
-def _summed(kernel: Kernel, counts: Sequence[tuple[int, int]], first: int = 0) -> list[int]:
-    """For each lag and one past the last, `first` plus the counts of the lags before it."""
-    by_lag = [first] + [0] * (kernel.lags + 1)
-    for lag, count in counts:
-        by_lag[lag + 1] += count
-    return list(accumulate(by_lag))
 
 
 def _stages(kernel: Kernel, step: Step) -> Iterator[Instructions]:
@@ -117,7 +101,7 @@ def _stages(kernel: Kernel, step: Step) -> Iterator[Instructions]:
         return (place.shift % ring.frames * cells + place.cell) * rows
 
     def rows(name: str, counts: device.Counts) -> list[int]:
-        return [cells * kernel.buffers[name].rows for cells in _summed(kernel, counts)]
+        return [cells * kernel.buffers[name].rows for cells in kernel.summed(counts)]
 
     def wait(done: str, given: device.Await) -> list[int]:
         return _words("wait", done=frame(done, given.shift), rows=rows(POSTS[done], given.counts))
@@ -231,6 +215,7 @@ def _kernel(name: str, kernel: Kernel) -> dict[str, str]:
         "lags": kernel.lags,
         "steps": kernel.steps,
         "meets": kernel.meets,
+        "together": kernel.together,
         "fields": literal(FIELDS),
         "buffers": "{" + ", ".join(_buffers(kernel)) + "}",
         "semaphores": literal({key: tuple(ring) for key, ring in kernel.semaphores.items()}),

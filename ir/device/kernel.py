@@ -9,10 +9,11 @@ means frame number `t * turn + shift`, which lives at that number modulo the rin
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,8 +47,8 @@ class Buffer(NamedTuple):
     dtype: str
 
     @property
-    def frame_bytes(self) -> int:
-        return self.cells * self.rows * row_bytes(self.dtype)
+    def cell_bytes(self) -> int:
+        return self.rows * row_bytes(self.dtype)
 
 
 class Place(NamedTuple):
@@ -167,6 +168,7 @@ class Kernel:
     only the chip's own shard. That is how all the chips of a torus share one role.
     A chip waits at its barrier on entry, or with `meets` just before the sends of that step of
     the whole run, so that its first loads overlap with the wait.
+    `together` counts the chips of a group, if each one's result needs the input of all.
     """
 
     operand: Side
@@ -182,10 +184,27 @@ class Kernel:
     peers: np.ndarray
     cells: np.ndarray
     meets: int = 0
+    together: int = 0
 
     @property
     def steps(self) -> int:
         return len(self.roles[0].steps)
+
+    @property
+    def is_unrolled(self) -> bool:
+        return self.stripes + self.lags == 1
+
+    @property
+    def stages(self) -> int:
+        """The kinds of instruction: each formula, and each other field of a step."""
+        return len(Step._fields) - 1 + len(self.formulas)
+
+    def summed(self, amounts: Iterable[tuple[int, Any]], first: int = 0) -> list[Any]:
+        """For each lag and one past the last, `first` plus the amounts of the lags before it."""
+        by_lag = [first] + [0] * (self.lags + 1)
+        for lag, amount in amounts:
+            by_lag[lag + 1] += amount
+        return list(accumulate(by_lag))
 
     def cells_of(self, side: Side) -> np.ndarray:
         """For each chip, the cells of the operand or the result that its role's copies mean."""
@@ -197,15 +216,15 @@ class Kernel:
     @property
     def vmem_bytes(self) -> int:
         """The rings, and a cell of zeros."""
-        rings = sum(buffer.ring.frames * buffer.frame_bytes for buffer in self.buffers.values())
-        return rings + self.buffers[INPUT]._replace(cells=1).frame_bytes
+        rings = sum(b.ring.frames * b.cells * b.cell_bytes for b in self.buffers.values())
+        return rings + self.buffers[INPUT].cell_bytes
 
     @property
     def sent_bytes(self) -> int:
         """The most that a chip sends."""
         sends = ([send for step in role.steps for send in step.sends] for role in self.roles)
         cells = max(sum(n for send in some for _, n in send.counts) for some in sends)
-        return self.stripes * self.buffers[OUTBOX]._replace(cells=cells).frame_bytes
+        return self.stripes * cells * self.buffers[OUTBOX].cell_bytes
 
     @cached_property
     def players(self) -> list[np.ndarray]:

@@ -17,10 +17,15 @@ from typing import Any
 
 from schedc.ir.device import kernel as device
 from schedc.ir.device.kernel import (
+    ARRIVED,
+    CREDIT,
     INBOX,
     INPUT,
+    LOADED,
     OUTBOX,
     OUTPUT,
+    SENT,
+    STORED,
     Buffer,
     Formula,
     Kernel,
@@ -28,15 +33,19 @@ from schedc.ir.device.kernel import (
     Ring,
 )
 from schedc.ir.device.wire import cell_format
+from schedc.ir.ops import Broadcast
 from schedc.ir.region import Tuning
 from schedc.passes.kernel.tasks import Task, Work
 from schedc.passes.kernel.timing import timed
+from schedc.support.errors import SchedcError
 
 MOST_RESULTS = 3
 """Tasks that read the same cell in the same step share a formula, up to this many."""
 
 
 def framed(work: Work, tuning: Tuning, stripes: int) -> Kernel:
+    if tuning.unrolled and (stripes > 1 or tuning.credit_every):
+        raise SchedcError("only a kernel of one stripe without credits can be unrolled")
     return _Framer(work, tuning, stripes).run()
 
 
@@ -45,19 +54,21 @@ class _Framer:
         self.work, self.tuning, self.steps, self.stripes = work, tuning, tuning.steps, stripes
         self.flight = tuning.lead + 1
         """The steps from the one that ends with a copy to the one that opens with its wait."""
-        self.step: dict[Any, int] = {t: s + self.flight for t, s in timed(work, tuning).items()}
+        self.meets = 1 if tuning.unrolled else self.flight
+        """The step of the first sends."""
+        self.step: dict[Any, int] = {t: at + self.meets for t, at in timed(work, tuning).items()}
+        if tuning.unrolled:
+            self.steps = max(self.step.values()) + 2
         self.made: dict[tuple[int, int], dict[str, list[Any]]] = defaultdict(
             lambda: defaultdict(list)
         )
         """The instructions of each role and step, by their field."""
         self.written: dict[Any, int] = {}
-        self.in_outbox: set[Task | int] = set()
-        """Held values that are read from where they are sent."""
         self.landed: dict[Task, int] = {}
-        self.fetched: dict[tuple[int, int], Place] = {}
+        self.fetched: dict[tuple[int, int], tuple[int, int]] = {}
         """By role and cell of the input, the step that loads it and where to."""
-        self.awaited: dict[tuple[str, int, int], list[int]] = defaultdict(list)
-        """By semaphore, role and step of the post, the step in which each cell is awaited."""
+        self.awaited: dict[tuple[str, int, int, int], list[int]] = defaultdict(list)
+        """By semaphore, role, step and shift of the wait, the lag of each cell."""
         self.filled: Counter[tuple[str, int, int]] = Counter()
         """The cells taken in each buffer, role and step."""
         self.lives: Counter[str] = Counter()
@@ -67,28 +78,46 @@ class _Framer:
     def add(self, role: int, step: int, field: str, instruction: Any) -> None:
         self.made[role, step % self.steps][field].append(instruction)
 
-    def take_cells(self, buffer: str, role: int, step: int, count: int) -> int:
-        key = buffer, role, step % self.steps
+    def shift(self, filled: int, step: int) -> int:
+        """In `step`, the frame of a buffer that step `filled` fills. If unrolled, there is one."""
+        return 0 if self.tuning.unrolled else step % self.steps - (step - filled)
+
+    def take_cells(self, buffer: str, role: int, step: int, count: int) -> Place:
+        key = buffer, role, self.shift(step, step)
         self.filled[key] += count
-        return self.filled[key] - count
+        return Place(key[2], self.filled[key] - count)
+
+    def posted(self, semaphore: str, role: int, step: int) -> int:
+        """The frame to which a cell's DMA of this step posts, for which the role will wait."""
+        due = step + (self.flight if semaphore in (LOADED, STORED) else self.tuning.reach)
+        if self.tuning.unrolled and semaphore in (SENT, STORED):
+            step, due = 0, self.steps - 1  # Their cells are not used again, so one wait serves.
+        elif semaphore == LOADED and not step:
+            due = self.meets
+        lag, at = divmod(due, self.steps)
+        self.awaited[semaphore, role, at, at - (due - step)].append(lag)
+        self.lags = max(self.lags, lag)
+        return step % self.steps
 
     def run(self) -> Kernel:
         work, found = self.work, self.work.found
         slack = max(1, self.tuning.reach - 1)
         self.messages()
         self.copies()
-        self.awaits()
+        for (semaphore, role, step, shift), lags in self.awaited.items():
+            self.add(role, step, semaphore, device.Await(shift, _counts(lags)))
         formulas = self.computes()
         buffers, steps = self.buffers(slack), self.steps
         semaphores = {
-            device.LOADED: Ring(self.flight, steps),
-            device.STORED: Ring(self.flight, steps),
-            device.SENT: Ring(self.tuning.reach, steps),
-            device.ARRIVED: Ring((self.stripes + self.lags) * steps, steps),
-            device.CREDIT: Ring(1, 1),
+            LOADED: Ring(self.flight, steps),
+            STORED: Ring(self.flight, steps),
+            SENT: Ring(self.tuning.reach, steps),
+            ARRIVED: Ring((self.stripes + self.lags) * steps, steps),
+            CREDIT: Ring(1, 1),
         }
         if self.tuning.credit_every:
-            semaphores |= {device.ARRIVED: buffers[INBOX].ring, device.CREDIT: self.credits(slack)}
+            semaphores |= {ARRIVED: buffers[INBOX].ring, CREDIT: self.credits(slack)}
+        from_all = found.alike and not any(isinstance(op, Broadcast) for op in found.collectives)
         return Kernel(
             found.operand,
             found.result,
@@ -102,7 +131,8 @@ class _Framer:
             work.cast,
             work.peers,
             work.cells,
-            meets=0 if self.tuning.credit_every else self.flight,
+            meets=0 if self.tuning.credit_every else self.meets,
+            together=found.module.topology.group_size(found.axes) if from_all else 0,
         )
 
     def roles(self) -> tuple[device.Role, ...]:
@@ -128,7 +158,7 @@ class _Framer:
         )
 
     def messages(self) -> None:
-        steps, reach = self.steps, self.tuning.reach
+        steps = self.steps
         bundles: dict[tuple[int, int, int], list[Task]] = defaultdict(list)
         for task in sorted(self.work.tasks, key=self.step.__getitem__):
             if task.sends:
@@ -138,12 +168,11 @@ class _Framer:
             source = self.take_cells(OUTBOX, role, step, len(cells))
             target = self.take_cells(INBOX, receiver, step, len(cells))
             for offset, task in enumerate(cells):
-                self.written[task], self.landed[task] = source + offset, target + offset
+                self.written[task], self.landed[task] = source.cell + offset, target.cell + offset
+                sent = self.posted(SENT, role, self.step[task])
+                arrived = self.posted(ARRIVED, receiver, self.step[task])
             counts = _counts(self.step[task] // steps for task in cells)
-            send = device.Send(port, Place(step, source), Place(step, target), counts, step, step)
-            self.add(role, step, "sends", send)
-            for field, waiter in (device.SENT, role), (device.ARRIVED, receiver):
-                self.awaited[field, waiter, step] += [self.step[task] + reach for task in cells]
+            self.add(role, step, "sends", device.Send(port, source, target, counts, sent, arrived))
 
     def copies(self) -> None:
         """A cell comes from HBM just before its first use, and goes there once it is made."""
@@ -151,80 +180,50 @@ class _Framer:
             role, step = task.role, self.step[task]
             for cell in task.operands:
                 if isinstance(cell, int) and (role, cell) not in self.fetched:
-                    place = self.copy(INPUT, role, step - self.flight, cell)
-                    self.fetched[role, cell] = Place(step - self.flight, place)
+                    start = max(0, step - self.flight)
+                    self.fetched[role, cell] = start, self.copy(INPUT, role, start, cell)
             if task.cell >= 0:
                 self.written[task] = self.copy(OUTPUT, role, step, task.cell)
 
     def copy(self, buffer: str, role: int, step: int, cell: int) -> int:
-        field, done = ("loads", device.LOADED) if buffer == INPUT else ("stores", device.STORED)
-        (lag, shift), place = divmod(step, self.steps), self.take_cells(buffer, role, step, 1)
-        self.add(role, step, field, device.Copy(lag, cell, Place(shift, place), shift))
-        self.awaited[done, role, shift].append(step + self.flight)
-        return place
-
-    def awaits(self) -> None:
-        for (field, role, posted), steps in self.awaited.items():
-            later = self.flight if field in (device.LOADED, device.STORED) else self.tuning.reach
-            counts = _counts(step // self.steps for step in steps)
-            shift = (posted + later) % self.steps - later
-            self.add(role, posted + later, field, device.Await(shift, counts))
-            self.lags = max(self.lags, counts[-1][0])
+        field, semaphore = ("loads", LOADED) if buffer == INPUT else ("stores", STORED)
+        place, done = self.take_cells(buffer, role, step, 1), self.posted(semaphore, role, step)
+        self.add(role, step, field, device.Copy(step // self.steps, cell, place, done))
+        return place.cell
 
     def computes(self) -> tuple[Formula, ...]:
         """Formulas are numbered so that whatever reads a held value comes after what holds it."""
-        numbers: dict[tuple[Any, ...], int] = {}
+        numbers: dict[tuple[float, Formula], int] = {}
         for rank, part in sorted(self.parts(), key=itemgetter(0)):
-            maker, holds = part[0], _is_held(part[0])
-            if holds and (maker in self.in_outbox or len(maker.readers) == len(part) - 1):
-                del part[0]  # Its copies serve.
-            reads, writes = tuple(map(self.source, maker.operands)), tuple(map(_target, part))
-            results = tuple([(maker if holds else task).expression for task in part])
-            number = numbers.setdefault((rank, reads, writes, results), len(numbers))
-            step, role = self.step[maker], maker.role
-            lag, shift = divmod(step, self.steps)
-            operands = tuple([self.read(role, cell, step) for cell in maker.operands])
-            targets = tuple([Place(shift, self.written[task]) for task in part])
-            self.add(role, step, "computes", device.Compute(number, lag, operands, targets))
+            role, step, cells = part[0].role, self.step[part[0]], part[0].operands
+            results = tuple([task.expression for task in part])
+            formula = Formula(tuple(map(_source, cells)), tuple(map(_target, part)), results)
+            number = numbers.setdefault((rank, formula), len(numbers))
+            operands = tuple([self.read(role, cell, step) for cell in cells])
+            targets = tuple([Place(self.shift(step, step), self.written[task]) for task in part])
+            compute = device.Compute(number, step // self.steps, operands, targets)
+            self.add(role, step, "computes", compute)
         for fields in self.made.values():
             fields["computes"].sort()
-        return tuple(Formula(*kind) for _, *kind in numbers)
+        return tuple(formula for _, formula in numbers)
 
     def parts(self) -> Iterator[tuple[float, list[Task]]]:
-        """Tasks that share a formula, and how many held values of their step lead up to it."""
+        """Tasks that share a formula, and how many held values of their step lead up to it. The
+        steps of an unrolled kernel are so short that fewer kinds of formula matter more."""
         level: dict[Task | int, int] = {}
         shared: dict[object, list[Task]] = defaultdict(list)
         for task in self.work.tasks:
-            step, first = self.step[task], task.operands[0]
+            step = self.step[task]
             if _is_held(task):
                 held = (o for o in task.operands if o in level and self.step[o] == step)
                 level[task] = max((level[o] + 1 for o in held), default=0)
-                self.written[task] = self.take_cells(_target(task), task.role, step, 1)
-            if len(task.operands) > 1 or task in level:
-                shared[task].append(task)
-            elif first in level and self.can_join(task, shared[first]):
-                shared[first].append(task)
-                if task.sends:
-                    self.in_outbox.add(first)
-                    self.written[first] = self.written[task]
-            else:
-                shared[task.role, step, first].append(task)
+                self.written[task] = self.take_cells(_target(task), task.role, step, 1).cell
+            alone = len(task.operands) > 1 or task in level or self.tuning.unrolled
+            shared[task if alone else (task.role, step, task.operands[0])].append(task)
         for together in shared.values():
-            if len(together) > 1:
-                together.sort(key=lambda task: (task not in level, not task.sends))
+            together.sort(key=lambda task: not task.sends)
             for start in range(0, len(together), MOST_RESULTS):
                 yield level.get(together[start], math.inf), together[start : start + MOST_RESULTS]
-
-    def can_join(self, task: Task, together: list[Task]) -> bool:
-        """Whether the formula that makes a held value can also make this copy of it. That takes
-        more kinds of formula and a longer outbox, and pays where a hop's work is not hidden."""
-        at_once = self.step[task] == self.step[together[0]] and len(together) < MOST_RESULTS
-        return at_once and task.expression == 0 and not self.tuning.credit_every
-
-    def source(self, operand: Task | int) -> str:
-        if isinstance(operand, int):
-            return INPUT
-        return INBOX if operand.sends else OUTBOX if operand in self.in_outbox else _target(operand)
 
     def read(self, role: int, operand: Task | int, step: int) -> Place:
         """A frame is numbered by the step that filled it."""
@@ -233,9 +232,9 @@ class _Framer:
         else:
             filled = self.step[operand]
             cell = (self.landed if operand.sends else self.written)[operand]
-        if step - filled >= self.lives[buffer := self.source(operand)]:
+        if step - filled >= self.lives[buffer := _source(operand)]:
             self.lives[buffer] = step - filled
-        return Place(step % self.steps - (step - filled), cell)
+        return Place(self.shift(filled, step), cell)
 
     def credits(self, slack: int) -> Ring:
         """A chip signals all its peers, and waits for theirs `slack` steps later."""
@@ -255,12 +254,12 @@ class _Framer:
     def buffers(self, slack: int) -> dict[str, Buffer]:
         """A frame of the inbox is free once it has been read and a credit has said so. Without
         credits, each stripe has frames of its own."""
+        turn = 1 if self.tuning.unrolled else self.steps
         frames = {name: life + 1 for name, life in self.lives.items()}
-        outbox = max(self.tuning.reach, frames.get(OUTBOX, 0))
         frames[INBOX] = self.lives[INBOX] + slack + self.tuning.credit_every - 1
-        frames |= {INPUT: self.lives[INPUT], OUTPUT: self.flight, OUTBOX: outbox}
+        frames |= {INPUT: self.lives[INPUT], OUTPUT: self.flight, OUTBOX: self.tuning.reach}
         if not self.tuning.credit_every:
-            whole = self.stripes * self.steps
+            whole = self.stripes * turn
             frames = {name: min(count, whole) for name, count in frames.items()} | {INBOX: whole}
         dtypes = {_target(task): task.dtype for task in self.work.tasks}
         dtypes |= {INPUT: self.work.found.operand.dtype, INBOX: dtypes[OUTBOX]}
@@ -269,7 +268,7 @@ class _Framer:
             cells[name] = max(cells[name], count)
         return {
             name: Buffer(
-                Ring(frames[name], self.steps),
+                Ring(frames[name], turn),
                 cells[name],
                 *cell_format(self.work.found.codec, dtypes[name], self.tuning.rows),
             )
@@ -279,6 +278,12 @@ class _Framer:
 
 def _is_held(task: Task) -> bool:
     return not task.sends and task.cell < 0
+
+
+def _source(operand: Task | int) -> str:
+    if isinstance(operand, int):
+        return INPUT
+    return INBOX if operand.sends else _target(operand)
 
 
 def _target(task: Task) -> str:

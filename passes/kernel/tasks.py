@@ -9,6 +9,7 @@ Rounds and in-place updates give way to values. Whatever is used once is fused i
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -71,12 +72,30 @@ class Work:
     cells: np.ndarray
 
     @cached_property
-    def longest_first(self) -> list[Task]:
-        """The tasks with the most hops still to go first, and each after those that it reads."""
+    def hops_left(self) -> dict[Task, int]:
         hops: dict[Task, int] = {}
         for task in reversed(self.tasks):
             hops[task] = task.sends + max(map(hops.__getitem__, task.readers), default=0)
-        return sorted(self.tasks, key=hops.__getitem__, reverse=True)
+        return hops
+
+    @cached_property
+    def hops(self) -> int:
+        return max(self.hops_left.values())
+
+    @cached_property
+    def longest_first(self) -> list[Task]:
+        """The tasks with the most hops still to go first, and each after those that it reads."""
+        return sorted(self.tasks, key=self.hops_left.__getitem__, reverse=True)
+
+    @cached_property
+    def loads(self) -> Counter[tuple[int, int]]:
+        """The cells that each role sends by each port."""
+        return Counter((task.role, task.port) for task in self.tasks if task.sends)
+
+    @cached_property
+    def longest_load(self) -> float:
+        """The seconds of the busiest link, if a cell were a byte."""
+        return max((load / self.rates[r][p] for (r, p), load in self.loads.items()), default=0)
 
 
 def tasks(found: Striping) -> Work:

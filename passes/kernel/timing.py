@@ -10,48 +10,66 @@ over the remainders of their steps, and its messages come out alike.
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 from schedc.ir.region import Tuning
 from schedc.passes.kernel.tasks import Task, Work
 
+STAGGER = 0.6
+"""The cells of a lone stripe start one after another, within this share of a link's time."""
+Room = dict[tuple[int, int], list[int]]
+"""By role and port, the cells that a link may still take in each step."""
+
 
 def timed(work: Work, tuning: Tuning) -> dict[Task, int]:
     """Each task's step, from 0 up."""
-    step: dict[Task, int] = {}
-    room = _room(work, tuning.steps)
-
-    order = work.longest_first
-    for task in order:
-        at = 0
-        for operand in task.operands:
-            if isinstance(operand, Task):
-                at = max(at, step[operand] + tuning.reach * operand.sends)
-        if task.sends:
-            free = room[task.role, task.port]
-            while not free[at % tuning.steps]:
-                at += 1
-            free[at % tuning.steps] -= 1
-        step[task] = at
+    order = _tightest(work, tuning) if tuning.unrolled and tuning.steps > 1 else work.longest_first
+    step, room = _packed(work, tuning, order)
     for task in reversed(order):
         if not task.readers:
             continue
         due = min(map(step.__getitem__, task.readers))
         if task.sends:
             free, wanted = room[task.role, task.port], due - tuning.reach - tuning.patience
-            free[step[task] % tuning.steps] += 1
+            free[step[task] % len(free)] += 1
             later = range(max(wanted, step[task]), due - tuning.reach + 1)
             earlier = range(wanted - 1, step[task] - 1, -1)
-            due = next(s for s in (*later, *earlier) if free[s % tuning.steps])
-            free[due % tuning.steps] -= 1
+            due = next(s for s in (*later, *earlier) if free[s % len(free)])
+            free[due % len(free)] -= 1
         step[task] = due
     return step
 
 
-def _room(work: Work, steps: int) -> dict[tuple[int, int], list[int]]:
-    """The cells that each link may take in each step, without outlasting the busiest."""
-    loads = Counter((task.role, task.port) for task in work.tasks if task.sends)
-    longest = max((load / work.rates[r][p] for (r, p), load in loads.items()), default=0)
-    return {
-        (r, p): [math.ceil(longest * work.rates[r][p] / steps - 1e-9)] * steps for r, p in loads
-    }
+def _packed(
+    work: Work, tuning: Tuning, order: list[Task], backward: bool = False
+) -> tuple[dict[Task, int], Room]:
+    """Each task in turn takes the first step that it can; if `backward`, counted from the end.
+    No link takes so many cells in a step that it would outlast the busiest."""
+    step: dict[Task, int] = {}
+    most, reach = work.longest_load / tuning.steps, tuning.reach
+    period = 2 * (tuning.steps + reach * work.hops) if tuning.unrolled else tuning.steps
+    room = {(r, p): [math.ceil(most * work.rates[r][p] - 1e-9)] * period for r, p in work.loads}
+    for task in order:
+        at = 0
+        for other in task.readers if backward else task.operands:
+            if isinstance(other, Task):
+                at = max(at, step[other] + reach * (task if backward else other).sends)
+        if task.sends:
+            free = room[task.role, task.port]
+            while not free[at % period]:
+                at += 1
+            free[at % period] -= 1
+        step[task] = at
+    return step, room
+
+
+def _tightest(work: Work, tuning: Tuning) -> list[Task]:
+    """An order for a stripe that has no other to fill its gaps. Packing a schedule against its end,
+    and then against its start, closes most of them."""
+    cell: dict[Task, int] = {}
+    for task in work.tasks:
+        cell[task] = max(o if isinstance(o, int) else cell[o] for o in task.operands)
+    stagger = STAGGER * tuning.steps / work.cells.shape[1]
+    due = {task: stagger * cell[task] - tuning.reach * work.hops_left[task] for task in work.tasks}
+    early, _ = _packed(work, tuning, sorted(work.tasks, key=due.__getitem__))
+    late, _ = _packed(work, tuning, sorted(work.tasks, key=early.__getitem__)[::-1], backward=True)
+    return sorted(work.tasks, key=late.__getitem__, reverse=True)

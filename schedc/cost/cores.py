@@ -53,6 +53,12 @@ class Core:
     """To see whether a step has some kind of instruction, and then to enter its loop."""
     enter: float = 9
 
+    @property
+    def unrolled(self) -> Core:
+        """In a kernel of one tick no ring turns, and no instruction asks which stripes exist. These
+        counts are not the compiler's: they are those above, less the share of that work."""
+        return replace(self, send=33, copy=30, wait=13, address=1)
+
 
 _V5 = Core(1.5e9, 128 * MiB)
 _V6 = Core(

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +13,7 @@ from schedc.cost.estimate import Estimate, Limit
 from schedc.ir.analysis.flow import Side
 from schedc.ir.device import kernel as device
 from schedc.ir.device.kernel import Kernel
-from schedc.ir.device.wire import row_bytes, tile_rows
+from schedc.ir.device.wire import tile_rows
 from schedc.ir.region import LANES
 from schedc.topology.topology import Topology
 
@@ -38,9 +36,9 @@ def played_stripes(kernel: Kernel) -> int:
 def simulate(kernel: Kernel, topology: Topology, core: Core, *, whole: bool = False) -> Estimate:
     """The kernel alone, without the cost of launching it. With `whole`, every tick is played."""
     played = kernel.stripes if whole else played_stripes(kernel)
-    player = _Player(kernel, topology, core, played)
+    player = _Player(kernel, topology, core.unrolled if kernel.is_unrolled else core, played)
     seconds = player.run()
-    rates = player.busiest()
+    rates = {limit: max(seconds.values()) for limit, seconds in player.busy.items()}
     if played < kernel.stripes:
         middle, last = (2 * kernel.lags + played) // 3 - 1, played - 1
         period = (player.ends[last] - player.ends[middle]) / (last - middle)
@@ -57,27 +55,15 @@ def _tiled_bytes(side: Side) -> int:
     return side.shards * -(-side.size // tile) * 4096
 
 
-class _Message(NamedTuple):
-    """`seconds` is summed over the lags before each."""
-
-    port: int
-    receiver: int
-    latency: float
-    seconds: list[float]
-    sent: int
-    arrived: int
-
-
 class _Step(NamedTuple):
-    """`work` and each of `copies` are summed over the lags before each. `fixed` is the time that
-    the step takes even when it has nothing to do."""
+    """`fixed` is the time that it takes even with nothing to do. `work`, a message's seconds and
+    the count of some copies are each summed over the lags before."""
 
+    given: device.Step
     fixed: float
     awaits: list[tuple[str, int]]
     work: list[float]
-    takes: list[int]
-    messages: list[_Message]
-    signals: list[tuple[int, float, device.Signal]]
+    messages: list[list[float]]
     copies: list[tuple[str, int, list[float]]]
 
 
@@ -87,65 +73,45 @@ class _Player:
         self.cycles = [formula_cycles(core, kernel, formula) for formula in kernel.formulas]
         chips, links = np.array(topology.chips), topology.links
         self.ports = []
+        """For each role and port, the role at its end, and its link's bandwidth and latency."""
         for row, *_ in kernel.players:
             peers = kernel.peers[row][kernel.peers[row] >= 0]
             found = links.find(chips[row], chips[peers])
             columns = kernel.cast[peers], links.bandwidth[found], links.latency[found]
             self.ports.append(list(zip(*(column.tolist() for column in columns), strict=True)))
+        cell = kernel.buffers[device.INPUT]
+        self.copy_seconds = cell.cell_bytes / (topology.hbm or np.inf)
+        self.last_share = kernel.operand.size / (kernel.operand.cells * cell.rows * LANES) % 1 or 1
+        self.copy_cycles = core.copy + core.ragged * (self.last_share < 1)
+        self.busy: dict[Limit, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+        """The seconds that each link, core and HBM spends on a stripe."""
         self.steps = [
             [self.prepared(number, role.steps[step]) for number, role in enumerate(kernel.roles)]
             for step in range(kernel.steps)
         ]
-        cell = kernel.buffers[device.INPUT]
-        self.copy_seconds = cell.rows * row_bytes(cell.dtype) / (topology.hbm or np.inf)
-        stripe = kernel.operand.cells * kernel.buffers[device.INPUT].rows * LANES
-        self.last_share = (kernel.operand.size - (kernel.stripes - 1) * stripe) / stripe
-        self.copy_cycles = core.copy + core.ragged * (self.last_share < 1)
         self.ends: list[float] = []
 
-    def summed(self, amounts: Iterable[tuple[int, float]]) -> list[float]:
-        by_lag = [0.0] * (self.kernel.lags + 2)
-        for lag, amount in amounts:
-            by_lag[lag + 1] += amount
-        return list(accumulate(by_lag))
-
     def prepared(self, role: int, step: device.Step) -> _Step:
-        outbox, clock = self.kernel.buffers[device.OUTBOX], self.core.clock
-        cell, ports, messages = outbox.rows * row_bytes(outbox.dtype), self.ports[role], []
+        kernel, core, messages = self.kernel, self.core, []
         for send in step.sends:
-            receiver, rate, latency = ports[send.port]
-            seconds = self.summed((lag, count * cell / rate) for lag, count in send.counts)
-            messages.append(
-                _Message(send.port, receiver, latency, seconds, send.sent, send.arrived)
-            )
+            each = kernel.buffers[device.OUTBOX].cell_bytes / self.ports[role][send.port][1]
+            messages.append([cells * each for cells in kernel.summed(send.counts)])
+            self.busy["links"][role, send.port] += messages[-1][-1]
         awaits = [(name, wait.shift) for name in device.POSTS for wait in getattr(step, name)]
-        work = self.summed((c.lag, self.cycles[c.formula] / clock) for c in step.computes)
-        signals = [(ports[s.port][0], ports[s.port][2], s) for s in step.signals]
+        work = kernel.summed((c.lag, self.cycles[c.formula] / core.clock) for c in step.computes)
         copies = [
-            (name, some[0].done, self.summed((copy.lag, 1) for copy in some))
+            (name, some[0].done, kernel.summed((copy.lag, 1) for copy in some))
             for name, some in ((device.STORED, step.stores), (device.LOADED, step.loads))
             if some
         ]
-        stages = len(step) - 1 + len(self.kernel.formulas)
         present = sum(map(bool, step._replace(computes=()))) + len({c[0] for c in step.computes})
-        fixed = (stages * self.core.skip + present * self.core.enter) / clock
-        takes = [take.shift for take in step.takes]
-        return _Step(fixed, awaits, work, takes, messages, signals, copies)
-
-    def busiest(self) -> dict[Limit, float]:
-        """The seconds that the busiest link, core and HBM spend on a stripe."""
-        core, cores, copied = self.core, [0.0] * len(self.ports), [0.0] * len(self.ports)
-        links: dict[tuple[int, int], float] = defaultdict(float)
-        for roles in self.steps:
-            for role, (fixed, awaits, work, takes, messages, signals, copies) in enumerate(roles):
-                cells = sum(counts[-1] for _, _, counts in copies)
-                cycles = (len(awaits) + len(takes)) * core.wait + len(messages) * core.send
-                cycles += len(signals) * core.signal + cells * self.copy_cycles
-                cores[role] += fixed + work[-1] + cycles / core.clock
-                copied[role] += cells * self.copy_seconds
-                for message in messages:
-                    links[role, message.port] += message.seconds[-1]
-        return {"links": max(links.values()), "arithmetic": max(cores), "memory": max(copied)}
+        fixed = (kernel.stages * core.skip + present * core.enter) / core.clock
+        cells = len(step.stores) + len(step.loads)
+        cycles = (len(awaits) + len(step.takes)) * core.wait + len(messages) * core.send
+        cycles += len(step.signals) * core.signal + cells * self.copy_cycles
+        self.busy["arithmetic"][role] += fixed + work[-1] + cycles / core.clock
+        self.busy["memory"][role] += cells * self.copy_seconds
+        return _Step(step, fixed, awaits, work, messages, copies)
 
     def run(self) -> float:
         kernel, core, stripes = self.kernel, self.core, self.stripes
@@ -174,26 +140,27 @@ class _Player:
         for tick in range(ticks):
             low, high = max(0, tick - stripes + 1), min(tick, kernel.lags) + 1
             for number, roles in enumerate(self.steps, tick * kernel.steps):
-                for role, step in enumerate(roles):
-                    fixed, awaits, work, takes, messages, signals, copies = step
-                    t = now[role] + fixed
+                for role, (step, fixed, awaits, work, messages, copies) in enumerate(roles):
+                    t, ports = now[role] + fixed, self.ports[role]
                     for name, shift in awaits:
                         t = waited(t, name, shift)
                     t += work[high] - work[low]
-                    for shift in takes:
-                        t = waited(t, device.CREDIT, shift)
+                    for take in step.takes:
+                        t = waited(t, device.CREDIT, take.shift)
                     if number == kernel.meets > 0:
                         t = max(t, greeted[role]) + wait
-                    for port, receiver, latency, seconds, sent, arrived in messages:
-                        if length := seconds[high] - seconds[low]:
+                    for (port, _, _, _, sent, arrived), sums in zip(
+                        step.sends, messages, strict=True
+                    ):
+                        if length := sums[high] - sums[low]:
                             t += send
                             end = free[role][port] = max(t, free[role][port]) + length
                             post(role, device.SENT, sent, end)
-                            post(receiver, device.ARRIVED, arrived, end + latency)
-                    for receiver, latency, credit in signals:
-                        if tick < ticks - credit.ahead:
+                            post(ports[port][0], device.ARRIVED, arrived, end + ports[port][2])
+                    for port, shift, ahead in step.signals:
+                        if tick < ticks - ahead:
                             t += signal
-                            post(receiver, device.CREDIT, credit.shift, t + latency)
+                            post(ports[port][0], device.CREDIT, shift, t + ports[port][2])
                     for name, done, counts in copies:
                         if cells := counts[high] - counts[low]:
                             end = max(memory[role], t + copy) + cells * self.copy_seconds

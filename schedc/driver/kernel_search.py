@@ -39,8 +39,10 @@ MOST_CHIPS = 1024
 """In one slice. Chips without a symmetry are timed and proved one by one."""
 STRIPE_BYTES = 2**20
 """The payload for which a named algorithm plans its tables."""
-SHORT_HOPS = 40
+SHORT_HOPS, SHORTEST_HOPS = 400, 5
 """A message is short if its bytes need the links for less time than so many hops take."""
+MOST_SLOTS, FEW_SLOTS = 128, 16
+"""In a short message's lone stripe, and the same for a quick estimate."""
 _SPLIT = pipeline.PIPELINE.index("decompose")
 _PASSES = (*pipeline.PIPELINE[:_SPLIT], "outline", *pipeline.PIPELINE[_SPLIT:-1])
 """Those between `arrange` and `stripe`. The pipeline's last, which gives rounds, comes after."""
@@ -203,7 +205,7 @@ def _chosen(
     def searched() -> str:
         ours = [*candidates(job, algorithm)] if algorithm else []
         if algorithm == "auto":
-            ours += islice(short_candidates(job), None if effort else 1)
+            ours += short_candidates(job) if effort else islice(short_candidates(job, FEW_SLOTS), 1)
         pattern, tuning = tuner.tune(job, [*ours, *theirs], effort)
         return json.dumps([to_text(pattern), astuple(tuning)])
 
@@ -233,19 +235,25 @@ def candidates(job: Job, algorithm: str) -> Iterator[Module]:
         raise DoesNotApplyError(f"{algorithm} does not apply: {error}") from None
 
 
-def short_candidates(job: Job) -> Iterator[Module]:
-    """Patterns of fewer hops. Where `few_hops` has none, the shortest try shortest paths."""
+def short_candidates(job: Job, slots: int = MOST_SLOTS) -> Iterator[Module]:
+    """Patterns of fewer hops, or of cells that are passed on sooner. Where `few_hops` has none, the
+    shortest try shortest paths."""
     partial = next((op.dtype for op in job.before if isinstance(op, ops.Cast)), job.operand.dtype)
     request, nbytes = _request(job), job.operand.size * dtypes.itemsize(partial)
-    sending, hop = request.cut_seconds * nbytes / request.nbytes, job.topology.links.latency.max()
+    links = job.topology.links
+    sending, hop = request.cut_seconds * nbytes / request.nbytes, links.latency.max()
     if job.codec or sending > SHORT_HOPS * hop:
         return
     registers = -(-job.operand.size // (row_multiple(None, job.dtypes) * LANES))
-    found = few_hops.algorithms(request, registers, nbytes)
-    yield from (planned(algorithm, request) for algorithm in found)
-    if not found and sending < hop * SHORT_HOPS / 8 and request.members <= few_hops.MOST_MEMBERS:
+    algorithm = None
+    for algorithm in few_hops.algorithms(request, registers, nbytes, slots):
+        yield planned(algorithm, request)
+    if not algorithm and sending < SHORTEST_HOPS * hop and request.members <= few_hops.MOST_MEMBERS:
         with suppress(SchedcError):
             yield from candidates(job, "low_latency")
+    shard = request.whole_bytes * nbytes / request.nbytes / request.members
+    for packing in packed.finer(job.topology, job.op, shard / links.bandwidth.max()):
+        yield planned(packing.algorithm, request)
 
 
 def _registered(job: Job) -> Iterator[Module]:

@@ -9,15 +9,15 @@ the same choice.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from random import Random
-from typing import NamedTuple
 
 from schedc.backends.pallas import smem_bytes
 from schedc.cost import cores
 from schedc.cost.kernel import played_stripes, simulate
 from schedc.driver import tunings
-from schedc.driver.tunings import HEADROOM, Demand, ShortDemand, demand
+from schedc.driver.tunings import HEADROOM, Demand, Guess
 from schedc.ir.analysis.flow import Striping, striping
 from schedc.ir.device.kernel import Kernel
 from schedc.ir.device.wire import SPILL_BYTES, row_multiple
@@ -60,31 +60,29 @@ def device_program(found: Striping) -> Kernel:
 @collector_paused()
 def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Module, Tuning]:
     """Raises DoesNotApplyError if no pattern makes a kernel that fits."""
-    trials: list[_Trial] = []
+    demands: list[tuple[Module, Demand]] = []
     reason = "its tables need more VMEM, SMEM or semaphores than a core has"
     core = cores.core_of(job.topology)
     for pattern in patterns:
         try:
             module = alone(job, pattern, Tuning(row_multiple(job.codec, job.dtypes)))
-            long = demand(tasks(striping(module, module.body.kernels[0])), core)
-            trials += _Trial(pattern, long), _Trial(pattern, ShortDemand.of(long))
+            demands.append((pattern, Demand(tasks(striping(module, module.body.kernels[0])), core)))
         except SchedcError as error:
             reason = str(error)
+    kinds = Demand.long_guesses, Demand.short_guesses, Demand.lone_guesses
+    guesses = sorted(guess for kind in kinds for guess in _guesses(demands, kind))
+    trials = list(dict.fromkeys(guess.trial for guess in guesses))
 
     def spent() -> int:
         return sum(trial.spent for trial in trials)
 
-    long_guesses, short_guesses = _guesses(trials, Demand), _guesses(trials, ShortDemand)
-    if short_guesses and short_guesses[0].trial.demand.is_short:
-        long_guesses = [guess._replace(behind=math.inf) for guess in long_guesses]
-    guesses = sorted(long_guesses + short_guesses, key=_Guess.turn)
-    for number, (behind, rank, tuning, trial) in enumerate(guesses):
-        enough = number >= GUESSES or behind > HOPELESS or spent() > effort // 2
-        favourite = behind == 1 and rank == 0
+    for number, guess in enumerate(guesses):
+        enough = number >= GUESSES or guess.hopeless or spent() > effort // 2
+        favourite = guess.behind == 1 and not guess.is_repeat
         if enough and not favourite and any(trial.tuning for trial in trials):
             break
-        if not trial.tuning or trial.spent < effort * SHARE:
-            trial.better(tuning)
+        if not guess.trial.tuning or guess.trial.spent < effort * SHARE:
+            guess.trial.better(guess.tuning)
     hopeful = sorted((trial for trial in trials if trial.tuning), key=lambda trial: trial.seconds)
     if not hopeful:
         raise DoesNotApplyError(reason)
@@ -93,37 +91,38 @@ def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Mo
         if trial.seconds < HOPELESS * hopeful[0].seconds:
             trial.climb(min(trial.spent + effort - spent(), effort * SHARE))
     best = min(hopeful, key=lambda trial: trial.seconds)
-    best.wander(best.spent + effort - spent())
     assert best.tuning
+    if best.tuning.credit_every:
+        best.wander(best.spent + effort - spent())
     module = alone(job, best.pattern, best.tuning)
     _latest.clear()
     _latest[striping(module, module.body.kernels[0]).essence] = best.kernel
     return best.pattern, best.tuning
 
 
-class _Guess(NamedTuple):
-    """`behind` is its time over that of the best guess, and `rank` its place among its trial's."""
+@dataclass(order=True)
+class _Guess:
+    """`behind` is its time over that of the best guess of its kind, since the formulas err in
+    different ways. They are rough, so each trial's first guess comes before any one's second."""
 
+    hopeless: bool
+    is_repeat: bool
     behind: float
-    rank: int
-    tuning: Tuning
-    trial: _Trial
-
-    def turn(self) -> tuple[bool, bool, float]:
-        """Each pattern's first guess comes before any one's second, since the formula is rough."""
-        return self.behind > HOPELESS, self.rank > 0, self.behind
+    tuning: Tuning = field(compare=False)
+    trial: _Trial = field(compare=False)
 
 
-def _guesses(trials: list[_Trial], kind: type[Demand]) -> list[_Guess]:
-    """Of one kind, since one formula's times do not compare with another's."""
-    ranked = [(trial, trial.demand.ranked()) for trial in trials if type(trial.demand) is kind]
+def _guesses(
+    demands: list[tuple[Module, Demand]], kind: Callable[[Demand], list[Guess]]
+) -> list[_Guess]:
+    ranked = [(_Trial(pattern, demand), kind(demand)) for pattern, demand in demands]
     least = min((some[0][0] for _, some in ranked if some), default=0)
     guesses = (
-        _Guess(seconds / least, rank, tuning, trial)
+        _Guess(seconds > HOPELESS * least, rank > 0, seconds / least, tuning, trial)
         for trial, some in ranked
         for rank, (seconds, tuning) in enumerate(some)
     )
-    return sorted(guesses, key=_Guess.turn)[: 8 * GUESSES]
+    return sorted(guesses)[: 8 * GUESSES]
 
 
 def misfit(kernel: Kernel, core: cores.Core) -> str | None:

@@ -1,14 +1,14 @@
-"""AllReduces for short messages on a torus or a grid, which send more bytes to take fewer hops.
+"""AllReduces for short messages, which send more bytes, or less evenly, to take fewer hops.
 
-A slot crosses the axes one after another, and then comes back. It has a *way* along each:
+A slot is added up a forest into a *hub*, whose members swap until each has the sum, and is then
+copied down the forest. Along each axis of a torus or a grid, a hub takes one of three ways:
 
-    to one member, and back        the fewest bytes, and twice the hops
-    to two neighbours, who swap    one hop less, but both work on the later axes
-    within arcs of a ring, whose sums then reach every member; with arcs of 2, no hop is spare
+    one member                     the fewest bytes, and twice the hops
+    two neighbours, who swap       one hop less, but both work on the other axes
+    a whole ring, in arcs          the sum of each arc reaches all; with arcs of 2, no hop is spare
 
-A ring of 4 in arcs of 2 is recursive doubling, and the other two ways halve first. Slots take
-their ways one by one, each the way that adds least to the busy links. All members add in the same
-order, so they end with the same bits.
+A ring of 4 in arcs of 2 is recursive doubling. All members add in the same order, so they end with
+the same bits. `forests.py` gives each slot its hub and its forest.
 """
 
 from __future__ import annotations
@@ -16,29 +16,28 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise, permutations, product
-from operator import itemgetter
-from typing import Any
+from itertools import pairwise, permutations, product, starmap
+from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.program import ADD, DST, ROUND, SRC, START, TO, WRITE, Program
 from schedc.planners import chains, packed
-from schedc.planners.network import networks
+from schedc.planners.forests import Forests, Hub, Slot
+from schedc.planners.network import Network, networks, symmetry
 from schedc.planners.plan import Algorithm, Colour, Plan, Request, Step
-from schedc.topology.links import Links
 
 MOST_MEMBERS, MOST_AXES = 256, 3
-SLOTS = 1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48
-SLOT_SECONDS = 2e-8
-"""About what a slot's copies and sums take of the core."""
-MOST_MIXES, HOPEFUL = 3, 1.15
-"""How many tables are offered to be timed, and how far they may seem to be behind the best."""
-MOST_WEIGHED = 3_000_000
-"""Itineraries times links. Past this, those of more hops are left out."""
+MOST_HUBS = 400
+"""Of those that take as many hops, so many are drawn to choose from."""
+MOST_CELLS = 6144
+"""The slots of a lone stripe, on all its members together."""
+MOST_TREES = 13
+"""The slots of a stripe among many."""
+SLOT_SECONDS, STEP_SECONDS = 7e-8, 1.8e-7
+"""About what a slot takes of the core, and a step."""
 BEAT = 4
 SET_ASIDE, SEND, ADD_FIRST, ADD_OTHERS = range(1, BEAT + 1)
 """The rounds of a table within each hop."""
@@ -47,45 +46,97 @@ Path = Sequence[int]
 Entry = tuple[int, int, int, int, int, int, int]
 
 
-@dataclass(frozen=True, eq=False)
-class Way:
-    """Tables for one slot along one axis: `there` leaves the sum with the `owners`, and `back`
-    takes it from them to the others. Slots from 1 up are scratch."""
+class Way(NamedTuple):
+    """Along one axis, the table by which the `owners` of one slot get its sum, and the hops that
+    takes with those from and to the furthest member. Slots from 1 up are scratch."""
 
-    there: np.ndarray
     owners: list[int]
-    back: np.ndarray
-
-    @cached_property
-    def hops(self) -> int:
-        return _hops(self.there) + _hops(self.back)
+    table: np.ndarray
+    hops: int
 
 
-Itinerary = list[tuple[int, Way]]
-"""The axes in the order in which a slot takes them, each with its way."""
-
-
-def algorithms(request: Request, registers: int, nbytes: int) -> list[Algorithm]:
-    """The most promising, for an AllReduce of so many bytes. A slot is at least a register."""
+def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> Iterator[Algorithm]:
+    """The most promising for an AllReduce of so many bytes: with up to so many `slots` for a lone
+    stripe, and then with a few for many stripes. A slot is at least a register."""
     topology, op = request.topology, request.op
     axes = [axis for axis in op.axes if topology.length(axis) > 1]
     if not isinstance(op, ops.AllReduce) or topology.is_graph or topology.failed_chips:
-        return []
+        return
     shapes = [chains.shape(topology, axis) for axis in axes]
-    if None in shapes or request.members > MOST_MEMBERS or len(axes) > MOST_AXES:
-        return []
     (network, _), *others = networks(topology, op.axes)
-    if others:
-        return []
+    if others or None in shapes or request.members > MOST_MEMBERS or len(axes) > MOST_AXES:
+        return
     lengths = [topology.length(axis) for axis in axes]
     ways = [
         list(_ways(length, shape == "ring" and length > 2, op.op == "sum"))
         for length, shape in zip(lengths, shapes, strict=True)
     ]
-    members = np.arange(request.members).reshape(lengths)
-    mixes = sorted(_mixes(network.links, members, ways, registers, nbytes), key=itemgetter(0))
-    hopeful = [tables for seconds, tables in mixes if seconds <= HOPEFUL * mixes[0][0]]
-    return [_algorithm(request, tables) for tables in hopeful[:MOST_MIXES]]
+    hubs, links, torus = _Hubs(network, ways, lengths), network.links, symmetry(topology, op.axes)
+    seconds, latency = nbytes / links.bandwidth.max(), links.latency.max()
+    fewest, most = min(hubs.by_hops), min(slots, MOST_CELLS // network.size)
+    # A hop passes a slot on whole, so more slots wait less, and ask more of the core.
+    slowest = nbytes / links.bandwidth.min()
+    wanted = min(math.sqrt((fewest + 1) * slowest / SLOT_SECONDS), max(4, slowest / STEP_SECONDS))
+    # On a torus, shortest paths to each chip hide their hops behind so many bytes.
+    is_long = torus and 2 * network.size * seconds / len(links) > 1.5 * fewest * latency
+    if wanted < 2 * most and not (is_long and network.size > 16):
+        size = max(1, round(registers / min(max(wanted, 1), most)))
+        pace = 1 + (latency + STEP_SECONDS) * registers / size / seconds
+        for tables in hubs.mixes(-(-registers // size), pace, pace / 10)[:2]:
+            yield _algorithm(request, tables)
+    if wanted > most and not torus:
+        for count in packed.even(network.size - 1, len(links) // 2, MOST_TREES)[-2:]:
+            toll = (latency + 3 * STEP_SECONDS) * count / seconds
+            yield _algorithm(request, hubs.mixes(count, 0, toll)[0])
+
+
+class _Hubs:
+    """Those of a torus or a grid, by the hops that a slot takes with each."""
+
+    def __init__(self, network: Network, ways: list[list[Way]], lengths: list[int]) -> None:
+        self.network, self.members = network, np.arange(network.size).reshape(lengths)
+        self.by_hops: dict[int, list[tuple[Sequence[Way], Sequence[int]]]] = defaultdict(list)
+        for chosen in product(*ways):
+            orders = permutations(axis for axis, way in enumerate(chosen) if len(way.table))
+            self.by_hops[sum(way.hops for way in chosen)] += [(chosen, order) for order in orders]
+
+    def hub(self, ways: Sequence[Way], order: Sequence[int]) -> tuple[Hub, np.ndarray]:
+        tables, members = [_table([])], self.members[np.ix_(*(way.owners for way in ways))]
+        for axis in order:
+            owners, table, _ = ways[axis]
+            lines = members.swapaxes(axis, -1).reshape(-1, len(owners))
+            ends = np.searchsorted(owners, table[:, [SRC, DST]])
+            tables.append(np.tile(table, (len(lines), 1)))
+            tables[-1][:, [SRC, DST]] = lines[:, ends].reshape(-1, 2)
+        table = _in_turn(*tables)
+        sends = table[table[:, SRC] != table[:, DST]]
+        links = self.network.links.find(sends[:, SRC], sends[:, DST])
+        return Hub(members.ravel(), sends[:, ROUND] // BEAT, links), table
+
+    def mixes(self, count: int, pace: float, toll: float) -> list[list[np.ndarray]]:
+        """For each number of hops that may pay, the tables of so many slots, best first. `pace` is
+        that of `Forests`, and each hop costs a `toll` beyond it."""
+        made: list[tuple[Hub, np.ndarray]] = []
+        found, random, times = [], Random(0), [math.inf]
+        for hops, some in sorted(self.by_hops.items()):
+            if min(times) not in times[-2:] or hops * (pace + toll) > min(times):
+                break
+            drawn = random.sample(some, min(len(some), MOST_HUBS))
+            made = [*made[-MOST_HUBS // 2 :], *starmap(self.hub, drawn)]
+            hubs, tables = zip(*made, strict=True)
+            time, slots = Forests(self.network, hubs, hops, pace).grown(count)
+            times.append(time + hops * toll)
+            found.append([_through(tables[slot.hub], slot) for slot in slots])
+        return [found[number] for number in np.argsort(times[1:], kind="stable")]
+
+
+def _through(hub: np.ndarray, slot: Slot) -> np.ndarray:
+    """One slot's table."""
+    up, down, top = list[Entry](), list[Entry](), slot.levels.max()
+    for member in np.flatnonzero(slot.levels).tolist():
+        up += _along([member, slot.parents[member]], top - slot.levels[member], ADD)
+        down += _along([slot.parents[member], member], slot.levels[member] - 1, WRITE)
+    return _in_turn(_table(up), hub, _table(down))
 
 
 def _ways(length: int, ring: bool, commutes: bool) -> Iterator[Way]:
@@ -94,35 +145,27 @@ def _ways(length: int, ring: bool, commutes: bool) -> Iterator[Way]:
     def walk(start: int, hops: int, sign: int) -> Path:
         return [(start + sign * hop) % length for hop in range(hops + 1)]
 
-    def meeting(arcs: list[tuple[Path, Path]]) -> tuple[list[Entry], list[Entry]]:
-        """Each arc is two paths that lead away from each other, from one member or from two."""
-        paths = [path for arc in arcs for path in arc]
-        hops = max(map(len, paths)) - 1
-        there = [e for path in paths for e in _along(path[::-1], hops + 1 - len(path), ADD)]
-        for (a, *_), (b, *_) in arcs:
-            there += _shared([([a], [[a, b]]), ([b], [[b, a]])], hops, commutes) if a != b else []
-        return there, [entry for path in paths for entry in _along(path, 0, WRITE)]
+    def swap(a: int, b: int, after: int = 0) -> list[Entry]:
+        return _shared([([a], [[a, b]]), ([b], [[b, a]])], after, commutes) if a != b else []
 
     for gap, first in product((0, 1), range(length)):
-        rest = length - 1 - gap
-        if not ring and first > rest:
-            continue
-        for behind in sorted({rest // 2, -(-rest // 2)}) if ring else [first]:
-            arc = walk(first, behind, -1), walk(first + gap, rest - behind, 1)
-            there, back = meeting([arc])
-            yield Way(_table(there), sorted({arc[0][0], arc[1][0]}), _table(back))
-    sizes = [size for size in range(2 - length % 2, length, 2) if ring and length % size == 0]
-    for size in sizes:
+        rest, second = length - 1 - gap, (first + gap) % length
+        if ring or first <= rest:
+            furthest = -(-rest // 2) if ring else max(first, rest - first)
+            yield Way(sorted({first, second}), _table(swap(first, second)), 2 * furthest + gap)
+    for size in (size for size in range(2 - length % 2, length, 2) if ring and length % size == 0):
         half, reach = (size - 1) // 2, (length - size) // 2
         for starts in (range(offset, length, size) for offset in range(size)):
-            arcs = [(walk(s + half, half, -1), walk(s + size // 2, half, 1)) for s in starts]
-            within = _in_turn(*map(_table, meeting(arcs)))
-            parts = [
-                (walk(s, size - 1, 1), [walk(s, reach, -1), walk(s + size - 1, reach, 1)])
-                for s in starts
-            ]
-            between = _table(_shared(parts, 0, commutes))
-            yield Way(_in_turn(within, between), list(range(length)), _table([]))
+            inward, outward, parts = list[Entry](), list[Entry](), []
+            for start in starts:
+                left, right = walk(start + half, half, -1), walk(start + size // 2, half, 1)
+                inward += *_along(left[::-1], 0, ADD), *_along(right[::-1], 0, ADD)
+                inward += swap(left[0], right[0], half)
+                outward += *_along(left, 0, WRITE), *_along(right, 0, WRITE)
+                onward = [walk(left[-1], reach, -1), walk(right[-1], reach, 1)]
+                parts.append((walk(start, size - 1, 1), onward))
+            table = _in_turn(*map(_table, (inward, outward, _shared(parts, 0, commutes))))
+            yield Way(list(range(length)), table, _hops(table))
 
 
 def _along(path: Path, after: int, flags: int, slot: int = 0) -> Iterator[Entry]:
@@ -164,83 +207,6 @@ def _in_turn(*tables: np.ndarray) -> np.ndarray:
         joined.append(moved)
         rounds, scratch = rounds + BEAT * _hops(table), scratch + table[:, TO].max(initial=0)
     return np.concatenate(joined)
-
-
-def _itineraries(ways: list[list[Way]]) -> dict[int, list[Itinerary]]:
-    """By their hops. Ways with few owners spare the later axes, so they come first, never last."""
-    found = defaultdict(list)
-    for order in permutations(range(len(ways))):
-        for chosen in product(*(ways[axis] for axis in order)):
-            owners = [min(len(way.owners), 3) for way in chosen]  # One, two, or all.
-            if owners == sorted(owners) and owners[-1] > 1:
-                found[sum(way.hops for way in chosen)].append(list(zip(order, chosen, strict=True)))
-    return found
-
-
-def _followed(itinerary: Itinerary, members: np.ndarray) -> np.ndarray:
-    """One slot's table. `members` has a dimension for each axis."""
-    there, back = list[np.ndarray](), list[np.ndarray]()
-    for axis, way in itinerary:
-        lines = members.swapaxes(axis, -1).reshape(-1, members.shape[axis])
-        for table, tables in (way.there, there), (way.back, back):
-            tables.append(np.tile(table, (len(lines), 1)))
-            tables[-1][:, [SRC, DST]] = lines[:, table[:, [SRC, DST]]].reshape(-1, 2)
-        members = members.take(way.owners, axis)
-    return _in_turn(*there, *reversed(back))
-
-
-def _mixes(
-    links: Links, members: np.ndarray, ways: list[list[Way]], registers: int, nbytes: int
-) -> Iterator[tuple[float, list[np.ndarray]]]:
-    """For each number of hops that may pay, a rough time and the tables of its best slots."""
-    from scipy.sparse import csr_matrix
-
-    rate, latency, least = links.bandwidth.max(), links.latency.max(), math.inf
-    tables: list[np.ndarray] = []
-    for hops, itineraries in sorted(_itineraries(ways).items()):
-        weighed = (len(tables) + len(itineraries)) * len(links)
-        if tables and (hops * latency > least or weighed > MOST_WEIGHED):
-            return
-        tables += [_followed(itinerary, members) for itinerary in itineraries]
-        owner = np.repeat(range(len(tables)), [*map(len, tables)])
-        number, src, dst = np.concatenate([table[:, : DST + 1] for table in tables]).T
-        link = links.find(src, dst)
-        where = owner[link >= 0], (number // BEAT * len(links) + link)[link >= 0]
-        slowness = rate / links.bandwidth[link[link >= 0]]
-        usage, found = csr_matrix((slowness, where), (len(tables), hops * len(links))), []
-        for chosen, loads in _balanced(usage, len(links), registers):
-            # Stripes overlap, which hides most of the time by which a hop's links are uneven.
-            load = loads.sum(axis=0).max() + loads.max(axis=1).sum() / 4
-            slot = -(-registers // len(chosen)) * nbytes / registers / rate
-            found.append((hops * latency + load * slot + len(chosen) * SLOT_SECONDS, chosen.copy()))
-        seconds, chosen = min(found)
-        least = min(least, seconds)
-        if max(_hops(tables[number]) for number in chosen) == hops:
-            yield seconds, [tables[number] for number in chosen]
-
-
-def _balanced(usage: Any, links: int, most: int) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Ever more rows of `usage`, and their load on each link in each hop. A link's price doubles
-    with each slot on it, in all and in that hop. Once all are placed, each chooses again."""
-    loads, chosen = np.zeros(usage.shape[1]), list[int]()
-    by_hop = loads.reshape(-1, links)
-
-    def add(row: int, times: int) -> int:
-        span = slice(*usage.indptr[row : row + 2])
-        loads[usage.indices[span]] += times * usage.data[span]
-        return row
-
-    def cheapest() -> int:
-        total = by_hop.sum(axis=0)
-        prices = 2 ** (total - total.max()) + 2 ** (by_hop - by_hop.max(axis=1)[:, None]) / 2
-        return int(np.round(usage @ prices.ravel(), 9).argmin())
-
-    for count in (count for count in SLOTS if count <= most):
-        chosen += [add(cheapest(), 1) for _ in range(count - len(chosen))]
-        for slot, row in enumerate(chosen):
-            add(row, -1)
-            chosen[slot] = add(cheapest(), 1)
-        yield chosen, by_hop
 
 
 def _algorithm(request: Request, tables: list[np.ndarray]) -> Algorithm:

@@ -25,6 +25,8 @@ from schedc.topology.topology import Topology
 NAME = "packed"
 MOST_TREES = 32
 MOST_PIECES = 3
+PIECE_SECONDS, MOST_SLOTS = 4e-7, 256
+"""In a lone stripe, the best time for a piece on a link, and the most pieces of all shards."""
 ENTRIES = 4_000
 """Without symmetry, shards are cut into pieces only while a table stays about this short."""
 
@@ -84,18 +86,27 @@ def packings(topology: Topology, op: ops.Collective, lossy: bool) -> Iterator[Pa
         yield from (Packing(trees) for trees in sorted({1, fewest, 2 * fewest}))
     elif alike:
         ways = int(_wires(alike, summed).max()) + 1
-        yield from (Packing(p, False, summed) for p in _even(network.size - 1, ways, MOST_PIECES))
+        yield from (Packing(p, False, summed) for p in even(network.size - 1, ways, MOST_PIECES))
     elif lossy or not summed:
         affordable = max(1, min(MOST_PIECES, ENTRIES // network.size**2))
         yield from (Packing(pieces, False, summed) for pieces in range(1, affordable + 1))
     if summed and not lossy:
-        counts = _even(network.members - 1, len(network.links) // 2, MOST_TREES)
+        counts = even(network.members - 1, len(network.links) // 2, MOST_TREES)
         if np.ptp(network.links.bandwidth) or topology.has_failures:
             counts = sorted({*counts, MOST_TREES // 2})
         yield from (Packing(trees, True, True) for trees in counts)
 
 
-def _even(edges: int, wires: int, most: int) -> list[int]:
+def finer(topology: Topology, op: ops.Collective, shard_seconds: float) -> Iterator[Packing]:
+    """On a torus, one whose pieces cross a link in a fraction of a hop, if that takes more."""
+    alike, pieces = symmetry(topology, op.axes), round(shard_seconds / PIECE_SECONDS)
+    if alike and not isinstance(op, ops.AllToAll | ops.Broadcast):
+        pieces = min(pieces, MOST_SLOTS // alike.network.size)
+        if pieces > 1:
+            yield Packing(pieces, False, isinstance(op, ops.AllReduce))
+
+
+def even(edges: int, wires: int, most: int) -> list[int]:
     """The fewest copies of a tree whose edges divide among the wires roughly, well, and at best."""
     copies = np.arange(1, most + 1)
     waste = -(-copies * edges // wires) * wires / (copies * edges)

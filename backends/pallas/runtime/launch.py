@@ -12,24 +12,30 @@ from jax.experimental.pallas import tpu as pltpu
 
 
 def launch(
-    body: Any, axes: Any, greetings: Any, *operands: Any, vmem_limit: int, **options: Any
+    body: Any,
+    axes: Any,
+    greetings: Any,
+    *operands: Any,
+    vmem_limit: int,
+    together: int = 0,
+    **options: Any,
 ) -> Any:
     """`pallas_call(body, **options)(*operands)` for a TPU, or in the interpreter if the mesh names
     other devices.
 
     `greetings` are the pairs of indices along `axes` of which the first signals the barrier of the
     second. The first must not leave the kernel before the second has passed that barrier.
+    With `together`, they join groups of so many, and none leaves before all its group have passed.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if not set(axes) <= set(mesh.manual_axes):
         raise ValueError(f"a kernel needs a shard_map over the axes {axes}")
     others = set(mesh.axis_names) - set(mesh.manual_axes)
     on_tpu = mesh.abstract_device is None or "TPU" in str(mesh.abstract_device)
-    meeting = mesh.shape_tuple, tuple(axes), np.unique(greetings, axis=0).tolist()
     call = pl.pallas_call(
         body,
         compiler_params=pltpu.CompilerParams(
-            collective_id=barrier_id(repr(meeting)),
+            collective_id=barrier_id(mesh, axes, greetings, together),
             vmem_limit_bytes=vmem_limit,
             has_side_effects=True,
         ),
@@ -55,17 +61,24 @@ def device_at(axes: Any, index: Any) -> Any:
     return {tuple(axes): index} | {(axis,): jax.lax.axis_index(axis) for axis in others}
 
 
-def barrier_id(meeting: str) -> int:
-    """A number from 100 to 1,999 that no other meeting in this process has.
+def barrier_id(mesh: Any, axes: Any, greetings: Any, together: int) -> int:
+    """Kernels whose groups stay together can share a barrier if those are the same. Where a group
+    is the devices whose numbers differ only in some of ten bits, those bits name it in any process.
 
-    It starts from a hash, so hosts agree even if they trace different programs. Emitted modules
-    have only JAX in common, so that holds the record.
+    Another kernel gets a number that no other meeting in this process has. It starts from a hash,
+    so hosts agree. Emitted modules have only JAX in common, so that holds the record.
     """
-    taken = vars(pltpu).setdefault("schedc_barriers", {})
-    for number in np.roll(range(100, 2000), zlib.crc32(meeting.encode()) % 1900).tolist():
+    numbers = np.arange(mesh.size).reshape(mesh.axis_sizes)
+    along = np.moveaxis(numbers, [*map(mesh.axis_names.index, axes)], range(len(axes)))
+    pairs = along.reshape(np.prod(along.shape[: len(axes)]), -1)[np.unique(greetings, axis=0)]
+    bits = int(np.bitwise_or.reduce(pairs[:, 0] ^ pairs[:, 1], axis=None))
+    if bits < 1024 and together == 2 ** bits.bit_count():
+        return 100 + bits
+    taken, meeting = vars(pltpu).setdefault("schedc_barriers", {}), pairs.tobytes()
+    for number in np.roll(range(1124, 2000), zlib.crc32(meeting) % 876).tolist():
         if taken.setdefault(number, meeting) == meeting:
             return int(number)
-    raise ValueError("kernels with different peers need different barriers, and there are 1,900")
+    raise ValueError("kernels with different peers need different barriers, and there are 876")
 
 
 def interpreter(mesh: Any, others: Any) -> Any:

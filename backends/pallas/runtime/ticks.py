@@ -57,6 +57,7 @@ class Kernel(SimpleNamespace):
             greetings,
             *(own, table, x),
             vmem_limit=self.vmem_limit,
+            together=self.together,
             out_shape=jax.ShapeDtypeStruct(
                 shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type
             ),
@@ -106,6 +107,7 @@ class Core:
         self.first_cell = {"input": inputs, "output": outputs}
         self.shard_rows = x.shape[0] // kernel.shards[0]
         self.stripe_rows = kernel.input_cells.shape[1] // kernel.shards[0] * self.zeros.shape[0]
+        self.unrolled = kernel.stripes + kernel.lags == 1
         self.ragged = self.shard_rows < kernel.stripes * self.stripe_rows
 
     def run(self) -> None:
@@ -186,6 +188,8 @@ class Core:
     def place(self, name: str, at: Any) -> Any:
         """Where the row or semaphore that this word names has turned to."""
         ring = self.kernel.buffers.get(name) or self.kernel.semaphores[name]
+        if self.unrolled:
+            return self.table[at]
         size, place = ring[0] * self.frame_rows(name), self.table[at] + self.turned[name]
         return lax.select(place >= size, place - size, place)
 
@@ -226,6 +230,8 @@ class Core:
 
     def stretch(self, at: Any) -> Any:
         """The first of a message's rows whose stripes exist, and how many there are."""
+        if self.unrolled:
+            return 0, self.table[at + 1]
         first = self.table[at + self.low]
         return first, self.table[at + self.high] - first
 
@@ -256,7 +262,7 @@ class Core:
 
     def copy(self, name: str, semaphore: str, lag: Any, cell: Any, place: Any, done: Any) -> None:
         """Start the DMA of a cell between HBM and the input or the output buffer."""
-        stripe = self.now - self.table[lag]
+        stripe = 0 if self.unrolled else self.now - self.table[lag]
         first = self.own[self.first_cell[name] + self.table[cell]]
         here, done = self.place(name, place), self.semaphore(semaphore, done)
         full, there = self.zeros.shape[0], first + stripe * self.stripe_rows

@@ -1,11 +1,10 @@
 """Where an emitted kernel lowers and runs, and which barrier it gets."""
 
+import math
 import os
 import re
 import subprocess
 import sys
-import zlib
-from itertools import count
 
 import jax
 import pytest
@@ -46,14 +45,38 @@ def test_a_kernel_along_one_axis_lowers_whether_or_not_the_other_is_manual(manua
     assert "tpu_custom_call" in for_tpu(jax.jit(summed), like)
 
 
-def test_meetings_whose_hashes_collide_get_different_barriers():
-    def start(meeting):
-        return zlib.crc32(meeting.encode()) % 1900
+def test_meetings_whose_hashes_collide_get_different_barriers(monkeypatch):
+    monkeypatch.setattr(launch.zlib, "crc32", lambda meeting: 5)
+    mesh = AbstractMesh((3,), ("x",))
 
-    twin = next(name for name in map(str, count()) if start(name) == start("first"))
-    first, second = launch.barrier_id("first"), launch.barrier_id(twin)
+    def barriers():
+        return [launch.barrier_id(mesh, ["x"], [(0, peer)], 0) for peer in (1, 2)]
+
+    first, second = barriers()
     assert first != second
-    assert (launch.barrier_id("first"), launch.barrier_id(twin)) == (first, second)
+    assert barriers() == [first, second]
+
+
+def test_groups_that_stay_together_have_a_barrier_that_no_process_gives_to_others(monkeypatch):
+    def barrier(shape, axes):
+        monkeypatch.setitem(vars(launch.pltpu), "schedc_barriers", {})  # As in a new process.
+        mesh = AbstractMesh(shape, tuple("xyz"[: len(shape)]))
+        chips = math.prod(mesh.shape[axis] for axis in axes)
+        return launch.barrier_id(mesh, axes, [(n, (n + 1) % chips) for n in range(chips)], chips)
+
+    groups = ["x", "y", "z", "xy", "xz", "yz", "xyz"]
+    assert len({barrier((4, 16, 16), axes) for axes in groups}) == len(groups)
+    assert barrier((4, 16, 16), "zy") == barrier((4, 256), "y") == 100 + 255
+    assert barrier((2, 3), "x") >= 1124  # The pairs (0, 3), (1, 4) and (2, 5).
+
+
+@pytest.mark.parametrize("kind", [schedc.AllGather, schedc.Broadcast])
+def test_a_broadcast_whose_root_may_leave_early_shares_no_groups_barrier(kind):
+    schedule = schedc.compile(kind((1024,)), "v5e:2x2", backend="pallas")
+    exec(schedule.emit("pallas"), module := {})
+    function = module["build"](AbstractMesh((2, 2), ("x", "y")))
+    text = str(jax.make_jaxpr(function)(jax.ShapeDtypeStruct((4, 1024), "float32")))
+    assert ("collective_id=103" in text) == (kind is schedc.AllGather)
 
 
 def test_kernels_share_a_barrier_only_if_the_same_chips_meet():

@@ -6,7 +6,11 @@ from kernels import only_kernel, tuned
 
 import schedc
 from schedc import AllReduce, Topology
+from schedc.ir import ops
+from schedc.ir.program import DST, SRC
 from schedc.ir.region import Tuning
+from schedc.planners import few_hops
+from schedc.planners.plan import Request
 from schedc.testing import assert_correct
 
 SHORT = Tuning(8, 1, 1, 0, credit_every=0)
@@ -44,6 +48,46 @@ def test_one_register_takes_a_hop_for_the_barrier_and_one_for_each_link_across(t
     seconds = schedule.estimate().seconds - topology.fixed_costs.collective
     assert diameter + 1 < seconds / topology.links.latency.max() < 1.15 * diameter + 2
     assert not any(step.signals for role in only_kernel(schedule)[1].roles for step in role.steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dims, wrap", [((2, 3, 3), False), ((3, 5), False), ((6, 6), True)])
+def test_most_hops_of_a_few_megabytes_hide_behind_their_bytes(dims, wrap):
+    topology, spec = Topology.torus(dims, wrap=wrap, bandwidth=9e10), AllReduce((3 * 2**18,))
+    schedule = schedc.compile(spec, topology, backend="pallas")
+    sending = 2 * (topology.size - 1) * spec.nbytes / topology.links.bandwidth.sum()
+    hops = (1 + topology.links.hops_to(0).max()) * topology.links.latency.max()
+    assert schedule.estimate().seconds - topology.fixed_costs.collective < 1.15 * (sending + hops)
+    assert schedc.verify(schedule).identical
+
+
+def test_a_few_low_forests_load_a_grid_as_evenly_as_whole_slots_can():
+    grid = Topology.torus((6, 6), wrap=False, bandwidth=9e10)
+    request = Request(grid, ops.AllReduce(axes=grid.names), 2**18, 4)
+    *_, algorithm = few_hops.algorithms(request, 2**12, 2**24, slots=1)
+    (program,) = algorithm.plan(request).written.values()
+    loads = np.bincount(grid.links.find(program.table[:, SRC], program.table[:, DST]))
+    assert loads.max() <= -(-35 * program.slots // 60) + 1
+    assert program.rounds <= 10 + 5
+
+
+@pytest.mark.parametrize("steps, reach, lead", [(1, 1, 1), (3, 2, 9), (40, 5, 2)])
+@pytest.mark.parametrize("kind", [AllReduce, schedc.ReduceScatter, schedc.AllToAll])
+def test_an_unrolled_kernel_is_one_tick_and_waits_once_for_all_its_sends(kind, steps, reach, lead):
+    tuning, grid = Tuning(48, steps, reach, 3, 0, lead, unrolled=1), Topology.tpu("v5e:2x2")
+    schedule = tuned(kind((4, 1100)), grid, tuning, pattern=0, short=True)
+    kernel = only_kernel(schedule)[1]
+    assert schedc.verify(schedc.parse(str(schedule)))
+    assert (kernel.stripes, kernel.lags) == (1, 0)
+    assert all(sum(len(step.sent) for step in role.steps) == 1 for role in kernel.roles)
+
+
+def test_a_file_that_unrolls_several_stripes_is_refuted():
+    text = str(tuned(AllReduce((2**15,)), Topology.torus((2,)), SHORT))
+    verdict = schedc.verify(
+        schedc.parse(text.replace("credit_every=0", "credit_every=0 unrolled=1"))
+    )
+    assert "only a kernel of one stripe" in str(verdict)
 
 
 @pytest.mark.slow
