@@ -222,8 +222,3 @@ def make_mesh(topology: Topology | str, devices: Any = None) -> jax.sharding.Mes
     """
     artifact = mesh_artifact(as_topology(topology))
     return artifact.make_mesh(None if devices is None else as_list(devices))
-
-
-def both_ways(kind: str, axis_name: Any, codecs: Any, options: Options, groups: Any) -> Any:
-    exchange = Exchange.of(kind, axis_name, codecs[0], options, groups, codecs[1]).stateless()
-    return replace(exchange, backward=None), exchange.backward

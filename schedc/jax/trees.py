@@ -132,7 +132,3 @@ _both_ways.defvjp(
     lambda exchange, xs: (_both_ways(exchange, xs), None),
     lambda exchange, _, cotangents: (apply(exchange.transposed(), cotangents),),
 )
-
-
-def apply_both_ways(exchange: Exchange, backward: Any, tree: Any) -> Any:
-    return apply(replace(exchange, backward=backward), tree)

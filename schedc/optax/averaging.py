@@ -18,7 +18,7 @@ from schedc.jax import axes, schedules, trees
 from schedc.jax.exchange import Exchange, Options
 from schedc.jax.gradients.replicas import axis_names, by_path, unboxed
 from schedc.optax import misuse, states
-from schedc.optax.states import Kept
+from schedc.optax.states import KINDS, Kept
 
 
 class AllReduceState(NamedTuple):
@@ -65,7 +65,7 @@ def all_reduce(
     def init(params: Any) -> Any:
         if not mean.keeps_state:
             return states.NO_STATE
-        own = AllReduceState(states.unowned(along), *mean.init(params))
+        own = AllReduceState(states.unowned(along), **mean.init(params))
         return states.spread(own, params, mesh)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -98,7 +98,7 @@ def whole_for_integers(updates: Any, params: Any) -> Any:
 
 @dataclass(frozen=True)
 class Mean:
-    """The mean of a tree as one chip sees it. Its state is the last five fields of a state."""
+    """The mean of a tree as one chip sees it. Its state is the fields of an `AllReduceState`."""
 
     exchange: Exchange
     seed: int
@@ -130,10 +130,10 @@ class Mean:
             shapes["basis"] = (matrix[1] * codec.rank,)
         return shapes
 
-    def init(self, params: Any) -> tuple[Any, ...]:
+    def init(self, params: Any) -> dict[str, Any]:
         step, seed = jnp.int32(0), jnp.uint32(self.seed)
         if states.is_placeholder(params):
-            return step, seed, *(params if kind in self.kinds else 0 for kind in states.KINDS)
+            return dict.fromkeys(("step", "seed", *KINDS), 0) | dict.fromkeys(self.kinds, params)
         relays = self.exchange.span() if all(map(axes.is_bound, self.exchange.along)) else ()
         arrays = {}
         for i, x in enumerate(map(jnp.asarray, jax.tree.leaves(params))):
@@ -146,9 +146,6 @@ class Mean:
 
     def step(self, tree: Any, state: Any) -> tuple[Any, Any]:
         """The mean, and `state` after it."""
-        if not self.keeps_state:
-            following = state._replace(step=optax.safe_increment(state.step))
-            return trees.apply(self.exchange, tree), following
         leaves = {path: jnp.asarray(x) for path, x in by_path(tree).items()}
         # A state that was stored with PowerSGD's "first" view keeps it.
         first, stored = self.viewed("square", "first"), jax.tree.leaves(state.basis)
@@ -157,35 +154,37 @@ class Mean:
         kept = Kept.of(state, {path: mean.shapes(x) for path, x in leaves.items()})
         xs = dict(enumerate(leaves.values()))
         means, kept = mean.advance(xs, kept)
-        following = type(state)(*state[:-5], *kept.stored(tree))
+        following = state._replace(**kept.stored(tree))
         return jax.tree.unflatten(jax.tree.structure(tree), map(means.get, xs)), following
 
     def advance(self, xs: trees.Leaves, kept: Kept) -> tuple[trees.Leaves, Kept]:
         """The means and the next state. Leaves that `kept` does not list go through no codec."""
-        arrays = dict(kept.arrays)
-        narrow = {i: xs[i] for i in arrays if self.exchange.compresses(xs[i])}
+        narrow = {i: xs[i] for i in kept.arrays if self.exchange.compresses(xs[i])}
         means = trees.apply(self.exchange.dense(), {i: xs[i] for i in xs if i not in narrow})
-        following = Kept(optax.safe_increment(kept.step), kept.seed, arrays)
+        following = Kept(optax.safe_increment(kept.step), kept.seed, dict(kept.arrays))
         if not self.keeps_state:
             return means | trees.apply(self.exchange, narrow), following
-        trees.warn_if_gathered(axes.named_in(*(tuple(axes.typed_spec(x)) for x in narrow.values())))
+        trees.warn_if_gathered(axes.named_in([[*axes.typed_spec(x)] for x in narrow.values()]))
         for number, (exchange, alike) in enumerate(trees.together(self.exchange, narrow)):
-            residuals, memory = [], dict[str, Any]()
-            for place, (i, x) in enumerate(alike.items()):
-                own = dict(arrays[i])
-                residuals.append(
-                    own.pop("residual", jnp.zeros_like(x, dtypes.widened(x.dtype.name)))
-                )
-                memory |= {f"{kind}{place}": y.reshape(-1) for kind, y in own.items()}
             # Each schedule numbers its random streams from 0, so each needs a seed of its own.
             seed = kept.seed ^ arithmetic.mix(jnp, jnp.uint32(number))
-            before = list(alike.values()), State(residuals, kept.step, seed, memory)
-            varying = axes.varies(x).union(exchange.span())
+            before = list(alike.values()), _for_schedule(alike, kept._replace(seed=seed))
+            varying = axes.varies(before[0][0]).union(exchange.span())
             found, after = schedules.step(exchange, *axes.as_varying(before, varying))
             for place, i in enumerate(alike):
                 means[i], residual = found[place], after.residual[place]
-                arrays[i] = {
+                following.arrays[i] = {
                     kind: after.memory.get(f"{kind}{place}", residual).reshape(old.shape)
-                    for kind, old in arrays[i].items()
+                    for kind, old in kept.arrays[i].items()
                 }
         return means, following
+
+
+def _for_schedule(xs: trees.Leaves, kept: Kept) -> State:
+    """The state of these leaves. A schedule takes residuals also without error feedback."""
+    state = State([], kept.step, kept.seed, {})
+    for place, (i, x) in enumerate(xs.items()):
+        own, wide = dict(kept.arrays[i]), dtypes.widened(x.dtype.name)
+        state.residual.append(own.pop("residual") if "residual" in own else jnp.zeros_like(x, wide))
+        state.memory.update({f"{kind}{place}": y.reshape(-1) for kind, y in own.items()})
+    return state

@@ -71,8 +71,8 @@ def local_sgd(
 
     def init(params: Any) -> LocalSGDState:
         optimisers = alone.init(params), together.init(params)
-        own = states.unowned(along), jnp.int32(0), params, *optimisers, *mean.init(params)
-        return states.spread(LocalSGDState(*own), params, mesh)
+        first = states.unowned(along), jnp.int32(0), params, *optimisers
+        return states.spread(LocalSGDState(*first, **mean.init(params)), params, mesh)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         misuse.check_in_shard_map("local_sgd", updates, along, extra)

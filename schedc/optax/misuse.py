@@ -27,6 +27,8 @@ may skip the exchange on one chip alone, for which the others wait for ever."""
 _MIXING = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "dot_general"}
 _IN_GRADIENTS = {"sharding_constraint", "reshard", "shard_map", "dot_general", "scan"}
 """Going back from rows of gradients, one of these is the end of the backward pass."""
+_UNTRACEABLE = TypeError, ValueError, LookupError
+"""Another's transformation may need a tree of its own, or concrete values."""
 
 
 def misplaced(state: Any, name: str) -> SchedcError:
@@ -108,7 +110,7 @@ def _keeps_rows(other: optax.GradientTransformation) -> bool:
     def update(rows: Any) -> Any:
         return other.update(rows, other.init(rows[0]), rows[0])[0]
 
-    with suppress(TypeError, ValueError, LookupError):  # It may need a tree of its own.
+    with suppress(*_UNTRACEABLE):
         return jax.eval_shape(update, jax.ShapeDtypeStruct((2, 1), "float32")).ndim == 2
     return False
 
@@ -134,9 +136,10 @@ def _earlier_in_chains() -> Iterator[Any]:
     """The equations of what has run before the exchange, of which an eager call has no trace."""
     for call in _running():
         for update, state in _finished(call):
-            if not _holds_exchange(state):
-                given = call["updates"], state, call["params"]
-                yield from jax.make_jaxpr(partial(update, *given, **call["extra_args"]))().eqns
+            with suppress(*_UNTRACEABLE):
+                again = partial(update, call["updates"], state, call["params"])
+                if not _holds_exchange(state):
+                    yield from jax.make_jaxpr(partial(again, **call["extra_args"]))().eqns
 
 
 def _refuse_sums(gradients: list[Any], axis: Any) -> None:

@@ -75,7 +75,7 @@ def diloco(
     def init(params: Any) -> DiLoCoState:
         if states.is_placeholder(params):
             optimisers = alone.init(params), together.init(params)
-            return DiLoCoState(0, params, *optimisers, ReplicaMeanState(*mean.init(params)))
+            return DiLoCoState(0, params, *optimisers, ReplicaMeanState(**mean.init(params)))
         return fresh(mean_of_drift(params), params)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -104,7 +104,7 @@ def diloco(
         steps, rows = _on_each_replica(plan.replicas, alone, extra, updates, state.inner, own)
         drift = jax.tree.map(lambda x, step: x + step.astype(x.dtype), state.drift, steps)
         # A basis for other shards starts afresh, and both branches have to say so.
-        kept = ReplicaMeanState(*plan.filled(plan.read(state.mean)).stored(params))
+        kept = ReplicaMeanState(**plan.filled(plan.read(state.mean)).stored(params))
         state = DiLoCoState(state.local_steps + 1, drift, rows, state.outer, kept)
         state = _pinned_state(plan, state)
 

@@ -74,7 +74,7 @@ def replica_mean(
 
     def init(params: Any) -> ReplicaMeanState:
         if states.is_placeholder(params):
-            return ReplicaMeanState(*mean.init(params))
+            return ReplicaMeanState(**mean.init(params))
         replicas = Replicas.of(axis_name, mesh, params)
         leaves = replicas.parameters(params, specs_for(params, param_specs, replicas))
         return ShardedMean(mean.exchange, replicas, leaves, mean).init(params)
@@ -128,12 +128,12 @@ class ShardedMean(RowMean):
     """The numbers of the leaves that the user keeps from the codec."""
 
     def init(self, params: Any) -> ReplicaMeanState:
-        return ReplicaMeanState(*self._fresh(jax.tree.leaves(params)).stored(params))
+        return ReplicaMeanState(**self._fresh(jax.tree.leaves(params)).stored(params))
 
     def update(self, rows: Any, state: Any, weights: Any) -> tuple[Any, ReplicaMeanState]:
         leaves, structure = jax.tree.flatten(rows)
         means, kept = self._averaged(leaves, self.read(state), self.checked(weights))
-        return jax.tree.unflatten(structure, means), ReplicaMeanState(*kept.stored(rows))
+        return jax.tree.unflatten(structure, means), ReplicaMeanState(**kept.stored(rows))
 
     def read(self, state: Any) -> Kept:
         """A basis is only a first guess, and belongs to shards: on another mesh it is left out."""

@@ -40,9 +40,8 @@ def state_specs(state: Any) -> Any:
     is replicated.
     """
     for wrapper in misuse.find(state, tuple(misuse.WRAPPERS)):
-        for inside in misuse.find(wrapper, lambda node: node is NO_STATE or _is_stamped(node)):
-            name = "local_sgd" if hasattr(inside, "anchor") else "all_reduce"
-            raise misuse.misplaced(wrapper, name)
+        for own in misuse.find(wrapper, lambda node: node is NO_STATE or _is_stamped(node)):
+            raise misuse.misplaced(wrapper, "local_sgd" if hasattr(own, "anchor") else "all_reduce")
     return _specs(state, ())
 
 
@@ -112,11 +111,11 @@ class Kept(NamedTuple):
         arrays = ({kind: found[kind][path] for kind in own} for path, own in shapes.items())
         return Kept(state.step, state.seed, dict(enumerate(arrays)))
 
-    def stored(self, params: Any) -> tuple[Any, ...]:
-        """The last five fields of a state."""
-        kinds = ([own.get(kind) for own in self.arrays.values()] for kind in KINDS)
-        trees = (jax.tree.unflatten(jax.tree.structure(params), arrays) for arrays in kinds)
-        return self.step, self.seed, *trees
+    def stored(self, params: Any) -> dict[str, Any]:
+        """As the fields of a state."""
+        structure, leaves = jax.tree.structure(params), self.arrays.values()
+        kinds = {k: jax.tree.unflatten(structure, [own.get(k) for own in leaves]) for k in KINDS}
+        return {"step": self.step, "seed": self.seed, **kinds}
 
 
 def is_placeholder(params: Any) -> bool:
@@ -168,7 +167,7 @@ class Rows:
         require(state, cls, along)
         self.along = _along(state)
         stamp = state.owner[self.along[0]]
-        if jnp.ndim(stamp) > 2:
+        if jnp.ndim(stamp) not in (1, 2):
             raise SchedcError(f"the state must have one leading row per chip; {USE_SPECS}")
         self.is_bare, self.is_whole = jnp.ndim(stamp) == 1, False
         self.state = _as_rows(state) if self.is_bare else state
@@ -295,9 +294,7 @@ def _resized(x: Any, count: int, *, equal: bool) -> Any:
     on_host = not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
     xp: Any = np if on_host and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else jnp
     x = xp.asarray(x)
-    if equal or not jnp.issubdtype(x.dtype, jnp.inexact):
-        row = x[:1]
-    else:
+    if not equal and jnp.issubdtype(x.dtype, jnp.inexact):
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        row = wide.mean(axis=0, keepdims=True).astype(x.dtype)
-    return xp.tile(row, (count, *[1] * (x.ndim - 1)))
+        x = wide.mean(axis=0, keepdims=True).astype(x.dtype)
+    return xp.tile(x[:1], (count, *[1] * (x.ndim - 1)))

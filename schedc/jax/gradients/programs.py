@@ -10,7 +10,7 @@ import linecache
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -31,26 +31,17 @@ _OURS = str(Path(jax.__file__).parent), str(Path(__file__).parents[2])
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 
 
-@dataclass(eq=False)
 class Value:
-    aval: Any
-    constant: Any = None
-    """What a literal stands for, or the array that the function closed over."""
+    """A `constant` is what a literal stands for, or an array that the function closed over."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return getattr(self.aval, "shape", ())
-
-    @property
-    def size(self) -> int:
-        return getattr(self.aval, "size", 0)
-
-    @property
-    def sharding(self) -> Any:
-        return getattr(self.aval, "sharding", None)
+    def __init__(self, aval: Any, constant: Any = None) -> None:
+        self.aval, self.constant = aval, constant
+        self.shape: tuple[int, ...] = getattr(aval, "shape", ())
+        self.size: int = getattr(aval, "size", 0)
+        self.sharding: Any = getattr(aval, "sharding", None)
 
 
-@dataclass(eq=False)
+@dataclass
 class Body:
     inputs: list[Value]
     steps: list[Step]
@@ -58,33 +49,21 @@ class Body:
     constants: list[Value]
 
 
-@dataclass(eq=False)
 class Step:
     """One equation. `bodies` is empty unless it is a call, a loop, a branch or a `shard_map`."""
 
-    equation: Any
-    inputs: list[Value]
-    outputs: list[Value]
-    ancestors: tuple[Step, ...]
-    bodies: list[Body] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.equation.primitive.name
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.equation.params
+    def __init__(
+        self, equation: Any, inputs: list[Value], outputs: list[Value], ancestors: tuple[Step, ...]
+    ) -> None:
+        self.equation, self.name, self.params = equation, equation.primitive.name, equation.params
+        self.inputs, self.outputs, self.ancestors = inputs, outputs, ancestors
+        self.maps: list[Step] = [outer for outer in ancestors if outer.name == "shard_map"]
+        self.bodies: list[Body] = []
 
     @property
     def given(self) -> list[Value]:
         """The inputs that enter the last body, after a branch's index or a test's constants."""
         return self.inputs[len(self.inputs) - len(self.bodies[-1].inputs) :]
-
-    @property
-    def maps(self) -> list[Step]:
-        """The `shard_map`s round it."""
-        return [outer for outer in self.ancestors if outer.name == "shard_map"]
 
     def carry(self) -> slice:
         """Among a body's inputs. Ranks tell a loop's carry from the rest in every JAX version."""

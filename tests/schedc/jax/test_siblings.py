@@ -85,6 +85,23 @@ def test_each_index_group_has_a_result_of_its_own(groups, backend, check_vma):
             assert np.allclose(np.asarray(results)[rows], reduce(x[rows], axis=0), atol=1e-6)
 
 
+@pytest.mark.parametrize("jitted", [True, False])
+def test_index_groups_take_every_kind_of_leaf_in_one_all_reduce(jitted):
+    def reduced(x):
+        whole, options = (9 * x).astype("int32"), {"axis_name": "x", "axis_index_groups": GROUPS}
+        assert psum(1, **options) == 2
+        return *psum((x > 0, x[:, :0]), **options), pmean(whole, **options), pmin(whole, **options)
+
+    mapped = jax.shard_map(reduced, mesh=mesh_of(x=4), in_specs=jax.P("x"), out_specs=jax.P("x"))
+    x = normal(4, 5)
+    count, empty, mean, least = (jax.jit(mapped) if jitted else mapped)(x)
+    whole = (9 * x[[3, 0]]).astype("int32")
+    np.testing.assert_array_equal(count[0], (x[[3, 0]] > 0).sum(0))
+    np.testing.assert_array_equal([mean[0], least[3]], [whole.mean(0), whole.min(0)])
+    assert empty.shape == (4, 0)
+    assert opcodes(jax.jit(mapped), x) == {"all-reduce"}
+
+
 def test_the_other_collectives_take_index_groups_as_lax_does():
     options = {"axis_name": "x", "axis_index_groups": GROUPS, "tiled": True}
 

@@ -182,6 +182,12 @@ def test_what_treats_each_row_by_itself_may_come_first():
         np.testing.assert_allclose(params["b"], -ROWS["b"].clip(-0.5, 0.5).mean(0), atol=1e-6)
 
 
+def test_an_eager_chain_may_begin_with_what_cannot_be_traced():
+    halved = optax.stateless(lambda rows, _: rows / 2 if rows.max() > 1 else rows)
+    tx = optax.chain(halved, replica_mean("data"))
+    assert tx.update(jnp.array([1.0, 5.0]), tx.init(0.0))[0] == 1.5
+
+
 def test_diloco_refuses_gradients_at_the_shared_parameters():
     tx = plain(every=2)
     step = jax.jit(lambda p, state: tx.update(p - jnp.ones(2), state, p))

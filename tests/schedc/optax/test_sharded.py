@@ -94,6 +94,15 @@ def test_buckets_keep_residuals_and_have_random_streams_of_their_own():
         np.testing.assert_allclose(mean + residual.mean(0), rows[0].mean(0), atol=1e-5)
 
 
+def test_top_k_keeps_each_array_whole_when_a_tree_fills_several_buckets():
+    tx = replica_mean("data", compression="topk(k=1)", mesh=mesh_of(data=2), bucket_bytes=9000)
+    rows = [normal(2, length, seed=i) for i, length in enumerate([4096, 1024, 1024, 1024])]
+    means, state = tx.update(rows, tx.init([x[0] for x in rows]))
+    for x, mean, residual in zip(rows, means, state.residual, strict=True):
+        assert set(np.flatnonzero(mean)) == set(np.abs(x).argmax(1))
+        np.testing.assert_allclose(mean + residual.mean(0), x.mean(0), atol=1e-6)
+
+
 def distance(params, targets):
     squares = jax.tree.map(lambda p, t: jnp.square(p - t[0]).sum() / 2, params, targets)
     return sum(jax.tree.leaves(squares))
