@@ -18,6 +18,7 @@ from schedc.ir.module import Module
 from schedc.passes import pipeline
 from schedc.passes.combine import as_buckets
 from schedc.passes.decompose import request_for
+from schedc.passes.narrow import least_share
 from schedc.planners import ALGORITHMS, REGISTERED
 from schedc.planners.plan import Algorithm, DoesNotApplyError, Request
 from schedc.support.errors import NotProvedError, SchedcError, warn
@@ -185,14 +186,14 @@ def _floors(begun: Stages) -> tuple[dict[str, float], list[Candidate]]:
     bound = lower_bound(shared, thorough=False).seconds
     if any(first.compressed and _per_tensor(first.op) for first, *_ in asked):
         bound *= _ROUNDED_DOWN
-    floors, refused = {}, []
+    floors, refused, share = {}, [], least_share(shared)
     for name, algorithm in ALGORITHMS.items():
         try:
             own = max(_least_floor(algorithm, *readings) for readings in asked)
         except DoesNotApplyError as error:
             refused.append(Candidate(name, None, reason=str(error)))
         else:
-            floors[name] = max(own, bound) + shared.topology.overhead
+            floors[name] = max(own * share, bound) + shared.topology.overhead
     return floors, refused
 
 
