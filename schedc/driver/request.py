@@ -15,7 +15,6 @@ from schedc.ir.module import Compression, Module
 from schedc.ir.specs import Spec
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
-from schedc.topology.topology import as_topology as as_topology
 
 
 def make_request(

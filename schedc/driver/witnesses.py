@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from schedc.backends import interpreter
@@ -50,6 +49,8 @@ def _shows(module: Module, inputs: Any) -> bool:
 
 
 def _differ(found: np.ndarray, wanted: np.ndarray) -> bool:
+    import ml_dtypes  # Slow to load.
+
     if wanted.dtype.name not in dtypes.FLOATS + dtypes.COMPLEX:
         return not np.array_equal(found, wanted)
     rounding = min(float(ml_dtypes.finfo(wanted.dtype).eps) * 2 * math.sqrt(len(wanted)), 0.25)
