@@ -245,14 +245,12 @@ class _TravellingText(_RunText):
         return parts[0] if len(parts) == 1 else f"jnp.concatenate([{', '.join(parts)}])"
 
     def encode(self, sent: str, chunk: Chunk, number: int, *, bank: bool) -> list[str]:
-        lost, lines, place, codec = self.lost, [], self.place(chunk), ops.hop_codec(self.op)
+        lost, lines, place = self.lost, [], self.place(chunk)
         if not sent.isidentifier():
             lines, sent = [f"chunk = {sent}"], "chunk"
-        noise = number, call(f"{self.shards}.elements", *place)
-        payload = call(
-            f"{self.coder()}.encode", sent, *(noise if codec and codec.stochastic else ())
-        )
-        lines.append(f"payload = {payload}")
+        codec, elements = ops.hop_codec(self.op), call(f"{self.shards}.elements", *place)
+        noise = f", {number}, {elements}" if codec and codec.stochastic else ""
+        lines.append(f"payload = {self.coder()}.encode({sent}{noise})")
         if bank and self.errors:
             errors = f"errors{self.number}" if self.view.start else self.shards
             lines.append(f"error = {sent} - {self.decoded('payload')}")
