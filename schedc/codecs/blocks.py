@@ -91,17 +91,6 @@ def step_size(xp: Any, span: Any, steps: int) -> Any:
     return xp.where(step < 2.0**-126, xp.float32(2.0**-126), step)
 
 
-def in_steps(xp: Any, blocks: Any, span: Any, steps: int) -> tuple[Any, Any]:
-    """The blocks in units of `span / steps`, and their scales.
-
-    A block so tiny that its step would underflow is lifted by 2^64 first. A negative scale says so.
-    """
-    tiny = (span > 0) & (span < 2.0**-100)
-    lift = xp.where(tiny, xp.float32(2.0**64), xp.float32(1))
-    step = step_size(xp, span * lift, steps)
-    return blocks * lift * (1 / step), xp.where(tiny, -step, step)
-
-
 @dataclass(frozen=True)
 class BlockQuantiser(Codec):
     """The payload is the packed codes, then the scales. A row's last block may be short.
@@ -143,9 +132,9 @@ class BlockQuantiser(Codec):
         count = -(-length // self.block)
         codes = self.blocks(xp, unpack(xp, payload, length, self.bits()))
         scales = unpack(xp, payload[:, -4 * count :], count, 32).view("float32")[:, :, None]
-        drop = xp.where(scales < 0, xp.float32(-(2.0**-64)), xp.float32(1))
-        # The last product is exact, so it does no harm if XLA fuses it with a later sum.
-        decoded = self.values(xp, codes) * scales * xp.where(xp.isfinite(scales), drop, xp.nan)
+        # The choice also keeps XLA from fusing this product with a later sum, which rounds
+        # differently from numpy and would now and then tip the next hop to another level.
+        decoded = xp.where(xp.isfinite(scales), self.values(xp, codes) * scales, xp.nan)
         return decoded.reshape(payload.shape[0], -1)[:, :length]
 
     def payload_bytes(self, length: int) -> int:

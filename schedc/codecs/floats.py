@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from schedc.codecs.blocks import BlockQuantiser, check_recompress, in_steps, pack, peak, unpack
+from schedc.codecs.blocks import BlockQuantiser, check_recompress, pack, peak, step_size, unpack
 from schedc.ir.codec import register
 from schedc.ir.device.wire import TileCodec
 
@@ -57,8 +57,8 @@ class FP8(BlockQuantiser):
         return 8
 
     def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
-        exact, scales = in_steps(xp, blocks, peak(xp, blocks), 448)
-        size = xp.minimum(xp.abs(exact), 448)
+        scales = step_size(xp, peak(xp, blocks), 448)
+        size = xp.minimum(xp.abs(blocks) * (1 / scales), 448)
         # The exponent's bias falls from 127 to 7. Below 2^-6 values are multiples of 2^-9.
         normal = shortened(size.view("int32"), 20) - (120 << 3)
         codes = xp.where(size < 2.0**-6, xp.rint(size * 512).astype("int32"), normal)

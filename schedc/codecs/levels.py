@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from schedc.codecs.blocks import BlockQuantiser, in_steps, peak, step_size
+from schedc.codecs.blocks import BlockQuantiser, peak, step_size
 from schedc.ir.codec import register
 from schedc.support.errors import SchedcError, unknown, whole_number
 
@@ -29,7 +29,8 @@ class Uniform(BlockQuantiser):
 
     def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
         top = self.highest()
-        exact, scales = in_steps(xp, blocks, self.span(xp, blocks), top)
+        scales = step_size(xp, self.span(xp, blocks), top)
+        exact = blocks * (1 / scales)
         if noise is None:
             level = xp.rint(exact)
         else:
@@ -115,9 +116,8 @@ class QSGD(Uniform):
         if self.norm == "max":
             return largest
         # Squares of the elements themselves would overflow from 1e19 and vanish below 1e-19.
-        step = step_size(xp, largest, 1)
-        unit = blocks / step
-        return step * xp.sqrt((unit * unit).sum(axis=-1, keepdims=True))
+        unit = blocks / step_size(xp, largest, 1)
+        return largest * xp.sqrt((unit * unit).sum(axis=-1, keepdims=True))
 
     def feedback_objection(self) -> str | None:
         if self.norm == "l2":
@@ -141,11 +141,9 @@ class Sign(BlockQuantiser):
     def quantise(self, xp: Any, blocks: Any, noise: Any, length: int) -> tuple[Any, Any]:
         _, count, width = blocks.shape
         filled = xp.minimum(length - width * xp.arange(count), width).astype("float32")
-        sizes, share = xp.abs(blocks), 1 / filled[None, :, None]
-        # Dividing first keeps the sum from overflowing, and summing first its terms from vanishing.
-        mean = (sizes * share).sum(axis=-1, keepdims=True)
-        tiny = xp.minimum(sizes, 1).sum(axis=-1, keepdims=True) * share
-        return blocks < 0, xp.where(mean < 2.0**-100, tiny, mean)
+        # Dividing first keeps the sum from overflowing.
+        scales = (xp.abs(blocks) * (1 / filled[None, :, None])).sum(axis=-1, keepdims=True)
+        return blocks < 0, scales
 
     def values(self, xp: Any, codes: Any) -> Any:
         return xp.where(codes == 0, xp.float32(1), xp.float32(-1))

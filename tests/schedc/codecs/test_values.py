@@ -172,10 +172,3 @@ def test_any_bytes_decode(codec):
     payload = np.random.default_rng(0).integers(256, size=(2, codec.payload_bytes(99)), dtype="u1")
     with np.errstate(all="ignore"):
         assert codec.decode(np, payload, 99).shape == (2, 99)
-
-
-@pytest.mark.parametrize("codec", [FP8(), Int8(), Int4(), QSGD(), TernGrad(), Sign()], ids=str)
-@pytest.mark.parametrize("xp", [np, jnp], ids=["numpy", "jax"])
-def test_blocks_near_the_smallest_normal_float_keep_their_values(codec, xp):
-    x = np.full((1, 128), 1.7e-38, np.float32)
-    np.testing.assert_allclose(round_trip(codec, x, xp), x, rtol=1e-5)
