@@ -100,7 +100,8 @@ def diloco(
             misuse.refuse_gradients_at_shared_params(updates, params, state.drift)
 
         state, params = _pinned_state(plan, state), _pinned(plan, params)
-        updates, own = _pinned(plan, (updates, replica_params(params, state)), rows=True)
+        updates = _pinned(plan, updates, rows=True)
+        own = _pinned(plan, replica_params(params, state), rows=True)
         steps, rows = _on_each_replica(plan.replicas, alone, extra, updates, state.inner, own)
         drift = jax.tree.map(lambda x, step: x + step.astype(x.dtype), state.drift, steps)
         # A basis for other shards starts afresh, and both branches have to say so.
