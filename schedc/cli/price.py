@@ -18,7 +18,7 @@ from schedc.support import files
 from schedc.support.errors import SchedcError, real_number
 from schedc.support.progress import status_line
 from schedc.topology import presets
-from schedc.topology.topology import Topology
+from schedc.topology.topology import Topology, as_topology, names_a_file
 
 
 def _mesh(text: str) -> dict[str, int] | tuple[int, ...]:
@@ -108,17 +108,14 @@ def command(
 def _other(name: str, wiring: Given, first: Topology) -> Topology:
     """With the rates that were given for `-t`, and of a profile the network between slices.
 
-    A TPU slice is repeated to make up as many chips.
+    A TPU slice is repeated to make up as many chips. A rate for each axis needs as many axes.
     """
-
-    def given(*keys: str) -> Given:
-        return {key: wiring[key] for key in keys if key in wiring}
-
-    other = {"topology": name, **given(*topologies.RATES)}
-    if (one := topologies.build(other)).tpu_name and first.slices > 1 and one.size < first.size:
-        other |= given("slices", "dcn")
-    elif not one.dcn_axes:
-        return one
+    one, kept = as_topology(name), ["overhead", "hbm"]
+    is_repeated = bool(one.tpu_name) and first.slices > 1 and one.size < first.size
+    counts = [1] if names_a_file(name) else [1, len(one.dims), len(one.dims) + is_repeated]
+    kept += [key for key in ("bandwidth", "latency") if len(wiring.get(key, ())) in counts]
+    kept += ["slices", "dcn"] if is_repeated else []
+    kept += topologies.NETWORK if is_repeated or one.dcn_axes else []
     if "profile" in wiring and first.dcn_axes:
-        other |= {"dcn_bandwidth": first.bandwidth[0], "dcn_latency": first.latency[0]}
-    return topologies.build(other | given(*topologies.NETWORK))
+        wiring = {"dcn_bandwidth": first.bandwidth[0], "dcn_latency": first.latency[0], **wiring}
+    return topologies.build({"topology": name, **{k: wiring[k] for k in kept if k in wiring}})

@@ -14,6 +14,7 @@ from schedc.reports.wording import printable
 from schedc.support import files, limits
 from schedc.support.errors import SchedcError
 from schedc.support.progress import status_line
+from schedc.topology.topology import names_a_file
 
 NOT_PROVED, BAD_INPUT = 1, 2
 STANDARD = "-"
@@ -67,7 +68,8 @@ def check(
     if (piped := outputs.count(STANDARD)) + as_json > 1:
         sharers = "two outputs" if piped > 1 else "--json and an output"
         raise SchedcError(f"{sharers} cannot share standard output; name a file")
-    read = *inputs, wiring.get("topology"), wiring.get("profile")
+    graph = wiring["topology"] if names_a_file(wiring.get("topology", "")) else None
+    read = *inputs, graph, wiring.get("profile")
     taken = {path: "an input" for path in read if path and os.path.isfile(path)}
     for output in outputs:
         if output is None or output == STANDARD:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from schedc.cli import options
 from schedc.cli.options import Given, axes, duration, each, rate
 from schedc.support.errors import SchedcError
-from schedc.topology.devices import by_cores
 from schedc.topology.topology import Axes, Topology, builder
 
 _EVERY_AXIS = "*"
 RATES = ("bandwidth", "latency", "overhead", "hbm")
 NETWORK = ("dcn_bandwidth", "dcn_latency")
+_KEYWORDS = ("names", "dcn", "cores", *RATES, *NETWORK)
 
 
 def declare(title: str = "Topology", *, required: bool = True) -> options.Decorator:
@@ -86,7 +86,7 @@ def build(wiring: Given) -> Topology:
     ):
         if not apply and (given := [name for name in names if name in wiring]):
             raise SchedcError(f"--{given[0].replace('_', '-')} {need}")
-    keywords = {k: v for k, v in wiring.items() if k in ("names", "dcn", *RATES, *NETWORK)}
+    keywords = {k: v for k, v in wiring.items() if k in _KEYWORDS}
     for name in sorted(keywords.keys() & {"bandwidth", "latency"}):
         if len(keywords[name]) == 1:
             keywords[name] = keywords[name][0]
@@ -98,7 +98,7 @@ def build(wiring: Given) -> Topology:
         keywords["switches"] = wiring["switch"]
     if "wrap" in wiring or "no_wrap" in wiring:
         keywords["wrap"] = _wraps(make(**keywords), wiring.get("wrap"), wiring.get("no_wrap", ()))
-    topology = by_cores(make(**keywords)) if "cores" in wiring else make(**keywords)
+    topology = make(**keywords)
     if "profile" in wiring:
         topology = _profiled(topology, wiring)
     cut = topology.without_links(wiring.get("without_link", ()))
@@ -120,7 +120,7 @@ def _wraps(usual: Topology, wrap: Axes | None, no_wrap: Axes) -> list[bool]:
     if usual.has_switches:
         # Only by its name does the axis between slices become a line.
         wraps[0] = usual.names[0] not in no_wrap
-    return wraps
+    return wraps[:-1] if usual.cores > 1 else wraps  # Two cores have no ends to join.
 
 
 def _profiled(stated: Topology, wiring: Given) -> Topology:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Axes", "Topology"]
 
+_LENGTHS = r"[-\d\s,*()\[\]xX\N{MULTIPLICATION SIGN}]+"
 _MOST_SHOWN = 1024
 """The links of the largest graph whose `repr` lists them."""
 
@@ -329,9 +331,9 @@ def as_topology(given: Topology | files.PathLike) -> Topology:
 
 def builder(text: str) -> partial[Topology]:
     """The call that a text stands for, to which keywords can be added."""
-    if re.fullmatch(r"[-\d\s,*()\[\]xX\N{MULTIPLICATION SIGN}]+", text):
+    if re.fullmatch(_LENGTHS, text):
         return partial(Topology.torus, presets.lengths(text))
-    if re.search(r"[/\\]|^[^:]*\.[A-Za-z]+$", text) or (":" not in text and os.path.isfile(text)):
+    if names_a_file(text):
         return partial(Topology.from_file, text)
     if match := re.fullmatch(r"(?i)(switch|dgx[^:]*?)(?:\s*:\s*(-?[0-9]{1,9}))?", text.strip()):
         if match[1].lower() != "switch":
@@ -345,6 +347,16 @@ def builder(text: str) -> partial[Topology]:
         f"cannot read {text!r} as a topology; give lengths (4x4x4), a TPU name "
         "(v5p:4x4x4, v5p-128), GPU boxes (dgx-h100:4), switch:8 or the path of a file"
     )
+
+
+def names_a_file(text: str) -> bool:
+    """Lengths and TPU names keep their meaning, whatever files lie in the working folder."""
+    if re.search(r"[/\\]|^[^:]*\.[A-Za-z]+$", text):
+        return True
+    with suppress(SchedcError):
+        presets.shape_of(text)
+        return False
+    return ":" not in text and not re.fullmatch(_LENGTHS, text) and os.path.isfile(text)
 
 
 def _tpu_slices(

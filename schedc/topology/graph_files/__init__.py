@@ -24,7 +24,14 @@ def read(text: str, path: str, rates: Mapping[str, float], switches: tuple[Any, 
     import click
 
     text = _PASTED.sub("", click.unstyle(re.sub(r"\r\n?", "\n", text)))
-    found = _parsed(text, path.lower(), rates)
+    body = _COMMENTS.sub("", text)
+    for pattern, name in _KNOWN.items():
+        if re.search(pattern, body):
+            raise _refusal(name)
+    if machines.NVIDIA_SMI_SIGN.search(body) and not body.startswith("<"):
+        found, rates = machines.read_nvidia_smi(text, rates), {}  # It has used them up.
+    else:
+        found = _parsed(text, body, path.lower(), rates)
     if isinstance(found, Preset):
         if switches:
             raise SchedcError("this format says itself where its switches are; name none")
@@ -41,15 +48,10 @@ def read(text: str, path: str, rates: Mapping[str, float], switches: tuple[Any, 
     return found._replace(nodes=nodes).preset(rates, path)
 
 
-def _parsed(text: str, path: str, rates: Mapping[str, float]) -> Listing | Preset:
-    body = _COMMENTS.sub("", text)
-    for pattern, name in _KNOWN.items():
-        if re.search(pattern, body):
-            raise _refusal(name)
+def _parsed(text: str, body: str, path: str, rates: Mapping[str, float]) -> Listing | Preset:
+    """`body` is the text from its first line that is no comment."""
     if body.startswith("<"):
         return _read_graphml(text)
-    if machines.NVIDIA_SMI_SIGN.search(body):
-        return machines.read_nvidia_smi(text, rates)
     if machines.ASTRA_SIGN.search(body):
         return machines.read_astra(text, rates)
     if body.startswith(("{", "[")) or path.endswith(".json"):

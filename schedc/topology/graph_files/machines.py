@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from itertools import permutations
+from itertools import combinations
 
 import numpy as np
 
 from schedc.support.errors import SchedcError, unknown, warn
 from schedc.topology import presets
-from schedc.topology.links import Edge
+from schedc.topology.listing import Link, Listing
 from schedc.topology.presets import Preset
 from schedc.topology.rates import quantity
 from schedc.topology.wiring import Join
@@ -73,7 +73,7 @@ PCIE = 25e9  # An assumption: about what PCIe 4.0 x16 carries.
 _CELL = re.compile(r"X|NV[1-9]\d?|SYS|SOC|NODE|PHB|PXB|PIX")
 
 
-def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Preset:
+def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Listing | Preset:
     """The user's `bandwidth` is that of one NVLink, or of a PCIe port if there are no NVLinks."""
     from scipy.sparse.csgraph import connected_components
 
@@ -86,14 +86,14 @@ def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Preset:
             "is assumed; for a B200 pass --bandwidth 50GB/s, or bandwidth=50e9"
         )
     islands, island_of = connected_components(lanes)
-    edges: list[Edge] = []
+    links: list[Link] = []
     switches: list[tuple[list[int], float]] = []
     for island in range(islands):
         members = np.flatnonzero(island_of == island).tolist()
-        widths = {(a, b): lanes.item(a, b) for a, b in permutations(members, 2)}
+        widths = {(a, b): lanes.item(a, b) for a, b in combinations(members, 2)}
         widest = max(widths.values(), default=0)
         if set(widths.values()) != {widest} or widest * (len(members) - 1) <= MOST_NVLINKS:
-            edges += [(a, b, width * nvlink, latency) for (a, b), width in widths.items() if width]
+            links += [_wire(a, f"GPU{b}", n * nvlink, latency) for (a, b), n in widths.items() if n]
         elif islands > 1:
             switches.append((members, widest * nvlink))
         else:
@@ -106,10 +106,17 @@ def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Preset:
                 f"it is modelled as one switch with ports of {PCIE / 1e9:g} GB/s"
             )
         switches.append(([*range(count)], PCIE if lanes.any() else rates.get("bandwidth", PCIE)))
-    for switch, (members, port) in enumerate(switches, count):
-        for gpu in members:
-            edges += [(gpu, switch, port, latency / 2), (switch, gpu, port, latency / 2)]
-    return presets.graph(count, edges, len(switches))
+    nodes = {f"GPU{gpu}": {"switch": False} for gpu in range(count)}
+    for members, port in switches:
+        nodes[switch := f"switch{len(nodes)}"] = {"switch": True}
+        links += [_wire(gpu, switch, port, latency / 2) for gpu in members]
+    return Listing(nodes, links)
+
+
+def _wire(gpu: int, other: str, bandwidth: float, latency: float) -> Link:
+    return Link(
+        f"GPU{gpu}", f"GPU{gpu}", other, False, {"bandwidth": bandwidth, "latency": latency}
+    )
 
 
 def _matrix(text: str) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """`schedc compile`: its options mean what the API's arguments do."""
 
 import json
+from pathlib import Path
 
 import networkx as nx
 import pytest
@@ -26,6 +27,8 @@ def compiled(arguments):
         ("V5E-8 --wrap", Topology.tpu("v5e:2x4", wrap=True)),
         ("7x:2x2x1", Topology.tpu("tpu7x-8")),
         ("tpu7x-8 --cores --no-wrap", Topology.tpu("tpu7x-8", cores=True)),
+        ("tpu7x-8 --cores --no-wrap core", Topology.tpu("tpu7x-8", cores=True)),
+        ("tpu7x-8 --cores --wrap", Topology.tpu("tpu7x-8", cores=True, wrap=True)),
         ("DGX-H100:4 --dcn-bandwidth 200Gb/s", Topology.gpu("dgx-h100", 4, dcn_bandwidth=25e9)),
         ("switch:8 --bandwidth 1GB/s", Topology.switch(8, bandwidth=1e9)),
         ("v5e-4 --slices 4 --no-wrap", Topology.tpu("v5e-4", 4)),
@@ -166,3 +169,14 @@ def test_an_output_that_cannot_be_made_leaves_the_others_as_they_were(folder):
 )
 def test_bad_input_names_the_cause(arguments, words):
     assert words in refusal(f"compile {arguments}")
+
+
+@pytest.mark.parametrize(
+    ("name", "topology"), [("4", Topology.torus((4,))), ("v5e-4", Topology.tpu("v5e:2x2"))]
+)
+def test_a_file_does_not_hide_lengths_or_a_tpu_name(name, topology):
+    Path(name).write_text("0 1\n")
+    assert schedc.compile(schedc.AllReduce((8,)), name).topology == topology
+    assert schedc.compile(schedc.AllReduce((8,)), f"./{name}").topology.is_graph
+    ok(f"compile -t {name} --shape 8 --emit sched -o {name}")
+    assert schedc.load(name).topology == topology

@@ -66,6 +66,15 @@ def test_the_rates_that_are_given_hold_for_a_what_if_too():
     assert "v5e:2x2: 12.5 GB/s along slice" in ok(command).out
 
 
+@pytest.mark.parametrize(
+    ("other", "rates"),
+    [("v5p:2x2x2", "v5p:2x2x2: 90 GB/s along x, y, z"), ("v6e-8", "v6e:2x4: 1 GB/s along x; 2 GB")],
+)
+def test_a_rate_for_each_axis_holds_for_a_what_if_of_as_many_axes(other, rates):
+    out = ok(f"price step.hlo -t v5e:2x4 --bandwidth 1GB/s,2GB/s --what-if {other}").out
+    assert rates in " ".join(out.split())
+
+
 def test_names_from_the_file_stay_text_in_the_page():
     tags, texts = set(), []
 

@@ -18,7 +18,7 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(line, check=True, **PIPES)
     imported = {row.split("|")[-1].strip().split(".")[0] for row in result.stderr.splitlines()}
     assert "click" in imported
-    assert imported.isdisjoint({"jax", "z3", "scipy", "networkx", "matplotlib"})
+    assert imported.isdisjoint({"jax", "z3", "scipy", "networkx", "matplotlib", "ml_dtypes"})
 
 
 @pytest.mark.parametrize("command", ["compile", "verify", "run", "opt", "explain", "compare"])

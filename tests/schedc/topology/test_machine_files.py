@@ -192,3 +192,11 @@ def test_other_formats_are_named_with_those_that_are_read(read, text, words):
 def test_broken_files_are_explained(read, text, words):
     with pytest.raises(SchedcError, match=words):
         read(text)
+
+
+def test_a_gpu_of_nvidia_smi_can_be_named_as_a_switch(tmp_path):
+    rows = "GPU0 X NV2 NV1", "GPU1 NV2 X NV1", "GPU2 NV1 NV1 X"
+    (path := tmp_path / "topo.txt").write_text("\n".join([" GPU0 GPU1 GPU2 CPU Affinity", *rows]))
+    found = Topology.from_file(path, switches="GPU2", bandwidth=1e9)
+    assert (found.chips, found.switches) == ((0, 1), 1)
+    assert {edge[:2]: edge[2] for edge in found.edges if edge[0] == 0} == {(0, 1): 2e9, (0, 2): 1e9}
