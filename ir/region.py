@@ -17,7 +17,7 @@ _RANGES = {
     "patience": (0, 1024),
     "credit_every": (0, 256),
     "lead": (1, 256),
-    "unrolled": (0, 1),
+    "unrolled": (0, 2),
 }
 
 
@@ -43,8 +43,8 @@ class Tuning:
     lead: int = 1
     """The steps that a copy from or to HBM is given."""
     unrolled: int = 0
-    """With 1, a lone stripe without credits runs in one tick, of as many steps as it takes. The
-    busiest link then has cells for `steps` of them."""
+    """From 1, a lone stripe without credits runs in one tick, of as many steps as it takes; the
+    busiest link has cells for `steps` of them. With 1 no VMEM serves twice, which spares waits."""
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

@@ -58,12 +58,12 @@ class _Framer:
         """The step of the first sends."""
         self.step: dict[Any, int] = {t: at + self.meets for t, at in timed(work, tuning).items()}
         if tuning.unrolled:
-            self.steps = max(self.step.values()) + 2
+            self.steps = max(self.step.values()) + 1 + (1 if self.is_flat(OUTPUT) else self.flight)
         self.made: dict[tuple[int, int], dict[str, list[Any]]] = defaultdict(
             lambda: defaultdict(list)
         )
         """The instructions of each role and step, by their field."""
-        self.written: dict[Any, int] = {}
+        self.written: dict[Task, Place] = {}
         self.landed: dict[Task, int] = {}
         self.fetched: dict[tuple[int, int], tuple[int, int]] = {}
         """By role and cell of the input, the step that loads it and where to."""
@@ -78,19 +78,23 @@ class _Framer:
     def add(self, role: int, step: int, field: str, instruction: Any) -> None:
         self.made[role, step % self.steps][field].append(instruction)
 
-    def shift(self, filled: int, step: int) -> int:
-        """In `step`, the frame of a buffer that step `filled` fills. If unrolled, there is one."""
-        return 0 if self.tuning.unrolled else step % self.steps - (step - filled)
+    def is_flat(self, buffer: str) -> bool:
+        """Whether it is one frame, with a place for every cell of an unrolled kernel."""
+        return self.tuning.unrolled == 1 or (self.tuning.unrolled == 2 and buffer == INBOX)
+
+    def shift(self, buffer: str, filled: int, step: int) -> int:
+        """In `step`, the frame of a buffer that step `filled` fills."""
+        return 0 if self.is_flat(buffer) else step % self.steps - (step - filled)
 
     def take_cells(self, buffer: str, role: int, step: int, count: int) -> Place:
-        key = buffer, role, self.shift(step, step)
+        key = buffer, role, self.shift(buffer, step, step)
         self.filled[key] += count
         return Place(key[2], self.filled[key] - count)
 
     def posted(self, semaphore: str, role: int, step: int) -> int:
         """The frame to which a cell's DMA of this step posts, for which the role will wait."""
         due = step + (self.flight if semaphore in (LOADED, STORED) else self.tuning.reach)
-        if self.tuning.unrolled and semaphore in (SENT, STORED):
+        if self.tuning.unrolled == 1 and semaphore in (SENT, STORED):
             step, due = 0, self.steps - 1  # Their cells are not used again, so one wait serves.
         elif semaphore == LOADED and not step:
             due = self.meets
@@ -117,7 +121,9 @@ class _Framer:
         }
         if self.tuning.credit_every:
             semaphores |= {ARRIVED: buffers[INBOX].ring, CREDIT: self.credits(slack)}
-        from_all = found.alike and not any(isinstance(op, Broadcast) for op in found.collectives)
+        group = found.module.topology.group_size(found.axes)
+        closed = found.alike or group == len(work.cast)
+        from_all = closed and not any(isinstance(op, Broadcast) for op in found.collectives)
         return Kernel(
             found.operand,
             found.result,
@@ -132,7 +138,7 @@ class _Framer:
             work.peers,
             work.cells,
             meets=0 if self.tuning.credit_every else self.meets,
-            together=found.module.topology.group_size(found.axes) if from_all else 0,
+            together=group if from_all else 0,
         )
 
     def roles(self) -> tuple[device.Role, ...]:
@@ -168,7 +174,8 @@ class _Framer:
             source = self.take_cells(OUTBOX, role, step, len(cells))
             target = self.take_cells(INBOX, receiver, step, len(cells))
             for offset, task in enumerate(cells):
-                self.written[task], self.landed[task] = source.cell + offset, target.cell + offset
+                self.written[task] = Place(source.shift, source.cell + offset)
+                self.landed[task] = target.cell + offset
                 sent = self.posted(SENT, role, self.step[task])
                 arrived = self.posted(ARRIVED, receiver, self.step[task])
             counts = _counts(self.step[task] // steps for task in cells)
@@ -181,15 +188,15 @@ class _Framer:
             for cell in task.operands:
                 if isinstance(cell, int) and (role, cell) not in self.fetched:
                     start = max(0, step - self.flight)
-                    self.fetched[role, cell] = start, self.copy(INPUT, role, start, cell)
+                    self.fetched[role, cell] = start, self.copy(INPUT, role, start, cell).cell
             if task.cell >= 0:
                 self.written[task] = self.copy(OUTPUT, role, step, task.cell)
 
-    def copy(self, buffer: str, role: int, step: int, cell: int) -> int:
+    def copy(self, buffer: str, role: int, step: int, cell: int) -> Place:
         field, semaphore = ("loads", LOADED) if buffer == INPUT else ("stores", STORED)
         place, done = self.take_cells(buffer, role, step, 1), self.posted(semaphore, role, step)
         self.add(role, step, field, device.Copy(step // self.steps, cell, place, done))
-        return place.cell
+        return place
 
     def computes(self) -> tuple[Formula, ...]:
         """Formulas are numbered so that whatever reads a held value comes after what holds it."""
@@ -200,7 +207,7 @@ class _Framer:
             formula = Formula(tuple(map(_source, cells)), tuple(map(_target, part)), results)
             number = numbers.setdefault((rank, formula), len(numbers))
             operands = tuple([self.read(role, cell, step) for cell in cells])
-            targets = tuple([Place(self.shift(step, step), self.written[task]) for task in part])
+            targets = tuple([self.written[task] for task in part])
             compute = device.Compute(number, step // self.steps, operands, targets)
             self.add(role, step, "computes", compute)
         for fields in self.made.values():
@@ -217,7 +224,7 @@ class _Framer:
             if _is_held(task):
                 held = (o for o in task.operands if o in level and self.step[o] == step)
                 level[task] = max((level[o] + 1 for o in held), default=0)
-                self.written[task] = self.take_cells(_target(task), task.role, step, 1).cell
+                self.written[task] = self.take_cells(_target(task), task.role, step, 1)
             alone = len(task.operands) > 1 or task in level or self.tuning.unrolled
             shared[task if alone else (task.role, step, task.operands[0])].append(task)
         for together in shared.values():
@@ -231,10 +238,10 @@ class _Framer:
             filled, cell = self.fetched[role, operand]
         else:
             filled = self.step[operand]
-            cell = (self.landed if operand.sends else self.written)[operand]
+            cell = self.landed[operand] if operand.sends else self.written[operand].cell
         if step - filled >= self.lives[buffer := _source(operand)]:
             self.lives[buffer] = step - filled
-        return Place(self.shift(filled, step), cell)
+        return Place(self.shift(buffer, filled, step), cell)
 
     def credits(self, slack: int) -> Ring:
         """A chip signals all its peers, and waits for theirs `slack` steps later."""
@@ -254,12 +261,11 @@ class _Framer:
     def buffers(self, slack: int) -> dict[str, Buffer]:
         """A frame of the inbox is free once it has been read and a credit has said so. Without
         credits, each stripe has frames of its own."""
-        turn = 1 if self.tuning.unrolled else self.steps
         frames = {name: life + 1 for name, life in self.lives.items()}
         frames[INBOX] = self.lives[INBOX] + slack + self.tuning.credit_every - 1
         frames |= {INPUT: self.lives[INPUT], OUTPUT: self.flight, OUTBOX: self.tuning.reach}
         if not self.tuning.credit_every:
-            whole = self.stripes * turn
+            whole = self.stripes * self.steps
             frames = {name: min(count, whole) for name, count in frames.items()} | {INBOX: whole}
         dtypes = {_target(task): task.dtype for task in self.work.tasks}
         dtypes |= {INPUT: self.work.found.operand.dtype, INBOX: dtypes[OUTBOX]}
@@ -268,7 +274,7 @@ class _Framer:
             cells[name] = max(cells[name], count)
         return {
             name: Buffer(
-                Ring(frames[name], turn),
+                Ring(1, 1) if self.is_flat(name) else Ring(frames[name], self.steps),
                 cells[name],
                 *cell_format(self.work.found.codec, dtypes[name], self.tuning.rows),
             )

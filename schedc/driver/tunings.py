@@ -119,18 +119,17 @@ class Demand:
     def lone_guesses(self) -> list[Guess]:
         """The same unrolled, in four steps or in as many as the core can keep up with."""
         rows, found = self.work.found.stripes * self.least, []
-        if (
-            rows > MOST_ROWS
-            or rows * (2 * self.row_landed + self.row_copied) > self.core.vmem_bytes
-        ):
+        room = self.core.vmem_bytes / rows - self.row_landed
+        if rows > MOST_ROWS or room < self.row_copied / 8:
             return []
+        unrolled = 1 if room > 1.25 * (self.row_landed + self.row_copied) else 2
         cells = math.ceil(0.9 * STEP_SECONDS * self.most_sent / self.sending)
         most = -(-self.most_sent // cells)
         for steps in sorted({most, max(most, min(4, self.most_sent))}):
             hop = self.latency + STEP_SECONDS / 2 + self.sending / steps
-            reach = min(steps, 16, round(hop * steps / self.sending))
+            reach = min(steps, 16, round(hop * steps / self.sending + 0.4))
             if steps + reach * self.hops <= MOST_STEPS:
-                tuning = Tuning(rows, steps, reach, MOST_STEPS, 0, min(reach, 3), unrolled=1)
+                tuning = Tuning(rows, steps, reach, MOST_STEPS, 0, max(1, reach - 2), unrolled)
                 found.append((self.hops * hop + self.sending, tuning))
         return sorted(found, key=itemgetter(0))
 
@@ -181,6 +180,7 @@ def neighbours(now: Tuning, demand: Demand) -> Iterator[Tuning | None]:
     if now.unrolled:
         yield from (changed(reach=now.reach + change) for change in (-1, 1))
         yield from (changed(lead=lead) for lead in (1, now.steps + now.reach))
+        yield changed(steps=demand.most_sent)
         return
     for change in 1, -1:
         rows = _next_size(now, demand, change)

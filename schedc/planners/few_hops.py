@@ -28,16 +28,19 @@ from schedc.planners import chains, packed
 from schedc.planners.forests import Forests, Hub, Slot
 from schedc.planners.network import Network, networks, symmetry
 from schedc.planners.plan import Algorithm, Colour, Plan, Request, Step
+from schedc.topology.links import Links
 
 MOST_MEMBERS, MOST_AXES = 256, 3
 MOST_HUBS = 400
 """Of those that take as many hops, so many are drawn to choose from."""
-MOST_CELLS = 6144
-"""The slots of a lone stripe, on all its members together."""
+MOST_CELLS = 8192
+"""The slots of a lone stripe, on all its members together. Off a torus no symmetric table can stand
+in, so one table may have twice as many."""
 MOST_TREES = 13
 """The slots of a stripe among many."""
-SLOT_SECONDS, STEP_SECONDS = 7e-8, 1.8e-7
-"""About what a slot takes of the core, and a step."""
+PORT_SECONDS, STEP_SECONDS, FULL_SECONDS = 1.25e-8, 1.8e-7, 3e-7
+"""About what the core takes: for a slot on each of its links, for a step, and for a step in which
+all links are busy, as they are with over 16 slots."""
 BEAT = 4
 SET_ASIDE, SEND, ADD_FIRST, ADD_OTHERS = range(1, BEAT + 1)
 """The rounds of a table within each hop."""
@@ -73,21 +76,30 @@ def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> Ite
     ]
     hubs, links, torus = _Hubs(network, ways, lengths), network.links, symmetry(topology, op.axes)
     seconds, latency = nbytes / links.bandwidth.max(), links.latency.max()
-    fewest, most = min(hubs.by_hops), min(slots, MOST_CELLS // network.size)
-    # A hop passes a slot on whole, so more slots wait less, and ask more of the core.
-    slowest = nbytes / links.bandwidth.min()
-    wanted = min(math.sqrt((fewest + 1) * slowest / SLOT_SECONDS), max(4, slowest / STEP_SECONDS))
-    # On a torus, shortest paths to each chip hide their hops behind so many bytes.
-    is_long = torus and 2 * network.size * seconds / len(links) > 1.5 * fewest * latency
-    if wanted < 2 * most and not (is_long and network.size > 16):
-        size = max(1, round(registers / min(max(wanted, 1), most)))
-        pace = 1 + (latency + STEP_SECONDS) * registers / size / seconds
-        for tables in hubs.mixes(-(-registers // size), pace, pace / 10)[:2]:
-            yield _algorithm(request, tables)
-    if wanted > most and not torus:
+    fewest, most = min(hubs.by_hops), min(slots, MOST_CELLS * (1 if torus else 2) // network.size)
+    wanted = _wanted_slots(links, nbytes, fewest)
+    # On a large torus, shortest paths to each chip hide their hops behind so many bytes.
+    is_long = 2 * network.size * seconds / len(links) > 1.5 * fewest * latency
+    if wanted < 2 * most and not (torus and is_long and network.size > 16):
+        size = max(round(registers / wanted), -(-registers // most))
+        count = -(-registers // size)
+        pace = 1 + (latency + STEP_SECONDS / 2) * registers / size / seconds
+        offered = 1 if count * network.size > MOST_CELLS else 2
+        yield from (_algorithm(request, m) for m in hubs.mixes(count, pace, pace / 10)[:offered])
+    if wanted > 1.25 * most and not torus:
         for count in packed.even(network.size - 1, len(links) // 2, MOST_TREES)[-2:]:
-            toll = (latency + 3 * STEP_SECONDS) * count / seconds
+            toll = (latency + 2 * FULL_SECONDS) * count / seconds
             yield _algorithm(request, hubs.mixes(count, 0, toll)[0])
+
+
+def _wanted_slots(links: Links, nbytes: int, hops: int) -> float:
+    """A hop passes a slot on whole, so more slots wait less, and ask more of the core. And no link
+    idles if a hop lasts a whole number of them."""
+    seconds, slot = nbytes / links.bandwidth.min(), PORT_SECONDS * np.bincount(links.src).max()
+    affordable = max(4, min(16, seconds / STEP_SECONDS), seconds / FULL_SECONDS)
+    wanted = min(math.sqrt((hops + 1) * seconds / slot), affordable)
+    in_hops = seconds / (float(links.latency.max()) + STEP_SECONDS / 2)
+    return max(1.0, round(wanted / in_hops) * in_hops or wanted)
 
 
 class _Hubs:
@@ -119,7 +131,9 @@ class _Hubs:
         made: list[tuple[Hub, np.ndarray]] = []
         found, random, times = [], Random(0), [math.inf]
         for hops, some in sorted(self.by_hops.items()):
-            if min(times) not in times[-2:] or hops * (pace + toll) > min(times):
+            # While a link must carry every slot, a few more hops may be needed to gain anything.
+            settled = min(times) not in times[-2:] and times[-1] < count + hops * toll
+            if settled or hops * (pace + toll) > min(times):
                 break
             drawn = random.sample(some, min(len(some), MOST_HUBS))
             made = [*made[-MOST_HUBS // 2 :], *starmap(self.hub, drawn)]

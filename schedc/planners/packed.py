@@ -98,12 +98,11 @@ def packings(topology: Topology, op: ops.Collective, lossy: bool) -> Iterator[Pa
 
 
 def finer(topology: Topology, op: ops.Collective, shard_seconds: float) -> Iterator[Packing]:
-    """On a torus, one whose pieces cross a link in a fraction of a hop, if that takes more."""
-    alike, pieces = symmetry(topology, op.axes), round(shard_seconds / PIECE_SECONDS)
-    if alike and not isinstance(op, ops.AllToAll | ops.Broadcast):
-        pieces = min(pieces, MOST_SLOTS // alike.network.size)
-        if pieces > 1:
-            yield Packing(pieces, False, isinstance(op, ops.AllReduce))
+    """On a torus, those whose pieces cross a link in a fraction of a hop, if a shard takes more."""
+    if (alike := symmetry(topology, op.axes)) and not isinstance(op, ops.AllToAll | ops.Broadcast):
+        most = min(round(shard_seconds / PIECE_SECONDS), MOST_SLOTS // alike.network.size)
+        summed = isinstance(op, ops.AllReduce)
+        yield from (Packing(pieces, False, summed) for pieces in (most, most // 2) if pieces > 1)
 
 
 def even(edges: int, wires: int, most: int) -> list[int]:

@@ -72,11 +72,11 @@ def test_groups_that_stay_together_have_a_barrier_that_no_process_gives_to_other
 
 @pytest.mark.parametrize("kind", [schedc.AllGather, schedc.Broadcast])
 def test_a_broadcast_whose_root_may_leave_early_shares_no_groups_barrier(kind):
-    schedule = schedc.compile(kind((1024,)), "v5e:2x2", backend="pallas")
+    schedule = schedc.compile(kind((1024,)), "v5e:2x4", backend="pallas")
     exec(schedule.emit("pallas"), module := {})
-    function = module["build"](AbstractMesh((2, 2), ("x", "y")))
-    text = str(jax.make_jaxpr(function)(jax.ShapeDtypeStruct((4, 1024), "float32")))
-    assert ("collective_id=103" in text) == (kind is schedc.AllGather)
+    function = module["build"](AbstractMesh((2, 4), ("x", "y")))
+    text = str(jax.make_jaxpr(function)(jax.ShapeDtypeStruct((8, 1024), "float32")))
+    assert ("collective_id=107" in text) == (kind is schedc.AllGather)
 
 
 def test_kernels_share_a_barrier_only_if_the_same_chips_meet():

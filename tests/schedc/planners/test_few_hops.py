@@ -82,6 +82,14 @@ def test_an_unrolled_kernel_is_one_tick_and_waits_once_for_all_its_sends(kind, s
     assert all(sum(len(step.sent) for step in role.steps) == 1 for role in kernel.roles)
 
 
+def test_an_unrolled_kernel_that_reuses_its_frames_needs_less_vmem():
+    spec, grid = AllReduce((2**17,)), Topology.tpu("v5e:2x4")
+    tunings = [Tuning(48, 24, 4, 99, 0, 2, unrolled) for unrolled in (1, 2)]
+    flat, ringed = (tuned(spec, grid, tuning, pattern=0, short=True) for tuning in tunings)
+    assert schedc.verify(ringed)
+    assert only_kernel(ringed)[1].vmem_bytes < 0.8 * only_kernel(flat)[1].vmem_bytes
+
+
 def test_a_file_that_unrolls_several_stripes_is_refuted():
     text = str(tuned(AllReduce((2**15,)), Topology.torus((2,)), SHORT))
     verdict = schedc.verify(
