@@ -31,6 +31,9 @@ class Kernel(SimpleNamespace):
     those of the input and of the output, and `semaphores` has each one's frames and turn.
     """
 
+    replicated: Any = ()
+    """The mesh axes along which a caller has proof that the result is the same."""
+
     def __call__(self, chip: Any, x: Any) -> Any:
         inward, outward = self.shards
         size, tile = x.size // inward, 4096 // x.dtype.itemsize
@@ -51,6 +54,8 @@ class Kernel(SimpleNamespace):
             for row, (_, count, *ports) in enumerate(self.greets)
             for port in ports[:count]
         ]
+        typed = jax.typeof(x).manual_axis_type
+        typed = typed.update(varying=typed.varying - set(self.replicated))
         y = launch(
             lambda *refs: Core(self, chip.axes, *refs).run(),
             chip.axes,
@@ -58,9 +63,7 @@ class Kernel(SimpleNamespace):
             *(own, table, x),
             vmem_limit=self.vmem_limit,
             together=self.together,
-            out_shape=jax.ShapeDtypeStruct(
-                shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type
-            ),
+            out_shape=jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=typed),
             in_specs=[in_smem, in_smem, in_hbm],
             out_specs=in_hbm,
             scratch_shapes=self.scratch(),
