@@ -46,6 +46,7 @@ class FusedKernel(SimpleNamespace):
             devices[self.links],
             *operands,
             vmem_limit=self.vmem_limit,
+            together=chips,
             out_shape=jax.ShapeDtypeStruct(
                 (outward * tokens, columns), x.dtype, manual_axis_type=record
             ),
