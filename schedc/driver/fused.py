@@ -258,7 +258,7 @@ class _Search:
         return replace(best, passes=6 if _instructions(self.job, self.group, best) < LONG else 2)
 
     def guessed(self, points: Iterable[_Point], error: float = 1) -> list[Any]:
-        """Those that fit, each between its likely time and its tiling."""
+        """For each that fits: its likely time, the point and its tiling."""
         fitted = ((point, self.fitted(point)) for point in points)
         return [(error * self.guess(tiling), point, tiling) for point, tiling in fitted if tiling]
 
@@ -282,7 +282,8 @@ class _Search:
         stripes, panels = -(-self.job.narrow // width), -(-self.job.tokens // rows) * bands
         slots, banks = min(slots, panels * stripes), min(banks, panels)
         tiles, lead = min(stripes * bands, max(2, round(share * slots))), math.ceil(slots / 2)
-        return Tiling(rows, width, slots, tiles, banks, bands, group, piece, lead, 2, turned)
+        cut = rows, width, slots, tiles, banks, bands, group, piece
+        return Tiling(*cut, lead, passes=2, turned=turned)
 
     def fitted(self, point: _Point) -> Tiling | None:
         """With the most slots that fit, and then with more tiles in the room that is left."""
