@@ -41,7 +41,7 @@ STRIPE_BYTES = 2**20
 """The payload for which a named algorithm plans its tables."""
 SHORT_HOPS, SHORTEST_HOPS = 400, 5
 """A message is short if its bytes need the links for less time than so many hops take."""
-MOST_SLOTS, FEW_SLOTS = 128, 16
+MOST_SLOTS, FEW_SLOTS = 128, 24
 """In a short message's lone stripe, and the same for a quick estimate."""
 _SPLIT = pipeline.PIPELINE.index("decompose")
 _PASSES = (*pipeline.PIPELINE[:_SPLIT], "outline", *pipeline.PIPELINE[_SPLIT:-1])
@@ -245,10 +245,9 @@ def short_candidates(job: Job, slots: int = MOST_SLOTS) -> Iterator[Module]:
     if job.codec or sending > SHORT_HOPS * hop:
         return
     registers = -(-job.operand.size // (row_multiple(None, job.dtypes) * LANES))
-    algorithm = None
-    for algorithm in few_hops.algorithms(request, registers, nbytes, slots):
-        yield planned(algorithm, request)
-    if not algorithm and sending < SHORTEST_HOPS * hop and request.members <= few_hops.MOST_MEMBERS:
+    found = few_hops.algorithms(request, registers, nbytes, slots)
+    yield from (planned(algorithm, request) for algorithm in found)
+    if not found and sending < SHORTEST_HOPS * hop and request.members <= few_hops.MOST_MEMBERS:
         with suppress(SchedcError):
             yield from candidates(job, "low_latency")
     shard = request.whole_bytes * nbytes / request.nbytes / request.members

@@ -36,8 +36,6 @@ MOST_HUBS = 400
 MOST_CELLS = 8192
 """The slots of a lone stripe, on all its members together. Off a torus no symmetric table can stand
 in, so one table may have twice as many."""
-MOST_TREES = 13
-"""The slots of a stripe among many."""
 PORT_SECONDS, STEP_SECONDS, FULL_SECONDS = 1.25e-8, 1.8e-7, 3e-7
 """About what the core takes: for a slot on each of its links, for a step, and for a step in which
 all links are busy, as they are with over 16 slots."""
@@ -58,17 +56,17 @@ class Way(NamedTuple):
     hops: int
 
 
-def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> Iterator[Algorithm]:
-    """The most promising for an AllReduce of so many bytes: with up to so many `slots` for a lone
-    stripe, and then with a few for many stripes. A slot is at least a register."""
+def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> list[Algorithm]:
+    """The most promising for an AllReduce of so many bytes, with up to so many `slots`. A slot is
+    at least a register."""
     topology, op = request.topology, request.op
     axes = [axis for axis in op.axes if topology.length(axis) > 1]
     if not isinstance(op, ops.AllReduce) or topology.is_graph or topology.failed_chips:
-        return
+        return []
     shapes = [chains.shape(topology, axis) for axis in axes]
     (network, _), *others = networks(topology, op.axes)
     if others or None in shapes or request.members > MOST_MEMBERS or len(axes) > MOST_AXES:
-        return
+        return []
     lengths = [topology.length(axis) for axis in axes]
     ways = [
         list(_ways(length, shape == "ring" and length > 2, op.op == "sum"))
@@ -80,16 +78,13 @@ def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> Ite
     wanted = _wanted_slots(links, nbytes, fewest)
     # On a large torus, shortest paths to each chip hide their hops behind so many bytes.
     is_long = 2 * network.size * seconds / len(links) > 1.5 * fewest * latency
-    if wanted < 2 * most and not (torus and is_long and network.size > 16):
-        size = max(round(registers / wanted), -(-registers // most))
-        count = -(-registers // size)
-        pace = 1 + (latency + STEP_SECONDS / 2) * registers / size / seconds
-        offered = 1 if count * network.size > MOST_CELLS else 2
-        yield from (_algorithm(request, m) for m in hubs.mixes(count, pace, pace / 10)[:offered])
-    if wanted > 1.25 * most and not torus:
-        for count in packed.even(network.size - 1, len(links) // 2, MOST_TREES)[-2:]:
-            toll = (latency + 2 * FULL_SECONDS) * count / seconds
-            yield _algorithm(request, hubs.mixes(count, 0, toll)[0])
+    if wanted >= 2 * most or (torus and is_long and network.size > 16):
+        return []
+    size = max(round(registers / wanted), -(-registers // most))
+    count = -(-registers // size)
+    mixes = hubs.mixes(count, 1 + (latency + STEP_SECONDS / 2) * registers / size / seconds)
+    offered = 1 if count * network.size > MOST_CELLS else 2
+    return [_algorithm(request, tables) for tables in mixes[:offered]]
 
 
 def _wanted_slots(links: Links, nbytes: int, hops: int) -> float:
@@ -125,11 +120,11 @@ class _Hubs:
         links = self.network.links.find(sends[:, SRC], sends[:, DST])
         return Hub(members.ravel(), sends[:, ROUND] // BEAT, links), table
 
-    def mixes(self, count: int, pace: float, toll: float) -> list[list[np.ndarray]]:
+    def mixes(self, count: int, pace: float) -> list[list[np.ndarray]]:
         """For each number of hops that may pay, the tables of so many slots, best first. `pace` is
-        that of `Forests`, and each hop costs a `toll` beyond it."""
+        that of `Forests`. Its bounds flatter tall forests, so each hop pays a toll too."""
         made: list[tuple[Hub, np.ndarray]] = []
-        found, random, times = [], Random(0), [math.inf]
+        found, random, times, toll = [], Random(0), [math.inf], pace / 10
         for hops, some in sorted(self.by_hops.items()):
             # While a link must carry every slot, a few more hops may be needed to gain anything.
             settled = min(times) not in times[-2:] and times[-1] < count + hops * toll

@@ -20,14 +20,12 @@ import numpy as np
 
 from schedc.planners.network import Network
 
-SWEEPS, LEAST_TURNS = 16, 160
-"""How often each slot chooses again, and if only totals count, all of them together."""
+SWEEPS = 16
+"""How often each slot chooses again."""
 STEEPNESS = 0.7
 """A price rises by this exponent with each slot."""
 CROWDING = 1.5
 """The weight of a link's load within one hop, beside that of its bounds."""
-GRUDGE = 0.2
-"""What a link's exponent gains with each sweep in which it stays among the busiest."""
 NOISE = 1.2
 """Prices are blurred by up to this factor, so that forests drift among those that are as good."""
 FREE, BARRED = -2, -1
@@ -52,17 +50,16 @@ class Slot(NamedTuple):
 
 class Forests:
     """For slots of at most `hops` hops. Times are in those of a slot on the fastest link, and a hop
-    takes `pace`, or with 0 only each link's total counts. A *place* is the index of a hop and a
-    link in `loads` and in the prices."""
+    takes `pace`. A *place* is the index of a hop and a link in `loads` and in the prices."""
 
     def __init__(self, network: Network, hubs: Sequence[Hub], hops: int, pace: float) -> None:
         links, self.pace, self.random = network.links, pace, np.random.default_rng(0)
         self.links, self.members = links, np.arange(network.size)
         self.loads = np.zeros((hops, len(links)))
-        self.grudges = np.zeros(len(links))
         self.slowness = np.tile(links.bandwidth.max() / links.bandwidth, hops)
         ports = np.bincount(links.src).max()
         self.near = np.array([np.resize(links.dst[links.src == m], ports) for m in self.members]).T
+        """By port and member, the neighbour. One with few links has some twice."""
         self.link = np.zeros((network.size, network.size), int)
         self.link[links.src, links.dst] = range(len(links))
         self.swaps = np.array([hub.hops.max(initial=-1) + 1 for hub in hubs])
@@ -110,11 +107,8 @@ class Forests:
         """A place costs the sum of exp(bound) over its link's ranges of hops that hold it. A chip
         waits for all its links, so the busiest of each hop costs more too."""
         backlogs, soft_maximum = STEEPNESS * self.backlogs(), np.logaddexp.accumulate
-        if self.pace:
-            bounds = soft_maximum(-backlogs[:-1]) + soft_maximum(backlogs[:0:-1])[::-1]
-            crowded = CROWDING * 2 ** (self.loads - self.loads.max(axis=1, keepdims=True))
-        else:
-            bounds, crowded = backlogs[-1] + self.grudges, np.zeros_like(self.loads)
+        bounds = soft_maximum(-backlogs[:-1]) + soft_maximum(backlogs[:0:-1])[::-1]
+        crowded = CROWDING * 2 ** (self.loads - self.loads.max(axis=1, keepdims=True))
         # Hosts may differ in the last bit of an exponential, and must still break ties alike.
         prices = (np.exp(bounds - bounds.max()) + crowded).astype("float32")
         return np.append(prices.ravel() * self.slowness, [0, np.inf])
@@ -144,10 +138,9 @@ class Forests:
     def grown(self, count: int) -> tuple[float, list[Slot]]:
         """The best time that so many slots reach, and those slots. Hubs change only at first."""
         slots = [self.add(self.cheapest(self.prices()), 1) for _ in range(count)]
-        best, sweeps = (self.time(), slots), max(SWEEPS, 0 if self.pace else LEAST_TURNS // count)
-        for sweep in range(sweeps):
-            slots = [self.chosen_again(slot, with_hub=sweep < sweeps // 4) for slot in slots]
-            self.grudges = 0.9 * self.grudges + GRUDGE * (self.loads.sum(axis=0) >= best[0])
+        best = self.time(), slots
+        for sweep in range(SWEEPS):
+            slots = [self.chosen_again(slot, with_hub=sweep < SWEEPS // 4) for slot in slots]
             best = min((self.time(), slots), best, key=itemgetter(0))
         return best
 

@@ -86,12 +86,12 @@ def packings(topology: Topology, op: ops.Collective, lossy: bool) -> Iterator[Pa
         yield from (Packing(trees) for trees in sorted({1, fewest, 2 * fewest}))
     elif alike:
         ways = int(_wires(alike, summed).max()) + 1
-        yield from (Packing(p, False, summed) for p in even(network.size - 1, ways, MOST_PIECES))
+        yield from (Packing(p, False, summed) for p in _even(network.size - 1, ways, MOST_PIECES))
     elif lossy or not summed:
         affordable = max(1, min(MOST_PIECES, ENTRIES // network.size**2))
         yield from (Packing(pieces, False, summed) for pieces in range(1, affordable + 1))
     if summed and not lossy:
-        counts = even(network.members - 1, len(network.links) // 2, MOST_TREES)
+        counts = _even(network.members - 1, len(network.links) // 2, MOST_TREES)
         if np.ptp(network.links.bandwidth) or topology.has_failures:
             counts = sorted({*counts, MOST_TREES // 2})
         yield from (Packing(trees, True, True) for trees in counts)
@@ -105,7 +105,7 @@ def finer(topology: Topology, op: ops.Collective, shard_seconds: float) -> Itera
         yield from (Packing(pieces, False, summed) for pieces in (most, most // 2) if pieces > 1)
 
 
-def even(edges: int, wires: int, most: int) -> list[int]:
+def _even(edges: int, wires: int, most: int) -> list[int]:
     """The fewest copies of a tree whose edges divide among the wires roughly, well, and at best."""
     copies = np.arange(1, most + 1)
     waste = -(-copies * edges // wires) * wires / (copies * edges)

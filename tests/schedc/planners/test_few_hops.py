@@ -61,14 +61,14 @@ def test_most_hops_of_a_few_megabytes_hide_behind_their_bytes(dims, wrap):
     assert schedc.verify(schedule).identical
 
 
-def test_a_few_low_forests_load_a_grid_as_evenly_as_whole_slots_can():
+def test_the_forests_of_a_grid_are_low_and_leave_no_link_with_every_slot():
     grid = Topology.torus((6, 6), wrap=False, bandwidth=9e10)
     request = Request(grid, ops.AllReduce(axes=grid.names), 2**18, 4)
-    *_, algorithm = few_hops.algorithms(request, 2**12, 2**24, slots=1)
+    algorithm, *_ = few_hops.algorithms(request, 2**8, 2**20, slots=32)
     (program,) = algorithm.plan(request).written.values()
     loads = np.bincount(grid.links.find(program.table[:, SRC], program.table[:, DST]))
-    assert loads.max() <= -(-35 * program.slots // 60) + 1
-    assert program.rounds <= 10 + 5
+    assert loads.max() < 0.85 * program.slots
+    assert program.rounds <= 10 + 4
 
 
 @pytest.mark.parametrize("steps, reach, lead", [(1, 1, 1), (3, 2, 9), (40, 5, 2)])
