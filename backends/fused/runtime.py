@@ -139,7 +139,7 @@ class FusedCore:
 
     def copy(self, far: Any, row: Any, column: Any, near: Any, inwards: bool, post: Any) -> None:
         """Between `near` and a part of `far`, which is cut into rows and columns of such parts."""
-        part = far.at[tuple(map(nth, (row, column), near.shape, far.shape))]
+        part = far.at[tuple(map(nth, (row, column), near.shape))]
         ends = (part, near) if inwards else (near, part)
         pltpu.make_async_copy(*ends, self.semaphores.at[post]).start()
 
@@ -209,11 +209,8 @@ class FusedCore:
 
     def products(self, blocks: Any, tile: Any) -> Any:
         """One product for all the blocks, since few rows would leave the matrix unit idle."""
-        x, w, transposed = jnp.concatenate(blocks), self.tiles[tile], self.kernel.transposed
-        dot = partial(jnp.tensordot, preferred_element_type=jnp.float32)
-        if self.kernel.turned:
-            return cut(dot(w if transposed else w.T, x, (1, 1)).T, len(blocks))
-        return cut(dot(x, w, (1, int(transposed))), len(blocks))
+        both, sides = (jnp.concatenate(blocks), self.tiles[tile]), (1, int(self.kernel.transposed))
+        return cut(jnp.tensordot(*both, sides, preferred_element_type=jnp.float32), len(blocks))
 
     def get(self, at: Any) -> Any:
         if not self.kernel.codec:
@@ -247,9 +244,8 @@ def cut(x: Any, parts: int) -> Any:
     return [x[i * rows : (i + 1) * rows] for i in range(parts)]
 
 
-def nth(number: Any, size: int, whole: int) -> Any:
-    """A slice must be of whole tiles, but a side that is not sliced may have any length."""
-    return slice(None) if size == whole else pl.ds(pl.multiple_of(number * size, size), size)
+def nth(number: Any, size: int) -> Any:
+    return pl.ds(pl.multiple_of(number * size, size), size)
 
 
 def gather_and_multiply(chips: Any, x: Any, w: Any, rings: Any) -> Any:

@@ -59,11 +59,9 @@ class Tiling:
     """By how many stripes a stripe's first work is at first ranked ahead of its last."""
     passes: int = 1
     """How often the order of the work is then improved."""
-    turned: bool = False
-    """Whether a gather computes `(w.T @ x.T).T`: the matrix unit pads columns, but not rows."""
 
     def __post_init__(self) -> None:
-        for field in fields(self)[:-1]:
+        for field in fields(self):
             whole_number(field.name, getattr(self, field.name), 1)
         if self.rows % SUBLANES or self.width % LANES:
             raise SchedcError(f"{SUBLANES} must divide rows, and {LANES} must divide width")
@@ -113,12 +111,8 @@ class Job:
         return -(-self.tokens // tiling.rows) * tiling.bands
 
     def band(self, tiling: Tiling) -> int:
-        """The columns of a panel's wide side. Only a side that is cut needs whole tiles."""
-        return self.wide if tiling.bands == 1 else rounded_up(-(-self.wide // tiling.bands), LANES)
-
-    def width(self, tiling: Tiling) -> int:
-        """The columns of a stripe."""
-        return tiling.width if self.int8 else min(self.narrow, tiling.width)
+        """The columns of a panel's wide side."""
+        return rounded_up(-(-self.wide // tiling.bands), LANES)
 
     def stripes(self, tiling: Tiling) -> int:
         """Of one panel."""
@@ -130,12 +124,12 @@ class Job:
 
     def padded(self, tiling: Tiling) -> tuple[int, int, int]:
         """The tokens, and the narrow and the wide side, as the kernel takes them."""
-        narrow, wide = self.stripes(tiling) * self.width(tiling), tiling.bands * self.band(tiling)
+        narrow, wide = self.stripes(tiling) * tiling.width, tiling.bands * self.band(tiling)
         return rounded_up(self.tokens, tiling.rows), narrow, wide
 
     def buffers(self, tiling: Tiling, pool: int) -> dict[str, Buffer]:
         """A kernel's VMEM, if `pool` blocks of stripes are held at once."""
-        spec, rows, width, wide = self.spec, tiling.rows, self.width(tiling), self.band(tiling)
+        spec, rows, width, wide = self.spec, tiling.rows, tiling.width, self.band(tiling)
         tile = (width, wide) if spec.gathers != spec.transposed else (wide, width)
         held = tiling.banks * self.members
         buffers = {
@@ -159,7 +153,6 @@ class Job:
         sides = tiling.width, self.band(tiling)
         inner, columns = sides if self.spec.gathers else sides[::-1]
         values = tiling.group * tiling.rows * (self.itemsize * inner + 4 * columns)
-        values += tiling.turned * columns * (4 * tiling.group * tiling.rows + self.itemsize * inner)
         held = sum(b.shape[0] * b.block_bytes for b in self.buffers(tiling, pool).values())
         return (held + values) * 33 // 32
 
@@ -171,7 +164,7 @@ class Buffer(NamedTuple):
     @property
     def block_bytes(self) -> int:
         _, rows, columns = self.shape
-        return rounded_up(rows, SUBLANES) * rounded_up(columns, LANES) * dtypes.itemsize(self.dtype)
+        return rows * columns * dtypes.itemsize(self.dtype)
 
 
 class Instruction(NamedTuple):

@@ -20,8 +20,6 @@ from schedc.topology.topology import Topology
 
 VECTOR = 1024
 """The 32-bit values in a register."""
-TRANSPOSE = 4
-"""An assumption: the cycles to transpose one, on units that work beside the matrix unit."""
 
 
 class FusedCost(NamedTuple):
@@ -119,11 +117,7 @@ def block_cycles(core: Core, job: Job, tiling: Tiling, multiplies: bool, inputs:
         operations = 2 * stores + narrow * unpack * bool(job.int8)
     else:
         stores, operations = narrow, narrow * pack
-    tokens, band = tiling.group * tiling.rows, job.band(tiling)
-    product = matmul_cycles(core, tokens, tiling.width, band)
-    if tiling.turned:
-        vectors = band * (tokens + tiling.width * job.itemsize / 4) / VECTOR
-        product = max(matmul_cycles(core, band, tiling.width, tokens), TRANSPOSE * vectors)
+    product = matmul_cycles(core, tiling.group * tiling.rows, tiling.width, job.band(tiling))
     return max(product / tiling.group * multiplies, operations / core.alus, stores / core.stores)
 
 

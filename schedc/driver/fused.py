@@ -186,8 +186,8 @@ def _misfit(job: Job, group: Group, tiling: Tiling) -> str | None:
     """The limit that a tiling is past, if any."""
     if group.size % tiling.group or tiling.group > MOST_GROUP or tiling.passes > 64:
         return f"group must divide {group.size}, up to {MOST_GROUP}; passes go up to 64"
-    if (tiling.bands > 1 or tiling.turned) and not job.spec.gathers:
-        return "only a gather has bands, or is turned"
+    if tiling.bands > 1 and not job.spec.gathers:
+        return "only a gather has bands"
     values = tiling.rows * tiling.width
     if job.int8 and (values % _INT8_UNIT or values > job.int8 * INT8_TILES * LANES):
         return f"int8 cannot code a block of {values:,} values"
@@ -220,7 +220,6 @@ class _Point(NamedTuple):
     width: int
     banks: int
     bands: int
-    turned: bool
     piece: int
     share: float
 
@@ -275,15 +274,14 @@ class _Search:
             yield from (point._replace(**{name: near}) for near in values[max(at - 1, 0) : at + 2])
 
     def tiling(self, point: _Point, slots: int) -> Tiling:
-        (rows, width, banks, bands, turned, piece, share), chips = point, self.group.size
+        (rows, width, banks, bands, piece, share), chips = point, self.group.size
         sizes = [size for size in range(1, min(chips, MOST_GROUP) + 1) if chips % size == 0]
-        least = self.core.mxu_size * (1 + turned)  # More tokens share a transposed tile.
-        group = next((size for size in sizes if size * rows >= least), sizes[-1])
+        group = next((size for size in sizes if size * rows >= self.core.mxu_size), sizes[-1])
         stripes, panels = -(-self.job.narrow // width), -(-self.job.tokens // rows) * bands
         slots, banks = min(slots, panels * stripes), min(banks, panels)
         tiles, lead = min(stripes * bands, max(2, round(share * slots))), math.ceil(slots / 2)
         cut = rows, width, slots, tiles, banks, bands, group, piece
-        return Tiling(*cut, lead, passes=2, turned=turned)
+        return Tiling(*cut, lead, passes=2)
 
     def fitted(self, point: _Point) -> Tiling | None:
         """With the most slots that fit, and then with more tiles in the room that is left."""
@@ -342,10 +340,9 @@ def _choices(job: Job, group: Group) -> list[list[Any]]:
     bands, columns = {1}, core.vmem_bytes // BAND_BYTES
     if gathers and job.wide > columns:
         bands |= {-(-job.wide // band) for band in _lengths(job.wide, LANES, 4 * columns)[-4:]}
-    turned = {False, gathers and job.wide % core.mxu_size > 0}
     longest = max(message.blocks for colour in group.colours for message in colour.messages)
     pieces = {-(-longest // 2**cuts) for cuts in range(longest.bit_length() + 1)}
-    choices: Any = rows, widths, (1, 2), bands, turned, pieces, (0.125, 0.25, 0.5, 1)
+    choices: Any = rows, widths, (1, 2), bands, pieces, (0.125, 0.25, 0.5, 1)
     return [sorted(values) for values in choices]
 
 

@@ -79,33 +79,16 @@ def test_a_kernel_that_reuses_every_buffer_is_right_in_the_interpreter(gathers):
 
 @pytest.mark.slow
 @KINDS
-@pytest.mark.parametrize(("narrow", "transposed"), [(256, False), (256, True), (100, False)])
-def test_a_side_that_is_taken_whole_needs_no_padding(gathers, narrow, transposed):
+@pytest.mark.parametrize(("narrow", "transposed"), [(256, True), (100, False)])
+def test_a_ragged_side_is_padded_to_whole_tiles_for_the_dmas(gathers, narrow, transposed):
     pair, spec = Topology.torus((2,)), spec_of(gathers, 2, 16, narrow, 150, transposed=transposed)
     schedule = with_tiling(spec, pair, "rows=8 width=128 slots=2 tiles=2 group=2")
     inputs = operands(spec, pair)
     np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, pair, *inputs))
-    assert " pad[" not in str(schedule.to_jax().trace(*inputs).jaxpr)
-    assert "padding" not in schedule.explain()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_turned_gather_is_right_proved_and_lowers(transposed):
-    pair, spec = Topology.torus((2,)), spec_of(True, 2, 8, 256, 72, transposed=transposed)
-    schedule = with_tiling(spec, pair, "rows=8 width=128 slots=2 tiles=2 group=2 turned=true")
-    inputs = operands(spec, pair)
-    np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, pair, *inputs))
-    function = schedule.to_jax(jax.sharding.AbstractMesh(pair.dims, pair.names))
-    assert jax.export.export(function, platforms=["tpu"])(*inputs)
-
-
-def test_a_gather_is_turned_where_the_matrix_unit_would_pad_its_columns():
-    spec = spec_of(True, 4, 256, 2048, 1032, "bfloat16")
-    schedule = schedc.compile(spec, "v5p:2x2x1", backend="pallas")
-    padded = 2 * 1024 * 2048 * 1152 / (2**17 * 1.75e9)
-    assert "turned=true" in str(schedule)
-    assert schedule.estimate().busy["arithmetic"] < padded
+    program = schedule._fusion.program
+    buffers = program.job.buffers(program.tiling, program.pool).values()
+    assert {(buffer.shape[1] % 8, buffer.shape[2] % 128) for buffer in buffers} == {(0, 0)}
+    assert "padding" in schedule.explain()
 
 
 @KINDS
