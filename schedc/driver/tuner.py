@@ -88,7 +88,7 @@ def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Mo
             demands.append((pattern, Demand(tasks(striping(module, module.body.kernels[0])), core)))
         except SchedcError as error:
             reason = str(error)
-    kinds = Demand.long_guesses, Demand.short_guesses, Demand.lone_guesses
+    kinds = Demand.lone_guesses, Demand.long_guesses, Demand.short_guesses
     guesses = sorted(guess for kind in kinds for guess in _guesses(demands, kind))
     trials = list(dict.fromkeys(guess.trial for guess in guesses))
 
@@ -97,7 +97,7 @@ def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Mo
 
     for number, guess in enumerate(guesses):
         enough = number >= GUESSES or guess.hopeless or spent() > effort // 2
-        favourite = guess.behind == 1 and not guess.is_repeat
+        favourite = guess.behind == 1 and not guess.is_repeat and spent() < EFFORT // 2
         if enough and not favourite and any(trial.tuning for trial in trials):
             break
         if not guess.trial.tuning or guess.trial.spent < effort * SHARE:

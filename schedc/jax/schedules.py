@@ -41,7 +41,7 @@ CACHED_SCHEDULES = 256
 
 def run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
     """The results for arrays that vary along `exchange.span()`, typed as `jax.lax`'s are."""
-    is_shared = exchange.to == "invarying" or (exchange.kind in REDUCTIONS and not exchange.groups)
+    is_shared = _is_shared(exchange)
 
     def by_xla(*arrays: Any) -> list[Any]:
         return list(map(exchange.by_xla, arrays))
@@ -63,6 +63,10 @@ def run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
     if exchange.backend == "xla" or len(exchange.group_sizes) > 1:
         return by_xla(*xs)
     return _with_devices(exchange, placed, by_xla, xs)
+
+
+def _is_shared(exchange: Exchange) -> bool:
+    return exchange.to == "invarying" or (exchange.kind in REDUCTIONS and not exchange.groups)
 
 
 def step(exchange: Exchange, xs: list[Any], state: State) -> tuple[list[Any], State]:
@@ -240,7 +244,12 @@ def _compiled(
             f"the replicas of {schedule.algorithm} may differ in their last bits, which JAX does "
             "not allow of a replicated value; choose another algorithm"
         )
-    per_device, devices = schedule._artifact().per_device, np.argsort(placement.indices)
+    artifact = schedule._artifact()
+    per_device, devices = artifact.per_device, np.argsort(placement.indices)
+    if backend == "pallas" and _is_shared(exchange) and not placement.topology.dcn_axes:
+        # Within one slice a kernel is the whole collective, so it can state its result's type.
+        for number in range(len(schedule._kernels.programs)):
+            artifact._namespace[f"KERNEL_{number}"].replicated = exchange.along
 
     @jax.jit
     def schedc_schedule(xs: list[Any], *state: State) -> Any:

@@ -102,3 +102,14 @@ def test_with_no_thread_to_spare_the_interpreter_runs_or_names_the_cure():
         [sys.executable, "-c", code], env=os.environ | few, capture_output=True, timeout=200
     )
     assert b"[4. 4. 4. 4.]" in run.stdout or b"set PJRT_NPROC=8" in run.stderr
+
+
+def test_a_replicated_result_needs_nothing_after_the_kernel():
+    def summed(x):
+        return schedc.jax.psum(x, "x", backend="pallas")
+
+    mapped = jax.shard_map(
+        summed, mesh=AbstractMesh((2,), ("x",)), in_specs=jax.P("x"), out_specs=jax.P()
+    )
+    text = str(jax.make_jaxpr(mapped)(jax.ShapeDtypeStruct((2048,), "float32")))
+    assert "schedc_replicated" not in text
