@@ -18,6 +18,7 @@ import optax
 
 from schedc.jax import axes
 from schedc.jax.gradients import LOCAL, summed_along
+from schedc.jax.gradients.replicas import by_path
 from schedc.support.errors import SchedcError, warn
 
 WRAPPERS = {optax.MultiStepsState: "MultiSteps", optax.ApplyIfFiniteState: "apply_if_finite"}
@@ -27,8 +28,6 @@ may skip the exchange on one chip alone, for which the others wait for ever."""
 _MIXING = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "dot_general"}
 _IN_GRADIENTS = {"sharding_constraint", "reshard", "shard_map", "dot_general", "scan"}
 """Going back from rows of gradients, one of these is the end of the backward pass."""
-_UNTRACEABLE = TypeError, ValueError, LookupError
-"""Another's transformation may need a tree of its own, or concrete values."""
 
 
 def misplaced(state: Any, name: str) -> SchedcError:
@@ -49,7 +48,13 @@ def check_under_jit(name: str, rows: Any) -> None:
         _refuse_wrapper(name, call)
         if isinstance(call.get("state"), optax.PartitionState) and find(rows, optax.MaskedNode):
             _refuse_parts_that_keep_rows(name, call)
-    _refuse_norms_of_rows(name, rows)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(rows))
+    if _follows_a_norm(rows) if is_traced else _follows_an_eager_norm(rows):
+        place = "in its inner optimiser" if name == "diloco" else "after it"
+        raise SchedcError(
+            f"before schedc.optax.{name}, a norm is taken of all replicas' rows together, as by "
+            f"clip_by_global_norm, which makes the step too short; put that {place}"
+        )
 
 
 def check_in_shard_map(name: str, gradients: Any, along: axes.Names, extra: Any) -> None:
@@ -80,9 +85,11 @@ def _running() -> Iterator[dict[str, Any]]:
 
 
 def _finished(call: dict[str, Any]) -> list[tuple[Any, Any]]:
-    """If the call is a chain's, the `update` and the state of each part that has run."""
-    parts = zip(call["update_fns"], call["state"], strict=True) if "update_fns" in call else ()
-    return list(parts)[: len(call.get("new_state", ()))]
+    """If the call is a chain's, the `update` and state of each part that has run, but exchanges."""
+    if not {"update_fns", "state", "new_state"} <= call.keys():
+        return []
+    parts = zip(call["update_fns"], call["state"], call["new_state"], strict=False)
+    return [(update, state) for update, state, _ in parts if not _holds_exchange(state)]
 
 
 def _refuse_wrapper(name: str, call: dict[str, Any]) -> None:
@@ -110,36 +117,37 @@ def _keeps_rows(other: optax.GradientTransformation) -> bool:
     def update(rows: Any) -> Any:
         return other.update(rows, other.init(rows[0]), rows[0])[0]
 
-    with suppress(*_UNTRACEABLE):
+    with suppress(Exception):  # It may need a tree of its own, or concrete values.
         return jax.eval_shape(update, jax.ShapeDtypeStruct((2, 1), "float32")).ndim == 2
     return False
 
 
-def _refuse_norms_of_rows(name: str, rows: Any) -> None:
+def _follows_a_norm(rows: Any) -> bool:
+    """Whether traced rows were computed from a norm of all of them together."""
+
     def is_after_gradients(x: Any) -> bool:
         return all(e.primitive.name not in _IN_GRADIENTS for e, _ in axes.nested([x.parent]))
 
-    made_by = [x.parent for x in _sources(rows, is_after_gradients)]
-    equations = [equation for equation, _ in axes.nested(made_by or _earlier_in_chains())]
+    equations = [e for e, _ in axes.nested(x.parent for x in _sources(rows, is_after_gradients))]
     sums = (e for e in equations if e.primitive.name == "reduce_sum" and 0 in e.params["axes"])
     takes_root = any(e.primitive.name in ("sqrt", "rsqrt") for e in equations)
     shapes = set(map(jnp.shape, jax.tree.leaves(rows)))
-    if takes_root and any(e.invars[0].aval.shape in shapes for e in sums):
-        place = "in its inner optimiser" if name == "diloco" else "after it"
-        raise SchedcError(
-            f"before schedc.optax.{name}, a norm is taken of all replicas' rows together, as by "
-            f"clip_by_global_norm, which makes the step too short; put that {place}"
-        )
+    return takes_root and any(e.invars[0].aval.shape in shapes for e in sums)
 
 
-def _earlier_in_chains() -> Iterator[Any]:
-    """The equations of what has run before the exchange, of which an eager call has no trace."""
+def _follows_an_eager_norm(rows: Any) -> bool:
+    """An eager call has no trace, so each part of a chain that has run is traced now."""
+    found, own = [], by_path(rows)
+
+    def again(update: Any, state: Any, call: dict[str, Any]) -> None:
+        steps, _ = update(call["updates"], state, call["params"], **call["extra_args"])
+        found.append(_follows_a_norm([x for path, x in by_path(steps).items() if path in own]))
+
     for call in _running():
         for update, state in _finished(call):
-            with suppress(*_UNTRACEABLE):
-                again = partial(update, call["updates"], state, call["params"])
-                if not _holds_exchange(state):
-                    yield from jax.make_jaxpr(partial(again, **call["extra_args"]))().eqns
+            with suppress(Exception):  # It may have changed the tree, or need concrete values.
+                jax.make_jaxpr(partial(again, update, state, call))()
+    return any(found)
 
 
 def _refuse_sums(gradients: list[Any], axis: Any) -> None:

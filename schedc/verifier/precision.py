@@ -95,7 +95,11 @@ def keeps(wide: str, narrow: str, times: int = 1) -> bool:
         return bool(max(-low, high) * times <= 2 ** (finfo(wide).nmant + 1))
     if is_whole(wide) or ("complex" in narrow and "complex" not in wide):
         return False
-    return bool(finfo(wide).nmant >= finfo(narrow).nmant and finfo(wide).nexp >= finfo(narrow).nexp)
+    # Bits alone do not tell: some 8-bit floats differ in their exponent's bias, or have no sign.
+    has, needs = finfo(wide), finfo(narrow)
+    spans = float(has.min) <= float(needs.min) and float(needs.max) <= float(has.max)
+    is_fine = float(has.smallest_subnormal) <= float(needs.smallest_subnormal)
+    return spans and is_fine and bool(has.nmant >= needs.nmant)
 
 
 def _combines(allowed: Arithmetic, dtype: str, given: str) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from jax import P
 from meshes import mesh_of, normal, on_rows
 
-from schedc import SchedcError
+from schedc import SchedcError, SchedcWarning
 from schedc.optax import (
     all_reduce,
     diloco,
@@ -180,6 +180,42 @@ def test_what_treats_each_row_by_itself_may_come_first():
     tx = optax.chain(optax.clip(0.5), descent(SPECS))
     for params, _ in first_step(tx, ZEROS, ROWS), tx.update(ROWS, tx.init(ZEROS)):
         np.testing.assert_allclose(params["b"], -ROWS["b"].clip(-0.5, 0.5).mean(0), atol=1e-6)
+
+
+def assert_gives_means(tx, given, rows):
+    state = tx.init(jax.tree.map(lambda x: x[0], rows))
+    for update in jax.jit(tx.update), tx.update:
+        means, _ = update(given, state)
+        for name, x in rows.items():
+            np.testing.assert_allclose(means[name], x.mean(0), atol=1e-6)
+
+
+def test_a_norm_that_is_only_recorded_may_come_first():
+    record = optax.GradientTransformation(lambda _: 0.0, lambda x, *_: (x, optax.tree.norm(x)))
+    assert_gives_means(optax.chain(record, replica_mean("data")), ROWS, ROWS)
+
+
+def test_the_norm_of_another_leaf_may_come_first():
+    rows = {"w": normal(2, 2, 6), "b": ROWS["b"]}  # The mean of w has the shape of b's rows.
+    parts = (replica_mean("data"), "w"), (optax.clip_by_global_norm(99), "w")
+    masked = [
+        optax.masked(tx, {name: name == own for name in rows})
+        for tx, own in (*parts, (replica_mean("data"), "b"))
+    ]
+    assert_gives_means(optax.chain(*masked), rows, rows)
+
+
+def test_what_changes_the_tree_may_come_first():
+    unwrap = optax.stateless(lambda boxed, _: boxed.inner_state)
+    assert_gives_means(optax.chain(unwrap, replica_mean("data")), optax.MaskedState(ROWS), ROWS)
+
+
+def test_an_exchange_with_all_its_rows_may_come_before_another(mesh):
+    tx = optax.chain(all_reduce("fsdp", "topk(fraction=1)", mesh=mesh), all_reduce("data"))
+    update = jax.shard_map(tx.update, in_specs=P(), out_specs=P(), check_vma=False)
+    with pytest.warns(SchedcWarning):
+        means, _ = jax.jit(update)(ROWS["b"], tx.init(ROWS["b"]))
+    np.testing.assert_allclose(means, ROWS["b"], atol=1e-6)
 
 
 def test_an_eager_chain_may_begin_with_what_cannot_be_traced():
