@@ -35,7 +35,7 @@ def worker(rank, profile, rate):
     import numpy as np
 
     import schedc.jax
-    from schedc.calibration.clock import join
+    from schedc.calibration import join
 
     join(f"{ADDRESSES[0]}:29501", PROCESSES, rank)
     topology = schedc.Topology.switch(PROCESSES).with_profile(profile)

@@ -12,7 +12,8 @@ from unittest import mock
 import numpy as np
 
 import schedc
-from schedc.tpu import compile_for_tpu, process
+from schedc import tpu
+from schedc.tpu import compile_for_tpu
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
@@ -119,7 +120,7 @@ def main(names: list[str]) -> int:
     if importlib.util.find_spec("libtpu") is None:
         print("Not run, because libtpu is not installed here. `make tpu-check` installs it.")
         return 2
-    os.environ.update(process.SETTINGS)
+    os.environ.update(tpu.SETTINGS)
     print("| case | check |\n|---|---|")
     passed = True
     for check in [CHECKS[name] for name in names or CHECKS]:

@@ -51,10 +51,9 @@ def worker(rank):
 
     import schedc
     from schedc import calibration
-    from schedc.calibration import clock
 
-    clock.join(f"{ADDRESSES[0]}:29502", PROCESSES, rank)
-    topology, mesh = clock.find(None)
+    calibration.join(f"{ADDRESSES[0]}:29502", PROCESSES, rank)
+    topology, mesh = calibration.find(None)
     profile = calibration.measure(topology, mesh, LARGEST_MESSAGE, lambda text: None)
     cases = [(*prepared(axes), []) for axes in MESHES]
     # The meshes take turns, so that a busy spell on the machine falls on both.

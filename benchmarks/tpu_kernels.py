@@ -12,8 +12,7 @@ from pathlib import Path
 import schedc
 from schedc.cost.cores import core_of, formula_cycles
 from schedc.ir.device.kernel import INBOX, INPUT, OUTBOX
-from schedc.tpu import compile_for_tpu
-from schedc.tpu.process import ask_compiler
+from schedc.tpu import ask_compiler, compile_for_tpu
 
 SLICES = "v4:4x4x4", "v5e:4x4", "v5p:4x4x4", "v6e:4x4", "tpu7x:2x2x2"
 DATA = {

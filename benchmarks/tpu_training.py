@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import schedc
-from schedc.tpu.process import SETTINGS
+from schedc.tpu import SETTINGS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import transformer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 
@@ -83,8 +83,8 @@ def compile_request(
     one_of("algorithm", algorithm, algorithms())
     one_of("backend", backend, BACKENDS)
     lower = kernel_search.lowered if backend == "pallas" else _lowered
-    with status_line() as show:
-        choice = lower(request, algorithm, lambda name: show(f"trying {name}"))
+    with status_line("searching") as show:
+        choice = lower(request, algorithm)
         schedule = Schedule(choice.module, choice)
         if dump is not None:
             texts = [(f"{name}.sched", to_text(module)) for name, module in choice.stages]
@@ -95,7 +95,6 @@ def compile_request(
         schedule._require_proof("compile", timeout)
         if request.compression is None:
             return schedule, None
-        show("comparing with no compression")
         return schedule, _advice_if_larger(schedule, algorithm)
 
 
@@ -107,8 +106,7 @@ def _compile_fused(
     timeout: float | None,
 ) -> Schedule:
     one_of("backend", backend, BACKENDS)
-    with status_line() as show:
-        show("searching")
+    with status_line("searching") as show:
         schedule = FusedSchedule(fused.lowered(request, algorithm, backend))
         if dump is not None:
             _dump(dump, [("fuse.sched", str(schedule))])
@@ -123,16 +121,14 @@ def _compile_fused(
     return schedule
 
 
-def _lowered(
-    request: Module, algorithm: str, progress: Callable[[str], None] = lambda name: None
-) -> search.Choice:
+def _lowered(request: Module, algorithm: str) -> search.Choice:
     try:
-        return search.lowered(request, algorithm, progress)
+        return search.lowered(request, algorithm)
     except DoesNotApplyError as error:
         others = []
         for name in ALGORITHMS:
             with suppress(SchedcError):
-                others.append(search.proved(search.lower_with(request, name)).module.algorithm)
+                others.append(search.proved(search.lowered(request, name)).module.algorithm)
         raise SchedcError(
             f"{algorithm} does not apply on the {request.topology}: {error}; "
             f"algorithms that do: {', '.join(others) or 'none'}"

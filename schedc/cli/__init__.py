@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import click
 
-from schedc.cli import sources
+from schedc.cli import inputs
 from schedc.cli.terminal import BAD_INPUT, NOT_PROVED, complain
 from schedc.support.errors import NotProvedError, SchedcError, unknown
 from schedc.support.progress import on_ctrl_c
@@ -24,7 +24,7 @@ _COMMANDS = ("compile", "verify", "run", "opt", "explain", "compare", "price", "
 def _load_plugins(ctx: click.Context, param: click.Parameter, paths: Sequence[Path]) -> None:
     for path in map(Path.resolve, paths):
         if not any(getattr(m, "__file__", None) == str(path) for m in [*sys.modules.values()]):
-            sources.imported(path)
+            inputs.imported(path)
 
 
 _with_plugins = click.option(

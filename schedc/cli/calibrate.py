@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from schedc.cli import options, terminal, topologies
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import Given, option
 from schedc.cli.terminal import complain
 from schedc.support.errors import SchedcError
@@ -19,7 +19,7 @@ _many = options.section("In many processes; start it once in each", into="group"
 @_many("--coordinator", envvar="JAX_COORDINATOR_ADDRESS", metavar="HOST:PORT", help="Process 0's.")
 @_many("--processes", type=int, envvar="JAX_NUM_PROCESSES", metavar="N", help="How many there are.")
 @_many("--process-id", type=int, envvar="JAX_PROCESS_ID", metavar="I", help="This one's, from 0.")
-@topologies.declare("The axes to measure along; by default, those of the devices", required=False)
+@inputs.with_topology("The axes to measure along; by default, those of the devices", required=False)
 def command(output: str, max_size: int | None, group: Given, wiring: Given) -> None:
     """Measure the devices at hand, and write a profile for --profile."""
     terminal.check([output], [], wiring)
@@ -27,16 +27,15 @@ def command(output: str, max_size: int | None, group: Given, wiring: Given) -> N
         raise SchedcError(f"--max-size must be from 1KiB to 1GiB, not {max_size:,} bytes")
     if 0 < len(group) < 3:
         raise SchedcError("--coordinator, --processes and --process-id go together; give all three")
-    wanted = topologies.build(wiring) if wiring else None
+    wanted = inputs.topology_of(wiring) if wiring else None
     # These import jax, which `schedc --help` starts without.
     from schedc import calibration
-    from schedc.calibration import clock
 
     if group:
-        clock.join(**group, progress=complain)
-    topology, mesh = clock.find(wanted)
-    complain(f"measuring {clock.described([*mesh.devices.flat])}")
-    if clock.are_virtual(mesh):
+        calibration.join(**group, progress=complain)
+    topology, mesh = calibration.find(wanted)
+    complain(f"measuring {calibration.described([*mesh.devices.flat])}")
+    if calibration.are_virtual(mesh):
         complain("warning: these devices share one CPU, so the profile describes no network")
     usual = MOST_BYTES_ON_CPU if mesh.devices.flat[0].platform == "cpu" else MOST_BYTES
     profile = calibration.measure(topology, mesh, max_size or usual, complain)

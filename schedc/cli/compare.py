@@ -6,7 +6,7 @@ from functools import partial
 
 import click
 
-from schedc.cli import options, terminal, topologies
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import Given, each
 from schedc.driver.request import make_compression, make_request
 from schedc.ir.module import Compression
@@ -14,7 +14,7 @@ from schedc.ir.region import BACKENDS
 from schedc.ir.specs import AllReduce, Spec
 from schedc.planners import ALGORITHMS
 from schedc.reports import compare
-from schedc.reports.compare import by_backend, plot, tables, training
+from schedc.reports.compare import by_backend, report, training
 from schedc.support.errors import SchedcError
 from schedc.support.progress import status_line
 from schedc.topology.topology import Axes, Topology
@@ -27,7 +27,7 @@ _what, _step = options.section("What to compare"), options.section("A step of tr
 
 
 @click.command("compare", cls=options.Command)
-@topologies.declare()
+@inputs.with_topology()
 @options.declare
 @_what(
     "--sizes",
@@ -98,8 +98,8 @@ def command(
     if 0 in local_steps:
         raise SchedcError("--local-steps must be at least 1, not 0")
     terminal.check([picture], [], wiring)
-    form = "" if picture is None else plot.format_of(picture)
-    topology = topologies.build(wiring)
+    form = "" if picture is None else report.format_of(picture)
+    topology = inputs.topology_of(wiring)
     sized = partial(options.of_size, spec, topology=topology, matrix=True)
     own = None
     if shape is not None:
@@ -112,17 +112,17 @@ def command(
         raise SchedcError("an empty payload takes no time; compare sizes above 0")
     make_request(specs[0], topology)
     compressions = _codecs(codecs, compress_axes, specs[0], topology)
-    with status_line() as show:
-        ascending, names = [by_size[n] for n in sorted(by_size)], [*dict.fromkeys(algorithms)]
-        comparison = compare.compare(topology, ascending, names, compressions, show)
-        payload = own.nbytes if own else max(by_size)
-        scope = {"everywhere": backend == "pallas", "every_codec": compute is not None}
-        cases = list(by_backend(comparison, compressions, payload, **scope, progress=show))
+    ascending, payload = [by_size[n] for n in sorted(by_size)], own.nbytes if own else max(by_size)
+    scope = {"everywhere": backend == "pallas", "every_codec": compute is not None}
+    names = [*dict.fromkeys(algorithms)]
+    with status_line("pricing"):
+        comparison = compare.compare(topology, ascending, names, compressions)
+        cases = list(by_backend(comparison, compressions, payload, **scope))
     every = local_steps or (EVERY if isinstance(own, AllReduce) else ())
     steps = None if compute is None else training(cases, payload, compute, every)
-    terminal.report((tables.data if as_json else tables.text)(comparison, steps, cases))
+    terminal.report((report.data if as_json else report.text)(comparison, steps, cases))
     if picture is not None:
-        terminal.write(picture, plot.picture(comparison, form))
+        terminal.write(picture, report.picture(comparison, form))
 
 
 def _codecs(

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from schedc import compiler
-from schedc.cli import options, terminal, topologies
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import Given, axes, name, shape, size
 from schedc.cli.terminal import STANDARD
 from schedc.driver.targets import NAMES, SUFFIXES
@@ -29,7 +29,7 @@ def codec(text: str) -> Compressor | None:
 
 
 @click.command("compile", cls=options.Command)
-@topologies.declare()
+@inputs.with_topology()
 @_input(
     "--shape",
     type=shape,
@@ -83,7 +83,7 @@ def command(
     if native and "jax" not in formats.values():
         raise SchedcError("--native is for JAX code; add an output such as -o all_reduce.py")
     terminal.check([*paths, html], [], wiring, as_json)
-    topology = topologies.build(wiring)
+    topology = inputs.topology_of(wiring)
     if bool(shape) == bool(size):
         both = ", not both" if shape else ""
         raise SchedcError(f"give one chip's input as --shape 1024x1024 or as --size 256MiB{both}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from schedc.cli import options, sources, terminal
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import option
 from schedc.schedule import verify
 from schedc.support.errors import SchedcError
@@ -20,7 +20,7 @@ from schedc.tpu import compile_for_tpu
 @option("--native", is_flag=True, help="With --tpu: of the form with XLA's collectives.")
 @options.timeout
 @options.as_json
-@sources.declare
+@inputs.with_schedule
 def command(
     html: str | None, tpu: bool, native: bool, timeout: float | None, as_json: bool, **source: Any
 ) -> int:
@@ -32,9 +32,8 @@ def command(
     terminal.check([html], [source["file"]], source["wiring"], as_json)
     if native and not tpu:
         raise SchedcError("--native needs --tpu")
-    with status_line() as show:
-        show("reading")
-        schedule = sources.read(**source)
+    with status_line("reading") as show:
+        schedule = inputs.schedule_in(**source)
         show("proving")
         # "unknown" is kept too, or the reports would prove it again, with no timeout.
         schedule._verdict = verdict = verify(schedule, timeout=timeout)

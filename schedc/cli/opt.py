@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import click
 
-from schedc.cli import options, sources, terminal
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import option
 from schedc.driver import search
 from schedc.ir.text.printer import to_text
@@ -32,7 +32,7 @@ def command(file: str, names: tuple[str, ...], algorithm: str | None, output: st
     The IR is checked after each pass, but not proved: pipe it to `schedc verify -`.
     """
     terminal.check([output], [file], {})
-    module = sources.read(file, {}, {})._module
+    module = inputs.schedule_in(file, {}, {})._module
     if module.fused:
         raise SchedcError("a fused schedule has no ops for passes to rewrite")
     steps = [step for name in names for step in (pipeline.PIPELINE if name == "all" else [name])]

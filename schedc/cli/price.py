@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from schedc.cli import options, terminal, topologies
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import Given, option
 from schedc.pricing import ROWS, price
 from schedc.support import files
@@ -74,7 +74,7 @@ _named = partial(option, type=_setting, multiple=True, callback=_by_name)
 @option("--html", metavar="FILE", help="Also write a page with a timeline.")
 @option("--trace", metavar="FILE", help="Also write the timeline as JSON, for Perfetto.")
 @options.as_json
-@topologies.declare()
+@inputs.with_topology()
 def command(
     file: str,
     what_if: tuple[str, ...],
@@ -92,10 +92,9 @@ def command(
     """
     terminal.check([html, trace], [file], wiring, as_json)
     stated: Given = {} if flops is None else {"flops": real_number("--flops", flops)}
-    topology = replace(topologies.build(wiring), **stated)
+    topology = replace(inputs.topology_of(wiring), **stated)
     others = [replace(_other(name, wiring, topology), **stated) for name in what_if]
-    with status_line() as show:
-        show("reading")
+    with status_line("reading"):
         is_piped = file == terminal.STANDARD
         program = terminal.standard_input() + "\n" if is_piped else files.as_path(file)
         priced = price(program, topology, **keywords)
@@ -115,7 +114,7 @@ def _other(name: str, wiring: Given, first: Topology) -> Topology:
     counts = [1] if names_a_file(name) else [1, len(one.dims), len(one.dims) + is_repeated]
     kept += [key for key in ("bandwidth", "latency") if len(wiring.get(key, ())) in counts]
     kept += ["slices", "dcn"] if is_repeated else []
-    kept += topologies.NETWORK if is_repeated or one.dcn_axes else []
+    kept += inputs.NETWORK if is_repeated or one.dcn_axes else []
     if "profile" in wiring and first.dcn_axes:
         wiring = {"dcn_bandwidth": first.bandwidth[0], "dcn_latency": first.latency[0], **wiring}
-    return topologies.build({"topology": name, **{k: wiring[k] for k in kept if k in wiring}})
+    return inputs.topology_of({"topology": name, **{k: wiring[k] for k in kept if k in wiring}})

@@ -1,4 +1,4 @@
-"""`schedc run`, and the arrays that it reads, makes up and writes."""
+"""`schedc run`: the arrays that it reads, makes up and writes, and the run as lines to read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -15,19 +16,23 @@ import click
 import numpy as np
 
 from schedc.backends import interpreter
-from schedc.cli import options, sources, terminal
+from schedc.backends.interpreter import Frame
+from schedc.cli import options, terminal
+from schedc.cli.inputs import schedule_in, with_schedule
 from schedc.cli.options import option
 from schedc.cli.terminal import NOT_PROVED, complain, report, say
 from schedc.ir import dtypes
+from schedc.ir.analysis import explicit
+from schedc.ir.analysis.explicit import Send
 from schedc.ir.module import Module
-from schedc.reports import trace
+from schedc.reports.wording import counted, printable, table
 from schedc.schedule import verify
 from schedc.support import files, limits
 from schedc.support.errors import SchedcError, listing
 
 MOST_MADE_UP = 2**30
 """Bytes. Nobody reads more, and a schedule for a pod would fill any machine."""
-MOST_CHIPS = 8
+MOST_CHIPS, MOST_VALUES, MOST_SENDS = 8, 12, 3
 _DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error
 
 
@@ -50,7 +55,7 @@ _DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zli
 @option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the made-up inputs.")
 @options.timeout
 @options.as_json
-@sources.declare
+@with_schedule
 def command(
     given: str | None,
     output: str | None,
@@ -63,7 +68,7 @@ def command(
 ) -> int:
     """Interpret a schedule in numpy, right or wrong."""
     terminal.check([output], [given, source["file"]], source["wiring"])
-    schedule = sources.read(**source)
+    schedule = schedule_in(**source)
     module = schedule._module
     if module.fused:
         raise SchedcError("a fused schedule takes x and w; in Python, call its run((x, w))")
@@ -79,7 +84,7 @@ def command(
         report(_record(module, made_up | ({} if output else {"outputs": results}), frames, shown))
     else:
         if frames:
-            all(map(say, trace.lines(module, frames, shown)))
+            all(map(say, _traced(module, frames, shown)))
         elif given is None:
             _show(module, "input (made up)", _listed(module, inputs), shown)
         _show(module, "output", results, shown)
@@ -161,19 +166,19 @@ def _listed(module: Module, arrays: Any) -> list[np.ndarray]:
 def _show(module: Module, title: str, tensors: list[np.ndarray], chips: list[int]) -> None:
     for number, tensor in enumerate(tensors):
         heading = f"{title} {number}" if module.listed else title
-        say("\n".join([heading, *trace.holdings(module, tensor, chips)]))
+        say("\n".join([heading, *_holdings(module, tensor, chips)]))
 
 
 def _record(
     module: Module,
     tensors: dict[str, list[np.ndarray]],
-    frames: Iterator[interpreter.Frame] | None,
+    frames: Iterator[Frame] | None,
     chips: list[int],
 ) -> dict[str, Any]:
     rows = np.searchsorted(module.topology.chips, chips)
     record: dict[str, Any] = {"chips": chips}
     for name, listed in tensors.items():
-        nested = [trace.plain(tensor[rows]) for tensor in listed]
+        nested = [_plain(tensor[rows]) for tensor in listed]
         record[name] = nested if module.listed else nested[0]
     if frames:
         record["trace"] = [
@@ -181,8 +186,91 @@ def _record(
                 "title": frame.title,
                 "round": frame.round,
                 "sends": [send._asdict() for send in frame.sends],
-                "buffers": trace.plain(frame.buffers[rows]),
+                "buffers": _plain(frame.buffers[rows]),
             }
             for frame in frames
         ]
     return record
+
+
+def _holdings(module: Module, array: np.ndarray, chips: Sequence[int]) -> list[str]:
+    """A line for each of these chips, from an array with a row for every live one."""
+    rows = [(f"chip {chip}", _values(_row(module, array, chip))) for chip in chips]
+    return table(rows, "<<") + _others(module, chips)
+
+
+def _traced(module: Module, frames: Iterable[Frame], chips: Sequence[int]) -> Iterator[str]:
+    """What these chips send in each round, and what they hold after it."""
+    spec, topology = module.specs[0], module.topology
+    width = explicit.width(spec, topology)
+    own = explicit.input_starts(spec, topology)
+    unwritten = np.ones((topology.size, MOST_VALUES), bool)
+    for chip, first in zip(topology.chips, own, strict=True):
+        unwritten[chip, first : first + spec.size] = False
+    for frame in frames:
+        yield printable(frame.title)
+        if frame.round is None:
+            yield from _holdings(module, frame.buffers, chips)
+            continue
+        sent = defaultdict(list)
+        for send in frame.sends:
+            sent[send.src].append(send)
+            first = send.start if send.to is None else send.to
+            unwritten[send.dst, first : first + send.stop - send.start] = False
+        rows = []
+        for chip in chips:
+            held = _values(_row(module, frame.buffers, chip), unwritten[chip], width)
+            rows.append((f"chip {chip}", held, _sends(sent[chip])))
+        yield from table(rows, "<<<") + _others(module, chips)
+
+
+def _plain(array: np.ndarray) -> Any:
+    """Nested lists that JSON can hold: a complex number is a pair, and NaN and inf are text."""
+    if array.dtype.kind == "c":
+        return _plain(np.stack([array.real, array.imag], axis=-1))
+    if array.dtype.kind in "biu":
+        return array.tolist()
+    wide = array.astype(np.float64)
+    values, odd = wide.astype(object), ~np.isfinite(wide)
+    values[odd] = wide[odd].astype(str)
+    return values.tolist()
+
+
+def _row(module: Module, array: np.ndarray, chip: int) -> np.ndarray:
+    return array[module.topology.chips.index(chip)].reshape(-1)
+
+
+def _others(module: Module, chips: Sequence[int]) -> list[str]:
+    hidden = len(module.topology.chips) - len(chips)
+    return [f"  ... and {counted(hidden, 'more chip')}"] if hidden else []
+
+
+def _values(row: np.ndarray, unwritten: np.ndarray | None = None, width: int | None = None) -> str:
+    """Such as "[1, 2.5 | 7, _]", where scratch follows the bar and _ has not been written."""
+    words = [
+        "_" if unwritten is not None and unwritten[i] else _number(value)
+        for i, value in enumerate(row[:MOST_VALUES].tolist())
+    ]
+    parts = [words] if width is None or width >= len(words) else [words[:width], words[width:]]
+    more = f", ... {len(row) - len(words):,} more" if len(row) > len(words) else ""
+    return f"[{' | '.join(', '.join(part) for part in parts)}{more}]"
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.3g}" if abs(value) < 999.5 else f"{value:.7g}"
+
+
+def _sends(sends: list[Send]) -> str:
+    more = [f"and {len(sends) - MOST_SENDS:,} more"] if len(sends) > MOST_SENDS else []
+    return "; ".join([*map(_send, sends[:MOST_SENDS]), *more])
+
+
+def _send(send: Send) -> str:
+    single = send.stop - send.start == 1
+    what = f"element {send.start}" if single else f"elements {send.start}:{send.stop}"
+    at = "" if send.to is None else f" at {send.to}"
+    if send.src == send.dst:
+        return f"{'added' if send.reduce else 'copied'} its {what}{at}"
+    return f"sent {what} to chip {send.dst}, which {'added' if send.reduce else 'stored'} it{at}"

@@ -98,8 +98,7 @@ def deliver(
 
     All are made before any is written, so that a refusal leaves no file changed.
     """
-    with status_line() as show:
-        show("explaining")
+    with status_line("explaining"):
         made = {path: make() for path, make in outputs.items() if path is not None}
         shown = None if STANDARD in made else summary()
     if shown:

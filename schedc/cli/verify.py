@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from schedc.cli import options, sources, terminal, topologies
+from schedc.cli import inputs, options, terminal
 from schedc.cli.options import Given, option
 from schedc.functions import verify_equivalent, verify_file, verify_safe
 from schedc.reports import record
@@ -28,7 +28,7 @@ from schedc.verifier.verdict import Verdict
 @option("--args", metavar="NAME", help="The list of FUNCTION's arguments. By default, ARGS.")
 @options.timeout
 @options.as_json
-@sources.declare
+@inputs.with_schedule
 def command(
     file: str,
     smtlib: str | None,
@@ -58,11 +58,10 @@ def command(
     if in_order and not is_python:
         raise SchedcError("--in-order is for the kernel of a .py file")
     terminal.check([smtlib], [file], wiring, as_json)
-    topology = topologies.build(wiring) if wiring and is_python else None
+    topology = inputs.topology_of(wiring) if wiring and is_python else None
     settings: Given = {"topology": topology, "timeout": timeout, "in_order": in_order}
     # What a module prints is no part of the report.
-    with status_line() as show, redirect_stdout(sys.stderr if is_python else sys.stdout):
-        show("proving")
+    with status_line("proving"), redirect_stdout(sys.stderr if is_python else sys.stdout):
         if name:
             verdict = _verify_function(Path(file), name, reference, args or "ARGS", settings)
             request: dict[str, Any] = {"function": name, "reference": reference}
@@ -70,7 +69,7 @@ def command(
             verdict, claim = verify_file(file, **settings)
             request = record.request(replace(claim.head, topology=topology or claim.head.topology))
         else:
-            schedule = sources.read(file, payload, wiring)
+            schedule = inputs.schedule_in(file, payload, wiring)
             verdict, request = verify(schedule, timeout=timeout), record.request(schedule._module)
     if smtlib != terminal.STANDARD:
         terminal.report(record.verdict(verdict) | request if as_json else printable(str(verdict)))
@@ -84,8 +83,8 @@ def command(
 def _verify_function(
     path: Path, name: str, reference: str | None, args: str, settings: Given
 ) -> Verdict:
-    names = sources.imported(path)
-    with sources.blamed(path):
+    names = inputs.imported(path)
+    with inputs.blamed(path):
         listed = names[args]() if callable(names.get(args)) else names.get(args)
     for wanted in filter(None, (name, reference)):
         if wanted not in names:

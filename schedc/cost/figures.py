@@ -20,11 +20,7 @@ class Cost:
     @cached_property
     def seconds(self) -> float:
         """The alpha-beta time, plus the topology's overhead and the time to encode and decode."""
-        module = self._module
-        if not self.rounds:
-            return 0.0
-        coding = self._in_memory(progress.codec_bytes(module)) if module.compression else 0.0
-        return simulation.seconds(module) + module.topology.overhead + coding
+        return self._parts["links"] + self._parts["overhead"] + self._parts["encoding"]
 
     @cached_property
     def memory_seconds(self) -> float:
@@ -49,6 +45,16 @@ class Cost:
     def bytes_per_chip(self) -> int:
         """The most that any chip sends, with scales, indices and the padding of shards."""
         return round(progress.sent_bytes(self._module).max())
+
+    @cached_property
+    def _parts(self) -> dict[str, float]:
+        """The seconds on the links include their latency."""
+        module = self._module
+        if not self.rounds:
+            return dict.fromkeys(("links", "encoding", "overhead"), 0.0)
+        coding = self._in_memory(progress.codec_bytes(module)) if module.compression else 0.0
+        links, overhead = simulation.seconds(module), module.topology.overhead
+        return {"links": links, "encoding": coding, "overhead": overhead}
 
     def __repr__(self) -> str:
         names = "seconds", "memory_seconds", "lower_bound", "rounds", "bytes_per_chip"

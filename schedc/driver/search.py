@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +21,7 @@ from schedc.passes.narrow import least_share
 from schedc.planners import ALGORITHMS, REGISTERED
 from schedc.planners.plan import Algorithm, DoesNotApplyError, Request
 from schedc.support.errors import NotProvedError, SchedcError, warn
+from schedc.support.progress import show
 
 TIE = 1.004
 """Within this factor the simpler algorithm wins. It can apply twice, once to skip an algorithm and
@@ -68,19 +68,9 @@ class Choice:
         return permutes.estimate(self.module).seconds if measured else self.cost.seconds
 
 
-def lowered(
-    request: Module, algorithm: str, progress: Callable[[str], None] = lambda name: None
-) -> Choice:
-    """By any name that `compile` takes. `progress` is as for `choose`."""
-    if algorithm == "auto":
-        return choose(request, progress)
-    progress(algorithm)
-    return lower_with(request, algorithm)
-
-
-def lower_with(request: Module, algorithm: str) -> Choice:
-    """The whole pipeline with one algorithm. Raises DoesNotApplyError if it has no answer."""
-    return _finished(_begun(request), algorithm)
+def lowered(request: Module, algorithm: str) -> Choice:
+    """By any name that `compile` takes. Raises DoesNotApplyError if that one has no answer."""
+    return choose(request) if algorithm == "auto" else _finished(_begun(request), algorithm)
 
 
 def _begun(request: Module) -> Stages:
@@ -89,6 +79,7 @@ def _begun(request: Module) -> Stages:
 
 
 def _finished(begun: Stages, algorithm: str) -> Choice:
+    show(f"trying {algorithm}")
     named = tuple((name, replace(module, algorithm=algorithm)) for name, module in begun)
     stages = *named, *pipeline.stages(named[-1][1], pipeline.PIPELINE[len(_SHARED) :])
     return Choice(stages, Cost(stages[-1][1]))
@@ -104,11 +95,10 @@ def proved(choice: Choice) -> Choice:
     return choice
 
 
-def choose(request: Module, progress: Callable[[str], None] = lambda name: None) -> Choice:
-    """The cheapest schedule, or a simpler one that ties with it. `progress` hears the name of each
-    algorithm before it is tried."""
+def choose(request: Module) -> Choice:
+    """The cheapest schedule, or a simpler one that ties with it."""
     begun = _begun(request)
-    if len(request.specs) > _MANY and (choice := _by_buckets(begun, progress)):
+    if len(request.specs) > _MANY and (choice := _by_buckets(begun)):
         return choice
     floors, candidates = _floors(begun)
     built: list[Choice] = []
@@ -116,7 +106,6 @@ def choose(request: Module, progress: Callable[[str], None] = lambda name: None)
         if any(_settles(choice, name, floors[name]) for choice in built):
             candidates.append(Candidate(name, floors[name], skipped=True))
             continue
-        progress(name)
         try:
             choice = _finished(begun, name)
             may_win = all(choice.seconds <= other.seconds * TIE for other in built)
@@ -139,12 +128,12 @@ def choose(request: Module, progress: Callable[[str], None] = lambda name: None)
     return replace(best, candidates=tuple(candidates))
 
 
-def _by_buckets(begun: Stages, progress: Callable[[str], None]) -> Choice | None:
+def _by_buckets(begun: Stages) -> Choice | None:
     """The choice that a module's few collectives lead to, if all lead to the same."""
     parts = list(as_buckets(begun[-1][1]))
     if not 0 < sum(len(part.specs) for part in parts) <= _MANY:
         return None
-    bests = [choose(part, progress) for part in parts]
+    bests = [choose(part) for part in parts]
     name, *others = {best.module.algorithm for best in bests}
     if others:
         return None

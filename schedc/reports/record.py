@@ -29,7 +29,7 @@ def explanation(subject: Subject) -> dict[str, Any]:
         "verdict": verdict(subject.verdict),
         "phases": [asdict(phase) for phase in phases(subject.module)],
         "cost": None if subject.unpriced else fields(subject.cost, *_COST),
-        "parts": None if subject.unpriced else subject.parts,
+        "parts": None if subject.unpriced else subject.cost._parts,
         "unpriced": subject.unpriced,
         "bound": subject.bound and {**asdict(subject.bound), "ratio": subject.ratio},
         "runners_up": [asdict(candidate) for candidate in subject.runners_up],

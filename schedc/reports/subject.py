@@ -145,16 +145,6 @@ class Subject:
         return self.kernel.seconds if self.kernel else self.cost.seconds
 
     @cached_property
-    def parts(self) -> dict[str, float]:
-        """Seconds that add up to `cost.seconds`. The links' part includes their latency."""
-        module, topology, encoding = self.module, self.module.topology, 0.0
-        overhead = topology.overhead if self.cost.rounds else 0.0
-        if self.cost.rounds and module.compression and topology.hbm:
-            encoding = progress.codec_bytes(module) / topology.hbm
-        links = self.cost.seconds - encoding - overhead
-        return {"links": links, "encoding": encoding, "overhead": overhead}
-
-    @cached_property
     def advice(self) -> Advice | None:
         """None where there is no code to run: nothing moves, or the schedule is not proved."""
         if self.unpriced or not self.verdict or not self.cost.rounds:

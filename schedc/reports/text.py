@@ -199,7 +199,7 @@ def _cost_rows(subject: Subject) -> Iterator[tuple[str, str]]:
 
 def parts(subject: Subject) -> str:
     """Where the time goes, if not all to one place."""
-    spent = {} if subject.unpriced else {name: t for name, t in subject.parts.items() if t}
+    spent = {} if subject.unpriced else {k: t for k, t in subject.cost._parts.items() if t}
     if len(spent) < 2:
         return ""
     words = " + ".join(f"{seconds(time)} {_PARTS[name]}" for name, time in spent.items())

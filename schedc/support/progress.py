@@ -14,22 +14,29 @@ PATIENCE = 1.5
 """Seconds before anything is shown."""
 
 _CLEAR = "\r\x1b[K"
+_doing = ""
+
+
+def show(text: str) -> None:
+    """Say what is being done, for any status line that is open."""
+    global _doing
+    _doing = text
 
 
 @contextmanager
-def status_line() -> Iterator[Callable[[str], None]]:
-    """Gives a function that sets the text. Writes nothing unless stderr is a terminal."""
-    stream, texts = sys.stderr, ["starting"]
-    if stream is None or not stream.isatty():
-        yield lambda text: None
+def status_line(text: str = "starting") -> Iterator[Callable[[str], None]]:
+    """Shows this text, and gives `show` to change it. Writes nothing unless stderr is a terminal."""
+    if (stream := sys.stderr) is None or not stream.isatty():
+        yield show
         return
+    show(text)
     began, finished = time.monotonic(), threading.Event()
 
     def tick() -> None:
         if finished.wait(PATIENCE):
             return
         while not finished.is_set():
-            stream.write(f"{_CLEAR}schedc: {texts[-1]} ({time.monotonic() - began:.0f} s)")
+            stream.write(f"{_CLEAR}schedc: {_doing} ({time.monotonic() - began:.0f} s)")
             stream.flush()
             finished.wait(0.25)
         stream.write(_CLEAR)
@@ -38,7 +45,7 @@ def status_line() -> Iterator[Callable[[str], None]]:
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()
     try:
-        yield texts.append
+        yield show
     finally:
         finished.set()
         ticker.join()

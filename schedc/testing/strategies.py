@@ -92,7 +92,7 @@ def schedules(
     for algorithm in draw(st.permutations(algorithms or list(ALGORITHMS))):
         if algorithm in ALGORITHMS:
             try:
-                search.lower_with(make_request(spec, mesh), algorithm)
+                search.lowered(make_request(spec, mesh), algorithm)
             except DoesNotApplyError:
                 continue
         return compiler.compile(spec, mesh, algorithm=algorithm)

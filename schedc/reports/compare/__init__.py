@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,7 +121,6 @@ def compare(
     specs: Sequence[Spec],
     algorithms: Sequence[str],
     codecs: dict[str, Compression],
-    progress: Callable[[str], None] = lambda text: None,
 ) -> Comparison:
     """Price these algorithms, or else all. Only those that users registered are proved."""
     sizes = tuple(spec.nbytes for spec in specs)
@@ -132,7 +131,6 @@ def compare(
         if algorithm in hopeless:
             reason = "not priced, since it cannot lead at any payload; name it to have it priced"
             return Curve(algorithm, sizes, ((None,) * len(sizes),), reason)
-        progress(f"pricing {algorithm}{f' with {compression.codec.name}' if compression else ''}")
         row: list[Point | None] = []
         reason = ""
         for spec in specs:
@@ -193,7 +191,6 @@ def by_backend(
     *,
     everywhere: bool = False,
     every_codec: bool = False,
-    progress: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Case]:
     """At one payload, or else at all, with every kernel planned."""
     effort: Effort = "all" if everywhere else "enough"
@@ -209,7 +206,6 @@ def by_backend(
     for curve in comparison.dense, *curves:
         for spec, point in zip(comparison.specs, curve.points, strict=True):
             if point and (everywhere or spec.nbytes == payload):
-                progress(f"pricing the backends ({curve.name})")
                 request = from_specs([spec], comparison.topology, "auto", codecs.get(curve.name))
                 known = dense.get(spec.nbytes)
                 advice = advise(request, effort, lowered=point.module, dense=known)

@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from schedc.support.errors import SchedcError
-from schedc.topology.listing import Link, Listing, label
-from schedc.topology.rates import measure
+from schedc.topology.listing import Link, Listing, label, measure
 
 _UNIT = r"(?i:(?:[kmgt]i?)?(?:bits?|bytes?|b)(?:/s|ps))|[mnuµμ]?s|seconds"
 _ENDS = (

@@ -6,7 +6,6 @@ import pytest
 from shell import ok, refusal
 
 from schedc import Topology, calibration
-from schedc.calibration import clock
 
 BANDWIDTH, LATENCY, PERMUTE, COLLECTIVE, HBM = 2e7, 1e-4, 3e-5, 7e-5, 1e10
 FLOPS = 3e10
@@ -20,20 +19,20 @@ def calibrated(monkeypatch, topology, ports=1, turns=1, crowding=1, collective=1
         given = [jax.ShapeDtypeStruct((nbytes // 4,), "float32")] * arrays
         traced = str(jax.make_jaxpr(step, axis_env=[("x", length)])(given))
         if "dot_general" in traced:
-            return clock.Seconds(0, 2 * (nbytes // 4) ** 1.5 / FLOPS)
+            return calibration.Seconds(0, 2 * (nbytes // 4) ** 1.5 / FLOPS)
         memory, link = 2 * nbytes * arrays / HBM, nbytes / BANDWIDTH
         if "psum" in traced:
             rest = COLLECTIVE + (length // 2 if ports == 2 else 1) * LATENCY + memory
             link *= 2 * (1 - 1 / length) / (ports if wraps and length > 2 else 1)
-            return clock.Seconds(rest + link, rest + link * collective)
+            return calibration.Seconds(rest + link, rest + link * collective)
         if "ppermute" in traced:
             rest, link = LATENCY + arrays * PERMUTE + memory, link * max(arrays / ports, 1)
             slower = turns if "(0, 1), (1, 0)" in traced else crowding ** (arrays - 1)
-            return clock.Seconds(rest + link, rest + link * slower)
-        return clock.Seconds(2.5 * nbytes / HBM, 1)
+            return calibration.Seconds(rest + link, rest + link * slower)
+        return calibration.Seconds(2.5 * nbytes / HBM, 1)
 
-    monkeypatch.setattr(clock.Clock, "seconds", seconds)
-    profile = calibration.measure(*clock.find(topology), 2**24, lambda text: None)
+    monkeypatch.setattr(calibration.Clock, "seconds", seconds)
+    profile = calibration.measure(*calibration.find(topology), 2**24, lambda text: None)
     return profile, topology.with_profile(profile)
 
 

@@ -29,7 +29,7 @@ def assert_auto_is_honest(request):
     best, (floors, _) = search.choose(request).cost.seconds, search._floors(search._begun(request))
     for name in ALGORITHMS:
         try:
-            seconds = search.lower_with(request, name).cost.seconds
+            seconds = search.lowered(request, name).cost.seconds
         except DoesNotApplyError:
             continue
         assert floors[name] <= seconds * (1 + 1e-9), name
@@ -71,9 +71,10 @@ def test_auto_picks_by_payload_and_topology_and_prefers_the_simpler_on_a_tie(top
     assert lowered(spec, topology).module.algorithm == name
 
 
-def test_algorithms_that_cannot_win_are_not_built():
+def test_algorithms_that_cannot_win_are_not_built(monkeypatch):
     tried = []
-    choice = search.choose(make_request(BIG, torus(4, 8, 8)), tried.append)
+    monkeypatch.setattr(search, "show", lambda text: tried.append(text.removeprefix("trying ")))
+    choice = search.choose(make_request(BIG, torus(4, 8, 8)))
     assert not {"naive", "ring", "trees"} & set(tried)
     assert [candidate.algorithm for candidate in choice.candidates] == list(ALGORITHMS)
     assert {c.algorithm for c in choice.candidates if c.seconds and not c.skipped} == set(tried)
@@ -164,6 +165,6 @@ def test_a_long_list_is_judged_by_its_collectives_and_no_worse(codec):
     choice = search.choose(request)
     for candidate in choice.candidates:
         if candidate.seconds and candidate.algorithm in ("ring", "colours", "low_latency"):
-            seconds = search.lower_with(request, candidate.algorithm).cost.seconds
+            seconds = search.lowered(request, candidate.algorithm).cost.seconds
             assert choice.cost.seconds <= 1.01 * seconds
             assert candidate.skipped or candidate.seconds == pytest.approx(seconds, rel=0.01)

@@ -11,7 +11,7 @@ from schedc.codecs import BF16
 from schedc.driver.request import make_compression
 from schedc.ir.module import Compression
 from schedc.reports import compare
-from schedc.reports.compare import tables, training
+from schedc.reports.compare import report, training
 
 ALPHA, BETA = 1e-6, 90e9
 SIZES = 3 * 2**10, 3 * 2**18, 3 * 2**26
@@ -58,7 +58,7 @@ def test_the_figures_are_those_that_compile_gives(codec):
 def test_a_codec_never_pays_on_chips_with_slow_memory():
     result = compared(Topology.torus((3,), hbm=1e10), bf16=BF16())
     assert result.pays(result.codecs[0]) == []
-    words = tables.text(result, trained(result, 0.01, []))
+    words = report.text(result, trained(result, 0.01, []))
     assert "never shortens it" in words
     assert "Compression does not pay" in words
 
@@ -73,7 +73,7 @@ def test_local_sgd_divides_the_communication_by_its_steps():
 
 def test_an_algorithm_that_does_not_apply_is_listed_with_the_reason():
     broken = Topology.torus((4,)).without_links([(0, 1)])
-    words = tables.text(compared(broken, ["naive", "breadth_first"]), None)
+    words = report.text(compared(broken, ["naive", "breadth_first"]), None)
     assert "naive: the hardware does not route round failures" in words
     with pytest.raises(SchedcError, match="none of these algorithms applies"):
         compared(broken, ["naive"])

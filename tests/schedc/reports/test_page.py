@@ -13,7 +13,7 @@ import schedc
 from schedc import AllReduce, Topology
 from schedc.backends import interpreter
 from schedc.reports import page
-from schedc.reports.page import drawing, film, holdings, layout
+from schedc.reports.page import film, holdings, layout
 
 MOVING = [n for n in gallery.PROVED if n not in ("one chip", "empty", "native")]
 
@@ -28,7 +28,7 @@ def tags(markup):
 
 def played(schedule):
     topology = schedule.topology
-    pairs = drawing.pairs(layout.lay_out(topology), topology)
+    pairs = page.pairs(layout.lay_out(topology), topology)
     return pairs, film.film(schedule._module, pairs)
 
 

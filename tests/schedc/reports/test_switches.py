@@ -8,7 +8,8 @@ from switched import boxes, fat_tree
 
 import schedc
 from schedc import AllReduce, Topology
-from schedc.reports.page import drawing, layout
+from schedc.reports import page
+from schedc.reports.page import layout
 from schedc.reports.page.film import film
 from schedc.reports.wording import described
 
@@ -42,7 +43,7 @@ def test_of_many_slices_one_group_is_drawn_round_its_switch():
 def test_a_port_shows_all_that_its_chip_sends():
     topology = Topology.switch(4, bandwidth=1e9, latency=0)
     schedule = schedc.compile(AllReduce((1000,)), topology, algorithm="breadth_first")
-    played = film(schedule._module, drawing.pairs(layout.lay_out(topology), topology))
+    played = film(schedule._module, page.pairs(layout.lay_out(topology), topology))
     np.testing.assert_allclose(played.nbytes, np.full((2, 8), 3000))
     np.testing.assert_allclose(played.load, 1)
     assert "switch 0" in schedule._repr_html_()

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from schedc import AllReduce, SchedcError, Topology, compile
-from schedc.tpu import compile_for_tpu, process
+from schedc import AllReduce, SchedcError, Topology, compile, tpu
+from schedc.tpu import compile_for_tpu
 
 HLO = """
 ENTRY %main (x: f32[1,256]) -> f32[1,256] {
@@ -48,7 +48,7 @@ def compiler(monkeypatch, tmp_path):
         (tmp_path / "child.py").write_text(script)
         (tmp_path / "libtpu.py").touch()
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setattr(process, "CHILD", tmp_path / "child.py")
+        monkeypatch.setattr(tpu, "CHILD", tmp_path / "child.py")
         return lambda: json.loads((tmp_path / "seen.json").read_text())
 
     return install
