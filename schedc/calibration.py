@@ -62,7 +62,7 @@ def find(topology: Topology | None) -> tuple[Topology, jax.sharding.Mesh]:
         )
     if topology.size < 2:
         raise SchedcError(
-            f"there is nothing to measure between {described(devices[:1])}; run this on a slice "
+            f"there is nothing to measure on {described(devices[:1])}; run this on a slice "
             "or a box of GPUs, or in several processes with --coordinator"
         )
     if topology.size > len(devices) or (jax.process_count() > 1 and topology.size < len(devices)):

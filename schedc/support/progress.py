@@ -25,7 +25,7 @@ def show(text: str) -> None:
 
 @contextmanager
 def status_line(text: str = "starting") -> Iterator[Callable[[str], None]]:
-    """Shows this text, and gives `show` to change it. Writes nothing unless stderr is a terminal."""
+    """Shows the text, which `show` changes. Writes nothing unless stderr is a terminal."""
     if (stream := sys.stderr) is None or not stream.isatty():
         yield show
         return
