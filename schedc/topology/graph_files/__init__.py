@@ -32,8 +32,8 @@ def read(text: str, path: str, rates: Mapping[str, float], switches: tuple[Any, 
     for pattern, name in _KNOWN.items():
         if re.search(pattern, body):
             raise _refusal(name)
-    if NVIDIA_SMI_SIGN.search(body) and not body.startswith("<"):
-        found, rates = read_nvidia_smi(text, rates), {}  # It has used them up.
+    if _NVIDIA_SMI_SIGN.search(body) and not body.startswith("<"):
+        found, rates = _read_nvidia_smi(text, rates), {}  # It has used them up.
     else:
         found = _parsed(text, body, path.lower(), rates)
     if isinstance(found, Preset):
@@ -56,8 +56,8 @@ def _parsed(text: str, body: str, path: str, rates: Mapping[str, float]) -> List
     """`body` is the text from its first line that is no comment."""
     if body.startswith("<"):
         return _read_graphml(text)
-    if ASTRA_SIGN.search(body):
-        return read_astra(text, rates)
+    if _ASTRA_SIGN.search(body):
+        return _read_astra(text, rates)
     if body.startswith(("{", "[")) or path.endswith(".json"):
         return _read_node_link(text)
     if _GML_SIGN.search(body):
@@ -212,12 +212,12 @@ def _read_node_link(text: str) -> Listing:
     return Listing(_by_label((node.get("id", i), node) for i, node in enumerate(nodes)), links)
 
 
-ASTRA_SIGN = re.compile(r"(?im)^[^\S\n]*(?:npus_count[^\S\n]*:|topology[^\S\n]*:[^\S\n]*\[)")
+_ASTRA_SIGN = re.compile(r"(?im)^[^\S\n]*(?:npus_count[^\S\n]*:|topology[^\S\n]*:[^\S\n]*\[)")
 _KEYS = "topology", "npus_count", "bandwidth", "latency"
 _JOINS: dict[str, Join] = {"ring": "neighbours", "fullyconnected": "all", "switch": "switch"}
 
 
-def read_astra(text: str, rates: Mapping[str, float]) -> Preset:
+def _read_astra(text: str, rates: Mapping[str, float]) -> Preset:
     kinds, counts, bandwidths, latencies = _columns(text)
     for kind in kinds:
         if kind.lower() not in _JOINS:
@@ -260,7 +260,7 @@ def _columns(text: str) -> list[list[str]]:
     return columns
 
 
-NVIDIA_SMI_SIGN = re.compile(
+_NVIDIA_SMI_SIGN = re.compile(
     r"(?im)^\W{0,40}GPU0[^\w\n]+X\b(?:[^\w\n]+[A-Z]|[^\w\n]+\d+-\d)"
     r"|GPU0[^\w\n]+GPU1\b.{0,2000}CPU Affinity"
 )
@@ -270,7 +270,7 @@ PCIE = 25e9  # An assumption: about what PCIe 4.0 x16 carries.
 _CELL = re.compile(r"X|NV[1-9]\d?|SYS|SOC|NODE|PHB|PXB|PIX")
 
 
-def read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Listing | Preset:
+def _read_nvidia_smi(text: str, rates: Mapping[str, float]) -> Listing | Preset:
     """The user's `bandwidth` is that of one NVLink, or of a PCIe port if there are no NVLinks."""
     from scipy.sparse.csgraph import connected_components
 
