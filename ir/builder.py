@@ -10,7 +10,7 @@ from typing import Any, cast
 from schedc.ir import ops
 from schedc.ir.codec import LowRank
 from schedc.ir.dtypes import widened
-from schedc.ir.inference import infer
+from schedc.ir.inference import MOST_SCALE, infer
 from schedc.ir.module import Body, Compression, Keep, Module, Type
 from schedc.ir.specs import Broadcast, Reduction, Spec
 from schedc.topology.topology import Axes, Topology
@@ -162,12 +162,13 @@ def _stated(builder: Builder, index: int) -> str:
     elif isinstance(spec, Reduction):
         value = builder.cast(value, spec.working_dtype)
     is_mean = isinstance(spec, Reduction) and spec.op == "mean"
-    axes, headroom = spec.axes_in(topology), 1
-    if isinstance(spec, Reduction) and spec.scales_first:
+    axes, codec = spec.axes_in(topology), module.compression.codec if module.compression else None
+    headroom = 1
+    if isinstance(spec, Reduction) and spec.scales_first and (codec is None or codec.scale_free):
         terms = topology.groups(axes).shape[1]
-        if module.compression and isinstance(codec := module.compression.codec, LowRank):
+        if isinstance(codec, LowRank):
             terms *= max(codec.matrix(spec.shape) or [1])  # Its products also sum along the matrix.
-        headroom = 1 << (terms - 1).bit_length()
+        headroom = min(1 << (terms - 1).bit_length(), MOST_SCALE)
         value = builder.add(ops.Scale((value,), over=headroom))
     value = builder.add(collective_of(spec, topology, value))
     if is_mean:

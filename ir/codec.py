@@ -24,6 +24,8 @@ class Compressor:
     name: ClassVar[str]
     error_feedback: ClassVar[bool] = False
     """Whether error feedback is on unless the user says otherwise."""
+    scale_free: ClassVar[bool] = False
+    """Whether halving the input halves the result, so that a mean may divide before it sums."""
 
     def feedback_objection(self) -> str | None:
         """Why error feedback would diverge with these arguments, if it would."""
@@ -107,6 +109,8 @@ class LowRank(Compressor):
     """A compressor that AllReduces the two thin factors of each matrix, and has no payload."""
 
     rank: int = 4
+
+    scale_free = True
 
     def matrix(self, shape: tuple[int, ...]) -> tuple[int, int] | None:
         """The rows and columns that a tensor is seen as, or None if factors would not pay."""

@@ -14,6 +14,8 @@ from schedc.support import limits
 from schedc.support.errors import SchedcError, one_of
 from schedc.topology.topology import Topology
 
+MOST_SCALE = 2**24
+
 
 class Type(NamedTuple):
     """A flat array on every chip."""
@@ -119,7 +121,7 @@ def _result(module: Context, op: ops.Op, operands: list[Type]) -> Type:
             topology.groups(op.axes)
             require(dtype in dtypes.FLOATS + dtypes.COMPLEX, f"cast {dtype} to a float first")
             factors = op.times, op.over
-            require(min(factors) > 0 and max(factors) <= 2**24, "factors run from 1 to 2^24")
+            require(min(factors) > 0 and max(factors) <= MOST_SCALE, "factors run from 1 to 2^24")
         case ops.Pad():
             require(op.length >= _row(size, op.rows), "padding cannot shorten a row")
             return Type(dtype, op.rows * op.length)

@@ -1,5 +1,7 @@
 """The mean of equal values is that value, however narrow the type and however many the chips."""
 
+from dataclasses import dataclass
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import schedc
 import schedc.jax
 from schedc import AllReduce, ReduceScatter, Send, Topology
+from schedc.ir.codec import REGISTRY
 from schedc.ir.dtypes import to_numpy
 
 RANGES = {
@@ -97,6 +100,57 @@ def test_codecs_keep_the_range_of_bfloat16(codec):
         # No block's step is under 2^-126, and this mean is scaled down by 8 before its sum.
         found, step = schedule.run(x).astype("f8"), 8 * 2.0**-126
         np.testing.assert_allclose(found, x.astype("f8"), rtol=0.015, atol=step)
+
+
+@dataclass(frozen=True)
+class Eighths(schedc.codecs.Codec):
+    name = "eighths"
+
+    def encode(self, xp, x, noise):
+        return (xp.clip(xp.round(8 * x), -127, 127) + 128).astype("uint8")
+
+    def decode(self, xp, payload, length):
+        return (payload.astype("float32") - 128) / 8
+
+
+def test_a_codec_with_a_fixed_step_sees_the_inputs_as_they_are(monkeypatch):
+    monkeypatch.setitem(REGISTRY, "eighths", Eighths)
+    spec = AllReduce((64,), "bfloat16", op="mean")
+    x = np.full((6, 64), 0.25, ml_dtypes.bfloat16)
+    assert_close(schedc.compile(spec, RING, compression="eighths").run(x), x)
+
+    scaled_first = """
+        schedc 2
+        topology torus dims=[2]
+        spec all_reduce shape=[64] dtype=float32
+        compression codec=CODEC
+        main {
+          %0 = input
+          %1 = scale %0 over=1024
+          %2 = compress %1 codec=CODEC length=64
+          %3 = all_gather %2 axes=[x] using=xla
+          %4 = decompress %3 codec=CODEC length=64
+          %5 = fold %4 rows=2 axes=[x]
+          %6 = scale %5 times=1024
+          return %6
+        }
+    """
+    for codec, status in ("sign", "proved"), ("eighths", "refuted"):
+        assert schedc.verify(schedc.parse(scaled_first.replace("CODEC", codec))).status == status
+
+
+@pytest.mark.parametrize("name", sorted(name for name in REGISTRY if REGISTRY[name].scale_free))
+@pytest.mark.filterwarnings("ignore::schedc.SchedcWarning")
+def test_a_scale_free_codec_loses_the_same_share_of_smaller_inputs(name):
+    schedule = schedc.compile(AllReduce((48, 64)), Topology.torus((2,)), compression=name)
+    x = np.random.default_rng(0).standard_normal((2, 48, 64), "float32")
+    whole, part = (schedule.step(y, schedule.init_state())[0] for y in (x, x / 1024))
+    np.testing.assert_array_equal(whole / 1024, part)
+
+
+def test_powersgd_takes_the_mean_of_a_large_table_on_a_pod():
+    spec, pod = AllReduce((128256, 4096), "bfloat16", op="mean"), Topology.torus((16, 16))
+    assert schedc.verify(schedc.compile(spec, pod, algorithm="per_axis", compression="powersgd"))
 
 
 @pytest.mark.parametrize("codec", ["int8", "bf16"])

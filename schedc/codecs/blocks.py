@@ -100,6 +100,8 @@ class BlockQuantiser(Codec):
 
     block: int = 128
 
+    scale_free = True
+
     def __post_init__(self) -> None:
         check_recompress(self)
         object.__setattr__(self, "block", whole_number("block", self.block, 1))

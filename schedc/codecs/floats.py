@@ -21,6 +21,7 @@ class BF16(TileCodec):
     """bfloat16: the upper half of each float32, rounded to nearest."""
 
     name = "bf16"
+    scale_free = True
     tile_dtype = "bfloat16"
 
     def __post_init__(self) -> None:

@@ -24,6 +24,7 @@ class Int8Lanes(TileCodec):
     block: int = 256
 
     name = "int8_lanes"
+    scale_free = True
     tile_dtype = "int32"
 
     def __post_init__(self) -> None:

@@ -58,6 +58,7 @@ class TopK(Codec):
     name = "topk"
     error_feedback = True
     per_tensor = True
+    scale_free = True
 
     def __post_init__(self) -> None:
         check_recompress(self)

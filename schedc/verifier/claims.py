@@ -86,7 +86,8 @@ def same_format(encoder: ops.Op, decoder: ops.Decompress) -> bool:
 def claims_of(module: Module) -> list[Claim]:
     """Raises if a kernel is not one that the compression allows."""
     live = module.body.live
-    headrooms = _headrooms(live)
+    may_scale = module.compression and module.compression.codec.scale_free
+    headrooms = _headrooms(live) if may_scale else {}
     claims = [_output_claim(module, i, headrooms.get(i, 1)) for i in range(len(module.specs))]
     products = {op.name: op for op in live if isinstance(op, ops.Expand)}
     claims += [claim for op in products.values() for claim in _factor_claims(module, op)]
