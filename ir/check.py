@@ -1,10 +1,15 @@
-"""Well-formedness, and how far a module is lowered. Whether it is right is for the verifier."""
+"""Well-formedness, how far a module is lowered, and what a pass needs and gives of that.
+
+Whether a module is right is for the verifier.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import Concatenate, ParamSpec
 
 from schedc.ir import dtypes, ops, specs
 from schedc.ir.codec import Codec, LowRank
@@ -13,6 +18,9 @@ from schedc.ir.module import Compression, Module, Type
 from schedc.support import limits
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Topology
+
+Options = ParamSpec("Options")
+Pass = Callable[Concatenate[Module, Options], Module]
 
 
 class Level(IntEnum):
@@ -35,12 +43,33 @@ def level_of(module: Module) -> Level:
     return min((Level(missed - 1) for missed, *_ in _shortfalls(module)), default=max(Level))
 
 
-def require_level(module: Module, level: Level, context: str = "") -> None:
+def _require_level(module: Module, level: Level, context: str = "") -> None:
     """Raise a SchedcError that says what keeps the module below `level`, and which pass helps."""
     if level > Level.REQUESTED and (lacking := min(_shortfalls(module), default=None)):
         missed, what, step = lacking
         if missed <= level:
             raise SchedcError(f"{context}it is not {missed.name.lower()}: {what}; run {step} first")
+
+
+def contract(
+    *, needs: Level, gives: Level | None = None
+) -> Callable[[Pass[Options]], Pass[Options]]:
+    """Make a pass refuse a module below `needs`, and hold its result to `gives`, or else `needs`.
+
+    What is already past a pass goes through it unchanged.
+    """
+
+    def decorate(function: Pass[Options]) -> Pass[Options]:
+        @functools.wraps(function)
+        def checked(module: Module, /, *args: Options.args, **kwargs: Options.kwargs) -> Module:
+            _require_level(module, needs, f"pass {function.__name__} cannot take this module; ")
+            result = function(module, *args, **kwargs)
+            _require_level(result, gives or needs, f"pass {function.__name__} did not do its job; ")
+            return result
+
+        return checked
+
+    return decorate
 
 
 def _shortfalls(module: Module) -> Iterator[tuple[Level, str, str]]:
@@ -86,7 +115,7 @@ def check(module: Module, level: Level = Level.REQUESTED) -> None:
             check_compression(module.compression, spec, module.topology)
     for stage in module.stages():
         check_body(stage)
-    require_level(module, level)
+    _require_level(module, level)
 
 
 def check_compression(compression: Compression, spec: specs.Spec, topology: Topology) -> None:

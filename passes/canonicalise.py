@@ -14,9 +14,8 @@ from dataclasses import replace
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Module
-from schedc.passes.contract import contract
 
 
 @contract(needs=Level.REQUESTED)

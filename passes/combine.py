@@ -20,9 +20,8 @@ from dataclasses import replace
 from schedc.ir import ops
 from schedc.ir.analysis.explicit import spec_of
 from schedc.ir.builder import Builder, from_specs, map_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Body, Module
-from schedc.passes.contract import contract
 
 
 @contract(needs=Level.COMPRESSED)

@@ -20,10 +20,9 @@ from functools import partial
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite
-from schedc.ir.check import Level, level_of
+from schedc.ir.check import Level, contract, level_of
 from schedc.ir.codec import Codec, Compressor, LowRank
 from schedc.ir.module import Body, Keep, Module
-from schedc.passes.contract import contract
 from schedc.passes.payloads import around_fast_axes, compressed_axes, through_payloads
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Axes

@@ -20,13 +20,12 @@ from itertools import count
 
 from schedc.ir import dtypes, ops
 from schedc.ir.builder import Builder, rewrite_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.codec import Codec
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module, Type
 from schedc.ir.program import Program, registered
 from schedc.passes import payloads
-from schedc.passes.contract import contract
 from schedc.planners import ALGORITHMS
 from schedc.planners.plan import Algorithm, Colour, Plan, Request, Step
 from schedc.support.errors import unknown

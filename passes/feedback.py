@@ -24,9 +24,8 @@ from functools import reduce
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, map_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Body, Keep, Module
-from schedc.passes.contract import contract
 from schedc.support.errors import SchedcError
 
 

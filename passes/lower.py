@@ -17,10 +17,9 @@ from dataclasses import replace
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Module, Type
 from schedc.ir.program import BANK, DST, ENCODE, FLAGS, SRC, STOP, Program, registered
-from schedc.passes.contract import contract
 from schedc.passes.decompose import named, request_for
 from schedc.planners import TABLES
 from schedc.planners.plan import TableWriter

@@ -16,9 +16,8 @@ from dataclasses import replace
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, map_stages, rewrite
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Body, Module
-from schedc.passes.contract import contract
 from schedc.passes.payloads import through_payloads
 from schedc.support.errors import SchedcError
 

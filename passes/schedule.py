@@ -20,9 +20,8 @@ from itertools import accumulate
 
 from schedc.ir import ops
 from schedc.ir.builder import map_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Body, Module
-from schedc.passes.contract import contract
 
 
 @contract(needs=Level.LOWERED, gives=Level.SCHEDULED)

@@ -15,9 +15,8 @@ from dataclasses import replace
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, map_stages, rewrite, rewrite_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Body, Module
-from schedc.passes.contract import contract
 from schedc.passes.narrow import narrowed
 
 

@@ -23,11 +23,10 @@ from dataclasses import replace
 
 from schedc.ir import ops, specs
 from schedc.ir.builder import Builder, from_specs, rows_of
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.device.wire import tile_rows
 from schedc.ir.module import Module
 from schedc.ir.region import LANES
-from schedc.passes.contract import contract
 
 
 @contract(needs=Level.REQUESTED)

@@ -17,10 +17,9 @@ import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.builder import Builder, rewrite_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.module import Module
 from schedc.ir.region import LANES
-from schedc.passes.contract import contract
 from schedc.passes.payloads import around_fast_axes, compressed_axes
 from schedc.support.errors import SchedcError
 

@@ -24,13 +24,12 @@ from dataclasses import dataclass, field, replace
 from schedc.ir import ops, specs
 from schedc.ir.analysis import explicit
 from schedc.ir.builder import Builder, collective_of, from_specs, map_stages
-from schedc.ir.check import Level
+from schedc.ir.check import Level, contract
 from schedc.ir.codec import Codec
 from schedc.ir.inference import Type, payload_bytes
 from schedc.ir.module import Body, Module
 from schedc.ir.program import DST, ENCODE, FLAGS, SRC, Program, registered
 from schedc.ir.region import LANES, Region, Tuning
-from schedc.passes.contract import contract
 from schedc.passes.decompose import decompose
 from schedc.passes.lower import lower
 from schedc.passes.simplify import simplify
