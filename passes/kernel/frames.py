@@ -121,7 +121,7 @@ class _Framer:
         }
         if self.tuning.credit_every:
             semaphores |= {ARRIVED: buffers[INBOX].ring, CREDIT: self.credits(slack)}
-        group = found.module.topology.group_size(found.axes)
+        group = found.module.topology.groups(found.axes).shape[1]
         closed = found.alike or group == len(work.cast)
         from_all = closed and not any(isinstance(op, Broadcast) for op in found.collectives)
         return Kernel(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import lru_cache
@@ -34,6 +34,7 @@ from schedc.planners import ALGORITHMS, REGISTERED, few_hops, packed
 from schedc.planners.network import networks
 from schedc.planners.plan import DoesNotApplyError, Request
 from schedc.support.errors import SchedcError
+from schedc.support.progress import show
 
 MOST_CHIPS = 1024
 """In one slice. Chips without a symmetry are timed and proved one by one."""
@@ -59,16 +60,11 @@ class NoKernelError(SchedcError):
         return f'no kernel for {self.title}: {self.reason}; backend="ppermute" has no such limit'
 
 
-def lowered(
-    request: Module,
-    algorithm: str = "auto",
-    progress: Callable[[str], None] = lambda name: None,
-    effort: int = tuner.EFFORT,
-) -> Choice:
+def lowered(request: Module, algorithm: str = "auto", effort: int = tuner.EFFORT) -> Choice:
     """By any name that `compile` takes. Less `effort` gives a slower kernel sooner."""
 
     def choose(job: Job) -> tuple[Module, Tuning]:
-        progress(packed.NAME if algorithm == "auto" else algorithm)
+        show("planning a kernel")
         if algorithm in REGISTERED:
             return _chosen(job, None, tuple(candidates(job, algorithm)), effort)
         theirs = tuple(_registered(job)) if algorithm == "auto" else ()
