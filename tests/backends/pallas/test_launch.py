@@ -109,7 +109,10 @@ def test_a_replicated_result_needs_nothing_after_the_kernel():
         return schedc.jax.psum(x, "x", backend="pallas")
 
     mapped = jax.shard_map(
-        summed, mesh=AbstractMesh((2,), ("x",)), in_specs=jax.P("x"), out_specs=jax.P()
+        summed,
+        mesh=AbstractMesh((2,), ("x",), (AxisType.Auto,)),
+        in_specs=jax.P("x"),
+        out_specs=jax.P(),
     )
     text = str(jax.make_jaxpr(mapped)(jax.ShapeDtypeStruct((2048,), "float32")))
     assert "schedc_replicated" not in text
