@@ -64,8 +64,7 @@ def check_in_shard_map(name: str, gradients: Any, along: axes.Names, extra: Any)
         return
     for call in _running():
         _refuse_wrapper(name, call)
-        earlier = jax.tree.leaves([state for _, state in _finished(call)])
-        if _lacks_rows(filter(jnp.ndim, earlier), along):
+        if _lacks_rows(_kept_earlier(call, gradients), along):
             raise SchedcError(
                 f"a transformation before schedc.optax.{name} keeps state of each chip's own "
                 "gradients, of which a checkpoint would hold only one chip's; move it after the "
@@ -85,11 +84,20 @@ def _running() -> Iterator[dict[str, Any]]:
 
 
 def _finished(call: dict[str, Any]) -> list[tuple[Any, Any]]:
-    """If the call is a chain's, the `update` and state of each part that has run, but exchanges."""
+    """If the call is a chain's, the `update` and the state of each part that has run."""
     if not {"update_fns", "state", "new_state"} <= call.keys():
         return []
     parts = zip(call["update_fns"], call["state"], call["new_state"], strict=False)
-    return [(update, state) for update, state, _ in parts if not _holds_exchange(state)]
+    return [(update, state) for update, state, _ in parts]
+
+
+def _kept_earlier(call: dict[str, Any], gradients: Any) -> Iterator[Any]:
+    """The arrays in those states, less an exchange's own and those of leaves masked from here."""
+    leaves = by_path(gradients, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    masked = {path for path, x in leaves.items() if isinstance(x, optax.MaskedNode)}
+    for path, x in by_path([state for _, state in _finished(call)], is_leaf=_is_exchange).items():
+        if getattr(x, "ndim", 0) and masked.isdisjoint(path[n:] for n in range(len(path))):
+            yield x
 
 
 def _refuse_wrapper(name: str, call: dict[str, Any]) -> None:
@@ -100,7 +108,7 @@ def _refuse_wrapper(name: str, call: dict[str, Any]) -> None:
 def _refuse_parts_that_keep_rows(name: str, call: dict[str, Any]) -> None:
     """`optax.apply_updates` would broadcast a parameter to the rows of its update."""
     for label, other in call.get("transforms", {}).items():
-        if not _holds_exchange(call["state"].inner_states[label]) and _keeps_rows(other):
+        if not find(call["state"].inner_states[label], _is_exchange) and _keeps_rows(other):
             place = "in diloco's inner optimiser" if name == "diloco" else "after that"
             raise SchedcError(
                 f"the transformation for {label!r} in optax.partition gets a row for each replica "
@@ -109,8 +117,8 @@ def _refuse_parts_that_keep_rows(name: str, call: dict[str, Any]) -> None:
             )
 
 
-def _holds_exchange(state: Any) -> bool:
-    return bool(find(state, lambda node: hasattr(node, "residual")))
+def _is_exchange(state: Any) -> bool:
+    return hasattr(state, "residual")
 
 
 def _keeps_rows(other: optax.GradientTransformation) -> bool:
@@ -145,8 +153,9 @@ def _follows_an_eager_norm(rows: Any) -> bool:
 
     for call in _running():
         for update, state in _finished(call):
-            with suppress(Exception):  # It may have changed the tree, or need concrete values.
-                jax.make_jaxpr(partial(again, update, state, call))()
+            if not find(state, _is_exchange):
+                with suppress(Exception):  # It may have changed the tree, or need concrete values.
+                    jax.make_jaxpr(partial(again, update, state, call))()
     return any(found)
 
 

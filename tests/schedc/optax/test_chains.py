@@ -218,6 +218,23 @@ def test_an_exchange_with_all_its_rows_may_come_before_another(mesh):
     np.testing.assert_allclose(means, ROWS["b"], atol=1e-6)
 
 
+@pytest.mark.parametrize("codec", [None, "sign"])
+def test_state_may_come_before_an_exchange_only_for_other_leaves(codec):
+    def first_step_of(*parts):
+        tx = optax.chain(*parts)
+        specs = P(), state_specs(tx.init(ZEROS))
+        update = jax.shard_map(tx.update, in_specs=specs, out_specs=specs, check_vma=False)
+        return jax.eval_shape(update, ZEROS, tx.init(ZEROS))
+
+    def only(own, tx):
+        return optax.masked(tx, {name: name == own for name in ZEROS})
+
+    trained = only("w", optax.chain(all_reduce("fsdp", codec), optax.adam(0.1)))
+    first_step_of(trained, only("b", all_reduce("data", codec)))
+    with pytest.raises(SchedcError, match="keeps state of each chip's own"):
+        first_step_of(trained, only("w", all_reduce("data", codec)))
+
+
 def test_an_eager_chain_may_begin_with_what_cannot_be_traced():
     halved = optax.stateless(lambda rows, _: rows / 2 if rows.max() > 1 else rows)
     tx = optax.chain(halved, replica_mean("data"))
