@@ -8,9 +8,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedc.importers.hlo import Collective, Site
+from schedc.pricing.bill import Bill, PricedCollective
 from schedc.pricing.footprint import Transfer
 from schedc.pricing.offers import CODEC
 from schedc.pricing.placement import Assignment
@@ -19,9 +20,6 @@ from schedc.reports import record, tree
 from schedc.reports.tree import Bar, Bars, Block, Bullets, Code, Markup, Section, Table, joined, tag
 from schedc.reports.wording import counted, flop_rate, rate, seconds, size, some
 from schedc.topology.topology import Topology
-
-if TYPE_CHECKING:
-    from schedc.pricing import PricedCollective, Pricing
 
 KEEP = "keep XLA's"
 MOST_BARS, MOST_ASSIGNMENTS, MOST_CALLS = 8, 6, 12
@@ -35,13 +33,13 @@ _FIGURES = (
 )
 
 
-def text(bill: Pricing, others: Sequence[Pricing], most: int | None) -> str:
+def text(bill: Bill, others: Sequence[Bill], most: int | None) -> str:
     """`others` are the program on other topologies, and `most` limits the rows of ops."""
     top = Section(bill.title, [f"{summary(bill)}.", *_warnings(bill)], "modelled")
     return tree.as_text([top, *_sections(bill, others, most)])
 
 
-def page(bill: Pricing, others: Sequence[Pricing]) -> str:
+def page(bill: Bill, others: Sequence[Bill]) -> str:
     figures = [("a step", _duration(bill)), ("compute", seconds(bill.step.compute_seconds))]
     if bill.collectives:
         figures.append(("waiting for collectives", _part(bill.step.exposed_seconds, bill)))
@@ -54,7 +52,7 @@ def page(bill: Pricing, others: Sequence[Pricing]) -> str:
     return tree.document(bill.title, main)
 
 
-def summary(bill: Pricing) -> str:
+def summary(bill: Bill) -> str:
     step, unpriced = bill.step, len(bill.unpriced)
     words = f"A step takes {_duration(bill)}" if step.seconds else "Nothing in it has a known time"
     if not bill.collectives:
@@ -71,22 +69,22 @@ def summary(bill: Pricing) -> str:
     )
 
 
-def _duration(bill: Pricing) -> str:
+def _duration(bill: Bill) -> str:
     least, most = seconds(bill.step.least), bill.step.most
     if math.isinf(most):
         return f"at least {least}" if bill.step.least else "an unknown time"
     return " to ".join(dict.fromkeys([least, seconds(most)]))
 
 
-def _warnings(bill: Pricing) -> list[str]:
+def _warnings(bill: Bill) -> list[str]:
     return list(filter(None, [bill.placement.misfit, *bill.doubts]))
 
 
-def _part(time: float, bill: Pricing) -> str:
+def _part(time: float, bill: Bill) -> str:
     return f"{seconds(time)} ({time / bill.step.seconds:.0%})" if time else "none"
 
 
-def _change(time: float, bill: Pricing) -> str:
+def _change(time: float, bill: Bill) -> str:
     ratio = time / bill.step.seconds - 1 if bill.step.seconds else 0.0
     return f"{seconds(time)} ({'the same' if abs(ratio) < 0.005 else f'{ratio:+.0%}'})"
 
@@ -121,9 +119,7 @@ def _verdict(collective: PricedCollective) -> str:
     return f"{first}, or {best}" if best == CODEC else best
 
 
-def _sections(
-    bill: Pricing, others: Sequence[Pricing], most: int | None
-) -> Iterator[Section | None]:
+def _sections(bill: Bill, others: Sequence[Bill], most: int | None) -> Iterator[Section | None]:
     yield _waiting(bill, "Waiting by source line", _line)
     yield _waiting(bill, "Waiting by mesh axis", _along)
     yield _offers(bill)
@@ -138,9 +134,7 @@ def _sections(
     yield Section("Assumptions", [Bullets([*notes, _rates(bill.topology)])])
 
 
-def _waiting(
-    bill: Pricing, heading: str, label: Callable[[PricedCollective], str]
-) -> Section | None:
+def _waiting(bill: Bill, heading: str, label: Callable[[PricedCollective], str]) -> Section | None:
     """A bar for each label, in which each kind of collective has its colour."""
     groups = list(bill.by(label).items())
     if rest := groups[MOST_BARS + 1 :] and groups[MOST_BARS:]:
@@ -154,7 +148,7 @@ def _waiting(
     return Section(heading, [Bars(bars)]) if bars else None
 
 
-def _collectives(bill: Pricing, most: int | None) -> Section | None:
+def _collectives(bill: Bill, most: int | None) -> Section | None:
     if not (ranked := bill.ranked()):
         return None
     rows = [("op", "wait", "source", "kind", "along", "bytes", "count", "each", "bound", "advice")]
@@ -180,7 +174,7 @@ def _collectives(bill: Pricing, most: int | None) -> Section | None:
     return Section("Collectives", [*blocks, Bullets(named)], "the longest wait first")
 
 
-def _offers(bill: Pricing) -> Section | None:
+def _offers(bill: Bill) -> Section | None:
     """Each call that pays, with the step played anew for it."""
     if not bill.collectives:
         return None
@@ -210,7 +204,7 @@ def _layout(assignment: Assignment) -> str:
     return "; ".join(f"{name} on {axes}" for name, axes in assignment.axes.items())
 
 
-def _assignments(bill: Pricing) -> Section | None:
+def _assignments(bill: Bill) -> Section | None:
     ranked = bill.assignments[:MOST_ASSIGNMENTS]
     gains = (saved := bill.step.seconds - bill.best_seconds) > _NOTICEABLE * bill.step.seconds
     if len(ranked) < 2 and not gains:
@@ -225,7 +219,7 @@ def _assignments(bill: Pricing) -> Section | None:
     return Section("Assignments of the mesh's axes", [Bars(bars), *blocks], "fastest step first")
 
 
-def _machines(here: Pricing, others: Sequence[Pricing]) -> Section | None:
+def _machines(here: Bill, others: Sequence[Bill]) -> Section | None:
     if not others:
         return None
     rows, notes = [["topology", "best step", "as laid by default", "compute", "best layout"]], []
@@ -249,7 +243,7 @@ def _rates(topology: Topology) -> str:
     return f"Rates of {topology}: {'; '.join(words)}."
 
 
-def _lanes(bill: Pricing) -> dict[str, list[Span]]:
+def _lanes(bill: Bill) -> dict[str, list[Span]]:
     """The core's, and one for each set of axes. Permutes that run at once get a further one."""
     lanes: dict[str, list[Span]] = defaultdict(list)
     for span in bill.spans:
@@ -262,7 +256,7 @@ def _lanes(bill: Pricing) -> dict[str, list[Span]]:
     return dict(sorted(lanes.items()))
 
 
-def _timeline(bill: Pricing) -> Section | None:
+def _timeline(bill: Bill) -> Section | None:
     if not (whole := max((span.stop for span in bill.spans), default=0.0)):
         return None
 
@@ -289,7 +283,7 @@ def _timeline(bill: Pricing) -> Section | None:
     return Section("Timeline", [chart, key], "one step, through the likeliest branches")
 
 
-def trace(bill: Pricing) -> dict[str, Any]:
+def trace(bill: Bill) -> dict[str, Any]:
     """In Chrome's trace format, whose times are in microseconds."""
     events: list[dict[str, Any]] = []
     for number, (lane, spans) in enumerate(_lanes(bill).items(), 1):
@@ -303,7 +297,7 @@ def trace(bill: Pricing) -> dict[str, Any]:
     return {"traceEvents": events, "otherData": {"title": f"{bill.title} (modelled)"}}
 
 
-def data(bill: Pricing, others: Sequence[Pricing]) -> dict[str, Any]:
+def data(bill: Bill, others: Sequence[Bill]) -> dict[str, Any]:
     def totals(label: Callable[[PricedCollective], str], figure: str) -> dict[str, float]:
         return {k: sum(getattr(c, figure) for c in each) for k, each in bill.by(label).items()}
 
@@ -328,7 +322,7 @@ def data(bill: Pricing, others: Sequence[Pricing]) -> dict[str, Any]:
     }
 
 
-def _totals(bill: Pricing) -> dict[str, Any]:
+def _totals(bill: Bill) -> dict[str, Any]:
     return {
         "topology": record.topology(bill.topology),
         "step": {name: t if math.isfinite(t) else None for name, t in asdict(bill.step).items()},
