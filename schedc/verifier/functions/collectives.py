@@ -17,7 +17,7 @@ from schedc.verifier.functions.diagnosis import FOLDS, History, value_of
 from schedc.verifier.functions.polynomials import Contents, Expansion, Index
 from schedc.verifier.functions.sums import Count, Flaw, Rounding, Sums, not_followed, uncast
 from schedc.verifier.functions.terms import COMBINERS, Element, Runs, Term
-from schedc.verifier.precision import WHOLE, holds, is_whole, keeps
+from schedc.verifier.precision import WHOLE, holds, is_whole, keeps, range_of
 from schedc.verifier.solver import Solver
 from schedc.verifier.verdict import UndecidedError
 
@@ -76,6 +76,9 @@ class CollectiveSums(Sums):
         match term.kind:
             case kind if kind in COMBINERS and kind != op:
                 yield Flaw("oddity", f"it is combined by {kind}, not by {op}")
+            case "sum" if self._wraps(term.dtype):
+                cure = f'widen it first, or give the spec accumulate="{partial}"'
+                yield Flaw("doubt", f"the mean is summed in {term.dtype}, which may wrap; {cure}")
             case kind if kind in COMBINERS:
                 if not (self.ledger or term.dtype == partial or self._adds_in(term.dtype)):
                     yield self._loss(term.dtype, partial, "it is combined in {}, not {}")
@@ -99,6 +102,14 @@ class CollectiveSums(Sums):
                 yield Flaw("caveat", "it multiplies by zero, which leaves inf and NaN; use where")
             case "cast" if not self.ledger:
                 yield from self._cast_flaws(term.parts[0][0], term.dtype, later)
+
+    def _wraps(self, dtype: str) -> bool:
+        """Whether a mean of integers overflows where `jnp.sum` would have widened them."""
+        spec: Any = self.goal.spec
+        if not (self.goal.is_mean and is_whole(spec.dtype) and is_whole(dtype)) or spec.accumulate:
+            return False
+        most = range_of(spec.dtype)[1] * max(map(len, self.goal.groups))
+        return range_of(dtype)[1] < min(most, range_of("int32")[1])
 
     def _adds_in(self, dtype: str) -> bool:
         """The mean of integers is a float, and may be summed as one."""

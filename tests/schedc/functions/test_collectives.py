@@ -393,3 +393,23 @@ def test_a_product_that_xla_may_fuse_into_a_sum_is_not_identical(divisor, identi
 
     verdict = verify_function(function, SUM, line(2))
     assert (verdict.status, verdict.identical) == ("proved", identical)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "summed", "accumulate", "status"),
+    [
+        ("uint8", "uint8", None, "unknown"),
+        ("int16", "int16", None, "unknown"),
+        ("uint8", "uint8", "uint8", "proved"),
+        ("uint8", "int16", None, "proved"),
+        ("int8", "int32", None, "proved"),
+        ("int32", "int32", None, "proved"),
+    ],
+)
+def test_a_mean_of_short_integers_is_proved_only_with_room_for_their_sum(
+    dtype, summed, accumulate, status
+):
+    spec = AllReduce((8,), dtype, op="mean", accumulate=accumulate)
+    mesh = jax.sharding.AbstractMesh((4,), ("x",))
+    verdict = schedc.verify_function(lambda x: lax.pmean(x.astype(summed), "x"), spec, mesh)
+    assert verdict.status == status, verdict
