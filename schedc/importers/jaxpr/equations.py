@@ -8,6 +8,7 @@ import os
 import sysconfig
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, cached_property
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +94,8 @@ def _function_of(eqn: Any) -> Function | None:
         return None
     whole = given.kind in "iub"
     if name == "convert_element_type":
-        return _truncating(made) if made.kind in "iu" and not whole else lambda x: x.astype(made)
+        truncates = made.kind in "iu" and not whole
+        return _truncating(made) if truncates else methodcaller("astype", made, copy=False)
     if name == "bitcast_convert_type":
         return (lambda x: x.view(made)) if given.itemsize == made.itemsize else None
     if name == "integer_pow":
@@ -155,6 +157,8 @@ class Equation:
     def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], caller: Caller) -> None:
         self.eqn, self.name, self.params = eqn, eqn.primitive.name, eqn.params
         self.inputs, self.outputs, self.caller = inputs, outputs, caller
+        one_or_none = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
+        self.operands = itemgetter(*inputs) if inputs[1:] else itemgetter(one_or_none)
         self.made = [v.aval for v in eqn.outvars]
         self.unknown = sorted(self.params.keys() - KNOWN.get(self.name, self.params))
         if "compiler_params" in self.params:
@@ -332,8 +336,9 @@ def outline(closed: Any) -> tuple[Any, ...]:
 
 def parameters(eqn: Any) -> Hashable:
     """Equal for two equations only if their parameters mean the same."""
-    kept = [key for key in eqn.params if "sharding" not in key and key != "check_vma"]
-    return tuple([(key, _comparable(eqn.params[key])) for key in sorted(kept)])
+    given = [(key, value) for key, value in eqn.params.items() if value is not None]
+    kept = [(key, value) for key, value in given if "sharding" not in key and key != "check_vma"]
+    return tuple(sorted([(key, _comparable(value)) for key, value in kept]))
 
 
 def _comparable(value: Any) -> Any:

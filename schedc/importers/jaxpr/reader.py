@@ -188,7 +188,7 @@ class Reader:
             self._next_check = self.equations_run + 10_000
             self.check_limits()
         for equation in body.equations:
-            given = [slots[slot] for slot in equation.inputs]
+            given = equation.operands(slots)
             if equation.on_scalars is not None:
                 for operand in given:
                     if type(operand) is not np.ndarray:
@@ -200,7 +200,8 @@ class Reader:
                     except ZeroDivisionError:
                         pass
             self.equation = equation
-            for slot, value in zip(equation.outputs, self._follow(equation, given), strict=True):
+            made = self._follow(equation, list(given))
+            for slot, value in zip(equation.outputs, made, strict=True):
                 slots[slot] = value
         self.equation = outer
         return [slots[slot] for slot in body.outputs]
@@ -353,11 +354,11 @@ class Reader:
                 raise self.ill_formed(int(self.active.argmax()), what, "unwritten scratch")
             why = f" ({value.reason})" if isinstance(value, Data) and value.reason else ""
             raise DependsOnDataError(f"at {self.source}, {what} depends on data{why}")
-        return int(value.item()) if len(value) == 1 else value.reshape(-1).astype(np.int64)
+        return int(value.item()) if len(value) == 1 else value.astype(np.int64).ravel()
 
     def first_with(self, fault: Any) -> int | None:
         """The first active chip for which a condition holds."""
-        if fault is False:
+        if fault is False or not np.count_nonzero(fault):
             return None
         faulty = self.active & fault
         return int(faulty.argmax()) if np.count_nonzero(faulty) else None

@@ -317,6 +317,8 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
         leaf, transforms = _Operand(0), _tree(equation, 1 if new is None else 2)
     if reader.kernel is None:
         return _access_outside(reader, equation, given)
+    if name == "get" and (word := _word(reader, transforms, given)) is not None:
+        return [word]
     if mask is not None and new is None:
         return None
     view = _located(reader, given, leaf, transforms)
@@ -338,6 +340,19 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
         value = repacked(reader, value, (view.window.size // shape[-1], shape[-1]), ref.dtype)
     ref.store(reader, view.window, value)
     return [old][: len(equation.made)]
+
+
+def _word(reader: Reader, transforms: Any, given: list[Any]) -> Any:
+    """A short cut for the commonest load: at a known index within a flat table that is known."""
+    ref, *indices = given
+    is_plain = type(ref) is Ref and ref.buffer.space == "smem" and len(ref.dimensions) == 1
+    if not (is_plain and len(transforms) == len(indices) == 1 and type(indices[0]) is np.ndarray):
+        return None
+    if indices[0].ndim > 1 or getattr(transforms[0], "indices", None) != (_Operand(1),):
+        return None
+    index = reader.number(indices[0], "an index")
+    is_outside = reader.first_with((index < 0) | (index >= ref.whole.length)) is not None
+    return None if is_outside else ref.scalar(reader, index)
 
 
 def _access_outside(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
