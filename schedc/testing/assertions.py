@@ -135,6 +135,11 @@ def _assert_rows(codec: Codec, length: int, rng: np.random.Generator) -> None:
 
     own, of_numpy = map(np.asarray, jax.jit(in_jax)(x, noise, payload))
     _require(_agree(of_numpy, decoded), "JAX decodes numpy's payload to other values")
+    _require(
+        not np.isfinite(own[5:]).all(axis=1).any(),
+        "under JAX, a row with NaN or inf decodes to finite values. XLA's max of floats may skip a "
+        'NaN; that of their bits does not: xp.abs(x).view("int32").max(axis).view("float32")',
+    )
     # A last bit of difference may tip a value over to the next level.
     _require(_agree(own, decoded, share=0.998), "JAX encodes to other values than numpy")
 

@@ -76,6 +76,11 @@ class DiffersInJax(Whole):
         return (x * (1 if xp is np else 1.001)).view("uint8")
 
 
+class HidesNaNInJax(Whole):
+    def encode(self, xp, x, noise):
+        return (x if xp is np else xp.nan_to_num(x)).view("uint8")
+
+
 class Wide(Whole):
     def decode(self, xp, payload, length):
         return payload.view("float32").astype("float64")
@@ -91,6 +96,7 @@ class Wide(Whole):
         (Boasts, r"uint8\[8, 20\], but payload_bytes says uint8\[8, 5\]"),
         (OnlyNumpy, "TracerArrayConversionError"),
         (DiffersInJax, "JAX encodes to other values"),
+        (HidesNaNInJax, "under JAX, a row with NaN or inf decodes to finite"),
         (Wide, "decode gives float64"),
     ],
 )
