@@ -112,16 +112,16 @@ def ours(spec, topology, compression, unit):
     began = time.process_time()
     schedule = schedc.compile(spec, topology, backend="pallas", compression=compression)
     yardsticks = (time.process_time() - began) / unit
-    mesh, split = jax.sharding.AbstractMesh(topology.dims, topology.names), P(topology.names)
+    mesh = real_kernels.tpus("TPU v6 lite", **dict(zip(topology.names, topology.dims, strict=True)))
+    split = P(topology.names)
     function = jax.shard_map(
         schedule._artifact().per_device, mesh=mesh, in_specs=split, out_specs=split
     )
     shapes = [(topology.size * rows, columns) for rows, columns in (spec.shape, spec.weights)]
     args = [jax.ShapeDtypeStruct(shape, real_kernels.BF16) for shape in shapes]
     estimate = schedule.estimate().seconds - topology.fixed_costs.collective
-    return replayed(
-        function, args, topology
-    ) + estimate - schedule._fusion.program.seconds, yardsticks
+    padding = estimate - schedule._fusion.program.seconds
+    return replayed(function, args, topology) + padding, yardsticks
 
 
 def theirs(topology, tokens, hidden):
