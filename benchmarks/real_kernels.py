@@ -157,7 +157,7 @@ def main():
     for title, case in CASES.items():
         if all(word in title for word in sys.argv[2:]):
             began = time.process_time()
-            verdict = str(case()).splitlines()[0].replace(f"{Path(sys.argv[1])}/", "")
+            verdict = str(case()).splitlines()[0].replace(f"{Path(sys.argv[1]).absolute()}/", "")
             print(f"| {title} | {time.process_time() - began:.1f} | {verdict} |", flush=True)
 
 
