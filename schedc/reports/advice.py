@@ -6,7 +6,7 @@ Every report, every warning and `backend="auto"` asks here, so that all give one
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -134,21 +134,26 @@ class Advice:
         how = f", with {' and '.join(keywords)}" if keywords else ""
         return f"Use {NAMES[chosen.backend]}{how}."
 
-    def __str__(self) -> str:
-        words = [self.instruction]
+    @property
+    def reasoned(self) -> str:
+        """The instruction, and how the other codes compare."""
         if not (chosen := self.chosen):
-            return words[0]
+            return self.instruction
         others = (o for o in reversed(self.shown) if o.estimate and o is not chosen)
-        words += [_against(chosen, other) for other in others]
+        return " ".join([self.instruction, *(_against(chosen, other) for other in others)])
+
+    def caveats(self) -> Iterator[str]:
+        if not (chosen := self.chosen):
+            return
         if self.shown[0].seconds < chosen.to_beat:
-            words.append("A kernel is advised only on a TPU slice, or a torus that states its hbm.")
-        if chosen.backend == "pallas":
-            words.append(f"{UNTRIED}, so check this one against jax.lax on your slice first.")
-        elif self.shown[0].estimate:
-            words.append(f"{UNTRIED}.")
+            yield "A kernel is advised only on a TPU slice, or a torus that states its hbm."
+        if chosen.backend == "pallas" or self.shown[0].estimate:
+            yield f"{UNTRIED}: before you use one, check it against jax.lax on your slice."
         if self.request.topology.hbm is None:
-            words.append("The topology states no memory bandwidth (hbm), so memory is free here.")
-        return " ".join(words)
+            yield "The topology states no memory bandwidth (hbm), so memory is free here."
+
+    def __str__(self) -> str:
+        return " ".join([self.reasoned, *self.caveats()])
 
 
 def _against(winner: Option, loser: Option) -> str:

@@ -131,8 +131,10 @@ def _backends(cases: Sequence[Case]) -> Section:
             rows[-1].append(time + ("*" if option is case.advice.chosen else " "))
     blocks: list[Block] = [Table(rows, "<>>>>")]
     for case in {case.codec: case for case in cases}.values():
-        words = f"{case.codec}, at {size(case.payload)}: {case.advice}"
+        words = f"{case.codec}, at {size(case.payload)}: {case.advice.reasoned}"
         blocks += [Bullets([words]), unpriced(case.advice)]
+    if caveats := dict.fromkeys(words for case in cases for words in case.advice.caveats()):
+        blocks.append(" ".join(caveats))
     return Section("Backends", blocks, f"{BACKENDS_REMARK}; * marks the one to use")
 
 

@@ -127,6 +127,13 @@ def test_compare_answers_for_a_step_of_training():
     assert data["algorithms"][0]["seconds"] == pytest.approx([4e-6, 1])
 
 
+def test_compare_gives_advice_for_each_codec_and_its_caveats_once():
+    line = "compare -t v5e:2x2 --algorithms ring --codecs bf16,int8 --sizes 1MiB --compute 1ms"
+    words = " ".join(ok(line).out.split())
+    assert words.count("at 256 MiB: Use ") == 3
+    assert words.count("No kernel has run on hardware") == 1
+
+
 def test_compare_by_default_takes_every_algorithm_and_the_codecs_that_apply():
     data = ok("compare -t 2 --collective all_gather --sizes 1KiB,1MiB --json").json
     assert [curve["name"] for curve in data["algorithms"]] == schedc.algorithms()[:-1]
