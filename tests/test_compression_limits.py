@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sweeps import sweep
 
 import schedc
 
@@ -14,7 +15,7 @@ def by_every_backend(schedule, inputs):
     return schedule.run(inputs), plan["run"](inputs), np.asarray(schedule.to_jax()(inputs))
 
 
-@pytest.mark.parametrize("codec", ["bf16", "bf16(recompress=false)", "int4"])
+@sweep("codec", ["bf16", "bf16(recompress=false)", "int4"])
 @pytest.mark.parametrize(
     "spec", [schedc.AllReduce((512,), "float16", op="mean"), schedc.AllGather((512,), "float16")]
 )

@@ -28,7 +28,7 @@ def stateful(compression):
     return compiled(AllReduce((8, 9)), (2,), algorithm="per_axis", compression=compression)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@sweep("check_vma", [True, False])
 @pytest.mark.parametrize("native", [False, True])
 def test_per_device_runs_under_a_users_own_axes(native, check_vma):
     emitted, x = load(dense().emit("jax", native=native)), inputs_for(dense()._module)

@@ -71,7 +71,7 @@ def most_sent(schedule):
     return max(sent.values())
 
 
-@pytest.mark.parametrize("compression", [None, "int8", "sign", "topk(fraction=0.01)"])
+@sweep("compression", [None, "int8", "sign", "topk(fraction=0.01)"])
 @sweep(("algorithm", "wrap"), [("torus", True), ("per_axis", False)])
 def test_rings_and_lines_send_no_more_than_the_cost_model_counts(algorithm, wrap, compression):
     topology = Topology.torus((2, 3), wrap=wrap)

@@ -68,6 +68,7 @@ def test_a_tpu_with_one_port_stays_a_torus_whose_permutes_take_turns(monkeypatch
     assert tpu.slowdowns[0][-1].together == pytest.approx(2, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_command_shows_progress_and_writes_a_profile(tmp_path):
     path = tmp_path / "profile.json"
     result = ok(f"calibrate -t 2x2 --max-size 16KiB -o {path}")

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from shell import ok, refusal, run
+from sweeps import sweep
 
 WORKED = "[[1,2,3],[3,2,1],[5,3,1]]"
 
@@ -25,7 +26,7 @@ def test_the_trace_of_the_worked_example():
     assert bodies[4].count("[9, 7, 5]") == bodies[5].count("[3, 2.33, 1.67]") == 3
 
 
-@pytest.mark.parametrize("name", sorted(set(gallery.STATUS) - {"pod", "twisted"}))
+@sweep("name", sorted(set(gallery.STATUS) - {"pod", "twisted"}))
 def test_every_kind_of_schedule_is_traced_on_made_up_inputs(name):
     status, out, _ = run("run - --trace", stdin=str(gallery.schedule(name)))
     assert status == (name not in gallery.PROVED)

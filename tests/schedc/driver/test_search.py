@@ -6,6 +6,7 @@ from dataclasses import replace
 import networkx as nx
 import pytest
 from networks import BIG, KINDS, assert_works, grid, lowered, random_graph, torus
+from sweeps import sweep
 
 import schedc
 from schedc import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, SchedcError, Topology
@@ -36,19 +37,19 @@ def assert_auto_is_honest(request):
         assert best <= 1.01 * seconds, name
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+@sweep("topology", TOPOLOGIES, ids=str)
 @pytest.mark.parametrize("size", [2**8, 2**14, 2**19, 2**23])
 def test_auto_is_within_one_percent_of_every_algorithm(topology, size):
     assert_auto_is_honest(make_request(AllReduce((size,)), topology))
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+@sweep("topology", TOPOLOGIES, ids=str)
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_the_same_holds_for_the_other_collectives(topology, kind):
     assert_auto_is_honest(make_request(kind((12 * 2**14,)), topology))
 
 
-@pytest.mark.parametrize("axes", [None, "x", "y"])
+@sweep("axes", [None, "x", "y"])
 @pytest.mark.parametrize("codec", ["int8", "sign", "topk(k=70, recompress=true)"])
 def test_the_same_holds_under_compression(codec, axes):
     compression = make_compression(codec, None, axes)

@@ -102,7 +102,7 @@ def test_a_loss_has_the_gradients_of_jax_and_they_have_not_crossed(name):
     assert (rows["w"][0] != rows["w"][1]).any() or (rows["w"][2] != rows["w"][3]).any()
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, *map(slow, range(4, 24))])
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 24))])
 def test_random_models_have_the_values_and_gradients_of_jax(seed):
     shape = [{"data": 4, "fsdp": 2}, {"data": 2, "fsdp": 2, "model": 2}][seed // 2 % 2]
     types = ([AxisType.Auto, AxisType.Explicit][seed % 2],) * len(shape)
@@ -220,12 +220,13 @@ def test_what_is_no_sum_over_examples_goes_through_no_codec(micro_batches):
     assert_equal(found, jax.value_and_grad(loss)(params, BATCH))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "splash"),
     [
         ({"data": 2, "fsdp": 2}, False),
-        slow({"data": 2, "fsdp": 2, "model": 2}, False),
-        slow({"data": 2, "fsdp": 2}, True),
+        ({"data": 2, "fsdp": 2, "model": 2}, False),
+        ({"data": 2, "fsdp": 2}, True),
     ],
     ids=["fsdp", "tensor parallel", "splash"],
 )
@@ -292,6 +293,7 @@ def test_a_linen_resnet_with_batch_norm(shape):
     assert narrow["u8"] and narrow["f32"] < 0.25 * plain["f32"]
 
 
+@pytest.mark.slow
 def test_an_equinox_model():
     eqx = pytest.importorskip("equinox")
     model, loss = real_models.equinox_model()

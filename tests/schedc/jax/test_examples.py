@@ -61,6 +61,7 @@ def test_the_digits_step_holds_no_other_all_reduce(method, expected):
     assert method != "dense" or len(found) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_command_for_a_slice_tells_right_values_from_wrong(wrong, monkeypatch, capsys):
     if wrong:

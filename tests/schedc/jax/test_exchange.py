@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from meshes import collectives, mesh_of, normal, on_rows, opcodes
+from sweeps import sweep
 
 import schedc
 from schedc import AllReduce, SchedcError, Topology
@@ -24,7 +25,7 @@ def relative_error(found, exact):
     return np.linalg.norm(np.asarray(found) - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("compression", [None, "int8"])
+@sweep("compression", [None, "int8"])
 def test_fifty_leaves_take_no_more_collectives_than_one(compression):
     total = on_rows(lambda t: psum(t, "x", None, "torus", compression), mesh_of(x=4), P())
     leaves = [normal(4, 300 + i % 3, seed=i) for i in range(50)]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from meshes import mesh_of, on_rows, opcodes
+from sweeps import sweep
 
 from schedc import SchedcError, Schedule, Topology, verify_equivalent
 from schedc.jax import all_gather_matmul, matmul_psum_scatter
@@ -45,7 +46,7 @@ def assert_same(ours, theirs, mesh, *shapes, **options):
 
 
 @KINDS
-@pytest.mark.parametrize("along", ["b", ("b", "a")])
+@sweep("along", ["b", ("b", "a")])
 def test_ppermute_code_has_jaxs_values_and_gradients(fused, along):
     ours = functools.partial(fused, axis_name=along, backend="ppermute")
     mesh, shapes = mesh_of(a=2, b=3), ((6, 2, 5), (5, 7))
@@ -120,7 +121,7 @@ def test_the_backward_pass_is_the_other_kernel(fused):
 
 
 @KINDS
-@pytest.mark.parametrize(
+@sweep(
     "transform",
     [
         lambda f: lambda x, w: jax.jvp(f, (x, w), (x + 1, w - 1)),

@@ -11,6 +11,7 @@ import pytest
 from fake_tpus import tpus
 from jax import lax
 from meshes import collectives, mesh_of, normal, on_rows, opcodes
+from sweeps import sweep
 from transformer import crossing
 
 import schedc.optax
@@ -65,7 +66,7 @@ def assert_as_lax(function, x):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("shape", "axes", "topology"),
     [
         ({"data": 8}, "data", None),
@@ -115,7 +116,7 @@ def test_transformations_and_state_work_when_placed_late(pretend):
         assert_as_lax(on_rows(run, mesh_of(x=4)), normal(4, 3, 2))
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("shape", "axes"),
     [
         ({"x": 2, "y": 3}, "y"),

@@ -12,6 +12,7 @@ import transformer
 from jax import P, lax
 from jax.sharding import AxisType
 from meshes import collectives, mesh_of, normal
+from sweeps import sweep
 from transformer import crossing, placed
 
 from schedc import SchedcError, SchedcWarning
@@ -56,14 +57,9 @@ def assert_close(found, exact, tolerance=1e-5):
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(np.asarray(b)).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "shape",
-    [
-        pytest.param({"data": 4}, marks=pytest.mark.slow),
-        pytest.param({"data": 2, "fsdp": 2}, marks=pytest.mark.slow),
-        {"data": 2, "fsdp": 2, "model": 2},
-    ],
-    ids=len,
+    "shape", [{"data": 4}, {"data": 2, "fsdp": 2}, {"data": 2, "fsdp": 2, "model": 2}], ids=len
 )
 def test_a_transformer_trains_with_a_quarter_of_the_bytes(shape):
     mesh, tx = mesh_of(**shape), transformer.optimiser()
@@ -87,7 +83,7 @@ def test_a_transformer_trains_with_a_quarter_of_the_bytes(shape):
     assert values[-1] < 0.8 * values[0]
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("types", "micro_batches"),
     [((AUTO, AUTO), 2), ((EXPLICIT, EXPLICIT), 2), ((EXPLICIT, AUTO), 1)],
     ids=["auto", "explicit", "both"],

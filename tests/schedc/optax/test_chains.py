@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax import P
 from meshes import mesh_of, normal, on_rows
+from sweeps import sweep
 
 from schedc import SchedcError, SchedcWarning
 from schedc.optax import (
@@ -161,7 +162,7 @@ def test_a_frozen_integer_stays_as_it_is():
 
 
 @pytest.mark.parametrize("make", [descent, plain])
-@pytest.mark.parametrize(
+@sweep(
     "clip",
     [
         optax.clip_by_global_norm(1.0),

@@ -9,6 +9,7 @@ from jax import P
 from jax.sharding import AxisType
 from meshes import mesh_of, normal
 from regression import make_step, run
+from sweeps import sweep
 from transformer import placed
 
 from schedc import SchedcError
@@ -167,7 +168,7 @@ def test_diloco_in_bfloat16_goes_on_with_more_replicas():
     assert (later["w"] > params["w"] + 0.1).all()
 
 
-@pytest.mark.parametrize("local", [False, True])
+@sweep("local", [False, True])
 def test_the_state_of_a_shard_map_resumes_on_fewer_chips(local):
     codec, zero = "topk(k=20)", np.zeros((24, 20), "float32")
     tx = optax.chain(all_reduce("data", codec), optax.sgd(0.1))

@@ -4,6 +4,7 @@ import json
 
 import gallery
 import pytest
+from sweeps import sweep
 
 import schedc
 from schedc import AllReduce, Topology
@@ -49,9 +50,7 @@ def test_a_loaded_schedule_gets_runners_up_and_learns_of_a_faster_one():
     assert "0.50x this time, faster" in flat(loaded)
 
 
-@pytest.mark.parametrize(
-    ("hbm", "words"), [(None, "pays here"), (1e10, "is too close to call here")]
-)
+@sweep(("hbm", "words"), [(None, "pays here"), (1e10, "is too close to call here")])
 def test_compression_pays_unless_encoding_costs_more_than_it_saves(hbm, words):
     topology = Topology.torus((4,), hbm=hbm)
     schedule = schedc.compile(AllReduce((2**22,)), topology, compression="bf16", algorithm="torus")

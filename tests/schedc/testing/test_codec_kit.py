@@ -126,9 +126,7 @@ def test_a_seeded_codec_keeps_the_contract():
     assert_codec(RandomK())
 
 
-@pytest.mark.parametrize(
-    ("recompress", "algorithm"), [(False, "ring"), (True, "ring"), (True, "swing")]
-)
+@sweep(("recompress", "algorithm"), [(False, "ring"), (True, "ring"), (True, "swing")])
 def test_with_shared_noise_random_k_gives_exact_sums_at_new_places(recompress, algorithm):
     x = np.random.default_rng(0).integers(1, 9, (4, 256)).astype("float32")
     with plugins.example():

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import z3
 from mutant_campaign import campaign, is_right
+from sweeps import sweep
 
 import schedc
 from schedc import AllReduce, Schedule, Send, Topology
@@ -208,7 +209,7 @@ def pod():
     return schedc.compile(AllReduce((2**26,)), Topology.tpu("v5p:16x20x28"), algorithm="torus")
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("old", "new", "kind"),
     [
         ("    9 -> 10 add 0:1\n", "", "wrong result"),

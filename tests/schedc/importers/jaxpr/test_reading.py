@@ -5,8 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
+from sweeps import sweep
 
 from schedc.importers import jaxpr
 from schedc.importers.jaxpr import elementwise
@@ -143,9 +143,7 @@ def collectives(x):
     ]
 
 
-@pytest.mark.parametrize(
-    "function", [whole_numbers, tables, layouts, indexed, masks, control, collectives]
-)
+@sweep("function", [whole_numbers, tables, layouts, indexed, masks, control, collectives])
 def test_the_trace_gives_what_jax_gives(function, monkeypatch):
     mesh, each = jax.sharding.Mesh(np.reshape(jax.devices()[:8], (2, 4)), AXES), jax.P(AXES)
     x = np.random.default_rng(0).integers(-999, 999, (8, *SHAPE)).astype("float32")
