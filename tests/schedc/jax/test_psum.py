@@ -9,7 +9,6 @@ import pytest
 from jax import P, lax
 from jax.sharding import AxisType
 from meshes import mesh_of, normal, on_rows
-from sweeps import sweep
 
 import schedc.jax
 
@@ -126,7 +125,7 @@ def test_axes_in_any_order_and_of_any_length(axes, check_vma):
     assert_stands_in(case, check_vma, psum, None, {"x": 3, "one": 1, "y": 2})
 
 
-@sweep(
+@pytest.mark.parametrize(
     ("axes", "check_vma"),
     [(("y", "x"), True), pytest.param(("x", "y"), True, marks=pytest.mark.slow), ("y", False)],
     ids=str,

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hlo_text import GLOBAL, module
 from jax import P, lax
-from sweeps import sweep
 
 import schedc
 from schedc import Topology
@@ -55,7 +54,7 @@ OPS = {
 }
 
 
-@sweep(
+@pytest.mark.parametrize(
     "name",
     [n if "minor" in n or "front" in n else pytest.param(n, marks=pytest.mark.slow) for n in OPS],
 )
