@@ -76,7 +76,7 @@ def test_64_bit_types_keep_their_bits(dtype):
         assert_runs_as_interpreted(compiled(AllReduce((10,), dtype), line)._module)
 
 
-@pytest.mark.skipif(jax.__version__ == "0.11.2", reason="that XLA crashes on this program")
+@pytest.mark.skipif(jax.__version__ == "0.11.2", reason="even lax.psum crashes on an empty array")
 def test_lists_mix_kinds_types_scalars_and_empty_arrays():
     specs = [
         AllReduce((5, 3)),

@@ -59,8 +59,6 @@ def assert_resumes(step, state):
     "spec", ["state_specs", pytest.param(P("data"), marks=pytest.mark.slow), P()], ids=str
 )
 def test_no_spec_loses_a_residual_at_a_checkpoint(spec, check_vma):
-    if jax.__version__ == "0.11.2" and spec == P():
-        pytest.skip("that XLA crashes on this program")
     mesh = mesh_of(data=4)
     tx = top_k(mesh=mesh)
     state = tx.init(ZERO)
