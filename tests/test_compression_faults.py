@@ -76,6 +76,8 @@ def test_a_float16_mean_does_not_overflow(codec, backend):
     quick=11,
 )
 def test_awkward_lengths_and_an_empty_tensor_on_three_chips(codec, backend):
+    if backend == "jax" and jax.__version__ == "0.11.2":
+        pytest.skip("even lax.psum crashes on an empty array")
     shapes = (), (1,), (7,), (0, 4), (129,)
     schedule = with_feedback(codec, tuple(map(AllReduce, shapes)))
     inputs = [gaussian(3, *shape, seed=seed) for seed, shape in enumerate(shapes)]

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from msccl_runtime import assert_within_limits, execute, expected
-from sweeps import sweep
 
 import schedc
 from schedc import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, Send, Topology
@@ -50,7 +49,7 @@ def assert_same_bits(a, b):
 
 
 @pytest.mark.parametrize("kind", [AllReduce, ReduceScatter, AllGather, AllToAll, Broadcast])
-@sweep("topology", TOPOLOGIES, ids=str)
+@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
 def test_every_algorithm_survives_with_its_order_of_additions(topology, kind):
     n = len(topology.chips)
     spec = Broadcast((23,), root=n // 2) if kind is Broadcast else kind((23,))

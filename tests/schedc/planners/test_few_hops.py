@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from kernels import only_kernel, tuned
-from sweeps import sweep
 
 import schedc
 from schedc import AllReduce, Topology
@@ -24,7 +23,7 @@ SHAPES = [
 ]
 
 
-@sweep("topology", SHAPES, ids=str)
+@pytest.mark.parametrize("topology", SHAPES, ids=str)
 @pytest.mark.parametrize("op", ["sum", "max"])
 def test_every_mix_is_right_and_its_replicas_are_identical(topology, op):
     for number in range(3):
