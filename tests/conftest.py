@@ -11,7 +11,7 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=64"
 # With fewer threads than devices, queued collectives can deadlock on a small machine.
 os.environ["PJRT_NPROC"] = "64"
 os.environ["SCHEDC_CACHE_DIR"] = ""
-# JAX's caches hold millions of objects, which each full collection walks.
+# JAX's caches hold many objects, which each full collection walks.
 gc.set_threshold(100_000)
 
 settings.register_profile(

@@ -225,7 +225,7 @@ class Rows:
         def updated(rows: Any, x: Any) -> Any:
             new = axes.stacked(x, self.along, to) if self.is_whole else x[None]
             # Setting all rows with `.at` makes an empty constant, on which JAX 0.11.2 crashes.
-            return lax.dynamic_update_slice_in_dim(rows, new.astype(rows.dtype), 0, 0)
+            return lax.dynamic_update_slice_in_dim(rows, new.astype(jnp.result_type(rows)), 0, 0)
 
         return jax.tree.map(updated, self.state, own)
 

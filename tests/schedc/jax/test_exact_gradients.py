@@ -12,13 +12,13 @@ from jax import P, lax
 from jax.sharding import AxisType
 from meshes import mesh_of, normal
 from random_models import Model
+from sweeps import sweep
 from transformer import crossing, placed
 
 import schedc
 from schedc.jax import value_and_grad
 
 pytestmark = pytest.mark.usefixtures("quick_code")
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 EXAMPLES, SPECS = P(("data", "fsdp")), {"w": P("fsdp"), "v": P()}
 PARAMS = {"w": normal(64, 64) / 8, "v": normal(64, 8, seed=1) / 8}
@@ -102,7 +102,7 @@ def test_a_loss_has_the_gradients_of_jax_and_they_have_not_crossed(name):
     assert (rows["w"][0] != rows["w"][1]).any() or (rows["w"][2] != rows["w"][3]).any()
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 24))])
+@sweep("seed", range(24))
 def test_random_models_have_the_values_and_gradients_of_jax(seed):
     shape = [{"data": 4, "fsdp": 2}, {"data": 2, "fsdp": 2, "model": 2}][seed // 2 % 2]
     types = ([AxisType.Auto, AxisType.Explicit][seed % 2],) * len(shape)
