@@ -16,6 +16,7 @@ from schedc.ir.ops import Collective, Concat, Error, Op, Pad, Slice
 from schedc.ir.program import Program
 from schedc.ir.region import Region
 from schedc.ir.specs import Fused, Spec
+from schedc.support.errors import SchedcError
 from schedc.topology.topology import Axes, Topology
 
 
@@ -155,6 +156,31 @@ class Module:
             for op in self.body.ops
             if isinstance(op, Slice | Pad | Concat)
         }
+
+    @cached_property
+    def finish_rounds(self) -> dict[str, int]:
+        """The round by the end of which each value exists. Local ops take no round, and a
+        collective without `after` starts as soon as it can."""
+        done: dict[str, int] = {}
+        for op in self.body.ops:
+            done[op.name] = max((done[arg] for arg in op.args), default=0)
+            if isinstance(op, Collective):
+                program = self.program(op)
+                after = done[op.name] if op.after is None else op.after
+                done[op.name] = after + (program.rounds if program else 1)
+        return done
+
+    def scheduled(self) -> list[tuple[Collective, Program, int]]:
+        """Each collective with its program and the number of rounds before its first."""
+        timed = []
+        for op in self.body.collectives:
+            if (program := self.program(op)) is None:
+                raise SchedcError(
+                    f"%{op.name} = {op.opcode} has no step program, so no rounds; "
+                    "run the remaining passes first"
+                )
+            timed.append((op, program, self.finish_rounds[op.name] - program.rounds))
+        return timed
 
     def stages(self) -> Iterator[Module]:
         """A module without warm-up for each body, in the order in which they run."""

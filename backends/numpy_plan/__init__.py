@@ -19,7 +19,6 @@ from schedc.backends.pysource.lines import INDENT, WIDTH, block, comment, docstr
 from schedc.codecs import arithmetic, state
 from schedc.ir import ops, reference
 from schedc.ir.analysis.placement import folds_of_payloads
-from schedc.ir.analysis.timeline import finish_rounds
 from schedc.ir.codec import Codec
 from schedc.ir.module import Module
 from schedc.ir.program import Program, move_text
@@ -92,7 +91,7 @@ class _Printer(Evaluator):
         inputs = [f"inputs[{i}]" for i in range(len(module.specs))] if module.listed else ["inputs"]
         given = _Code("state") if module.stateful else None
         super().__init__(module, folds_of_payloads(module), list(map(_Code, inputs)), given)
-        self.top, self.done = top, finish_rounds(module)
+        self.top, self.done = top, module.finish_rounds
         self.lines = ['inputs = checked_tree(checked, "inputs", inputs, (len(CHIPS),), INPUTS)']
         self.variables: dict[str, _Code] = {}
         self.live = {op.name for op in module.body.live}

@@ -12,7 +12,6 @@ import numpy as np
 
 from schedc.ir import ops
 from schedc.ir.analysis.placement import Place, Places
-from schedc.ir.analysis.timeline import finish_rounds, scheduled
 from schedc.ir.builder import from_specs, rewrite
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, DST, ROUND, SRC, START, STOP, TO, WRITE, Program
@@ -229,8 +228,8 @@ class _Flattener:
 
     def run(self) -> Program:
         module, places = self.module, self.placement.places
-        timed = {op.name: (program, after) for op, program, after in scheduled(module)}
-        done = finish_rounds(module)
+        timed = {op.name: (program, after) for op, program, after in module.scheduled()}
+        done = module.finish_rounds
         arrives = input_starts(self.spec, self.topology)
         depth: dict[str, int] = {}
         starts: dict[str, np.ndarray] = {}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from schedc.cost import bounds, permutes, progress, simulation
-from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.module import Module
 from schedc.ir.program import DST, ROUND, SRC
 
@@ -36,7 +35,7 @@ class Cost:
     def rounds(self) -> int:
         """The rounds with traffic."""
         busy: set[int] = set()
-        for _, program, after in scheduled(self._module):
+        for _, program, after in self._module.scheduled():
             table = program.table
             busy.update((after + table[table[:, SRC] != table[:, DST], ROUND]).tolist())
         return len(busy)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from schedc.ir import dtypes, ops
-from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
 from schedc.ir.program import DST, ENCODE, FLAGS, ROUND, SRC, START, STOP, Program, spread
@@ -28,7 +27,7 @@ def wire_bytes(module: Module, op: ops.Collective, program: Program) -> np.ndarr
 def sent_bytes(module: Module) -> np.ndarray:
     """The bytes that each chip sends."""
     total = np.zeros(module.topology.size)
-    for op, program, _ in scheduled(module):
+    for op, program, _ in module.scheduled():
         total += _per_chip(module, op, program, SRC, wire_bytes(module, op, program))
     return total
 
@@ -83,7 +82,7 @@ class Clock:
 
     def __init__(self, module: Module, folded: dict[str, np.ndarray]) -> None:
         self.module, self.runs, size = module, dict[str, Run](), 0
-        for op, program, after in scheduled(module):
+        for op, program, after in module.scheduled():
             if len(program.table):
                 self.runs[op.name] = Run(module, op, after, folded.get(op.name), size)
                 size = self.runs[op.name].end

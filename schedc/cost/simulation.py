@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedc.cost.progress import Clock, Sends
-from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.module import Module
 from schedc.ir.program import DST, SRC, spread
 from schedc.support import limits
@@ -42,7 +41,7 @@ def folding(module: Module) -> dict[str, np.ndarray]:
     if topology.switches:
         return {}
     folded, kinds = {}, np.full(len(links), -1)
-    for op, program, _ in scheduled(module):
+    for op, program, _ in module.scheduled():
         if program.shifts is None:
             return {}
         offset = program.shifts.subtract(program.table[:, DST], program.table[:, SRC])

@@ -18,7 +18,6 @@ from schedc.driver.kernels import Kernels
 from schedc.driver.request import request_of
 from schedc.driver.search import Candidate, Choice, Stages
 from schedc.ir import ops
-from schedc.ir.analysis.timeline import finish_rounds, scheduled
 from schedc.ir.module import Module
 from schedc.ir.program import DST, SRC
 from schedc.planners import ALGORITHMS, REGISTERED, packed
@@ -49,7 +48,7 @@ class Phase:
 
 
 def phases(module: Module) -> list[Phase]:
-    done = finish_rounds(module)
+    done = module.finish_rounds
     together: dict[tuple[int, str, str], list[ops.Collective]] = defaultdict(list)
     for op in module.body.collectives:
         program = module.program(op)
@@ -100,7 +99,7 @@ def bytes_along(module: Module, axes: Axes) -> int:
     lengths = [topology.length(axis) for axis in axes]
     place = np.ravel_multi_index([points[topology.axis(axis)] for axis in axes], lengths)
     sent = np.zeros(topology.size)
-    for op, program, _ in scheduled(module):
+    for op, program, _ in module.scheduled():
         if set(op.axes).isdisjoint(axes) and not program.mesh:
             continue
         groups, nbytes = topology.groups(op.axes), progress.wire_bytes(module, op, program)

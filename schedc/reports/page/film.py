@@ -12,7 +12,6 @@ import numpy as np
 
 from schedc.cost import simulation
 from schedc.cost.simulation import Messages
-from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.module import Module
 from schedc.ir.program import ROUND
 from schedc.ir.text.printer import to_text
@@ -78,7 +77,7 @@ def film(module: Module, pairs: np.ndarray, alone: int | None = None) -> Film:
 
 
 def _frames(module: Module, most: int, alone: int | None) -> np.ndarray:
-    numbers = [after + program.table[:, ROUND] for _, program, after in scheduled(module)]
+    numbers = [after + program.table[:, ROUND] for _, program, after in module.scheduled()]
     active = np.unique(np.concatenate([np.empty(0, np.int64), *numbers]))
     cuts = np.arange(0, len(active), -(-len(active) // most) or 1)
     if alone in active:
@@ -90,7 +89,7 @@ def _frames(module: Module, most: int, alone: int | None) -> np.ndarray:
 def _stand_ins(module: Module, pairs: np.ndarray) -> np.ndarray | None:
     """Where every chip does the same, the neighbour of chip 0 that stands for each link."""
     topology = module.topology
-    same = all(program.shifts for _, program, _ in scheduled(module))
+    same = all(program.shifts for _, program, _ in module.scheduled())
     if not same or not topology.is_regular or topology.has_switches or topology.size <= 256:
         return None
     return Shifts(topology.dims, topology.twist).subtract(pairs[:, 1], pairs[:, 0])

@@ -17,7 +17,6 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from schedc.ir import ops
-from schedc.ir.analysis.timeline import scheduled
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, DST, FLAGS, SRC, START, STOP, TO, Program
 from schedc.ir.specs import AllGather, AllToAll, Broadcast, ReduceScatter, Reduction
@@ -141,7 +140,7 @@ class _Follower:
         self.seen[0] = 0
 
     def run(self) -> np.ndarray:
-        timed = {op.name: (program, after) for op, program, after in scheduled(self.module)}
+        timed = {op.name: (program, after) for op, program, after in self.module.scheduled()}
         for op in self.module.body.ops:
             if isinstance(op, ops.Collective):
                 self.values[op.name] = self.collective(op, *timed[op.name])

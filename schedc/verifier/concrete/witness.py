@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedc.ir import dtypes, ops
-from schedc.ir.analysis.timeline import finish_rounds
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, DST, ROUND, SRC, Program
 from schedc.support import limits
@@ -120,7 +119,7 @@ def first_fault(module: Module, readings: list[Reading]) -> Moment | None:
     """The earliest fault behind the first of these readings that breaks its contract."""
     for reading in readings[: 100 * MOST_FAULTS]:
         if first := min(_Inquiry(reading).moments(), key=lambda at: at.round, default=None):
-            after = finish_rounds(module)[reading.op.name] - reading.program.rounds
+            after = module.finish_rounds[reading.op.name] - reading.program.rounds
             return first._replace(round=after + first.round)
     return None
 

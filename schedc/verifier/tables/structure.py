@@ -7,7 +7,6 @@ from collections.abc import Callable
 import numpy as np
 
 from schedc.ir import ops
-from schedc.ir.analysis.timeline import finish_rounds
 from schedc.ir.inference import require
 from schedc.ir.module import Module
 from schedc.ir.program import ADD, DST, FLAGS, ROUND, SRC, TO, Program
@@ -20,7 +19,7 @@ _BATCH = 2**20
 
 
 def check_structure(module: Module, check_clock: Callable[[], None]) -> None:
-    done = finish_rounds(module)
+    done = module.finish_rounds
     seen = set()
     for op in module.body.collectives:
         if op.using == ops.NATIVE:
