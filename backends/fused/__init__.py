@@ -12,8 +12,7 @@ import numpy as np
 
 from schedc.backends import pallas, ppermute
 from schedc.backends.ppermute.scope import RUNTIME
-from schedc.backends.pysource.artifact import Supplement
-from schedc.backends.pysource.function_text import literal, names_in, needed_by
+from schedc.backends.pysource.function_text import imports_for, literal, needed_by
 from schedc.backends.pysource.lines import INDENT, WIDTH, block, harmless, indented
 from schedc.codecs import Int8Lanes
 from schedc.ir.device.fused import FusedProgram, Instruction, Job, rings
@@ -21,16 +20,6 @@ from schedc.ir.device.wire import SPILL_BYTES
 from schedc.ir.module import Module
 
 _RUNTIME = "pallas/runtime/launch.py", "fused/runtime.py", *RUNTIME
-_IMPORTS = {
-    "base64": "import base64",
-    "os": "import os",
-    "zlib": "import zlib",
-    "partial": "from functools import partial",
-    "zip_longest": "from itertools import zip_longest",
-    "SimpleNamespace": "from types import SimpleNamespace",
-    "pl": "from jax.experimental import pallas as pl",
-    "pltpu": "from jax.experimental.pallas import tpu as pltpu",
-}
 _INTERFACE = '''\
 def per_device(x, w, *, axis_name=GROUP_AXES, devices=None, blocks=BLOCKS):
     """From one chip's `x` and `w`, its result. Call it inside `jax.shard_map`.
@@ -99,16 +88,11 @@ def numpy_source(module: Module, job: Job, algorithm: str) -> str:
         "RINGS": rings(job, algorithm),
     }
     library = "ml_dtypes" if spec.dtype == "bfloat16" else "np"
-    imports = "import ml_dtypes\n" * (library != "np") + "import numpy as np"
     transpose = ".swapaxes(1, 2)" if spec.transposed else ""
     own = _NUMPY.format(function=_function(job), transpose=transpose)
     code = "\n\n\n".join([own, *needed_by(own, *_RUNTIME)])
-    head = [
-        _docstring(module, "y = run(x, w)"),
-        *_imports(code),
-        imports,
-        f"DTYPE = {library}.{spec.dtype}\n{ppermute.assignments(constants)}",
-    ]
+    named = f"DTYPE = {library}.{spec.dtype}\n{ppermute.assignments(constants)}"
+    head = _docstring(module, "y = run(x, w)"), imports_for(f"{named}\n{code}"), named
     return "\n\n".join(head) + f"\n\n\n{code}\n"
 
 
@@ -128,7 +112,7 @@ def _jax_source(module: Module, job: Job, body: list[str], data: str) -> str:
     code = "\n\n\n".join([own, *needed_by(f"{own}\n{data}\nmake_mesh", *_RUNTIME), data]).rstrip()
     head = [
         _docstring(module, "y = build(make_mesh())(x, w)"),
-        ppermute.imports(Supplement(tuple(_imports(code)))),
+        imports_for(code),
         ppermute.assignments(constants),
         ppermute.claim(module),
     ]
@@ -138,11 +122,6 @@ def _jax_source(module: Module, job: Job, body: list[str], data: str) -> str:
 def _docstring(module: Module, usage: str) -> str:
     title = textwrap.fill(harmless(f"{module.title}."), WIDTH - 3)
     return f'"""{title}\n\nWritten by schedc. Arrays have a row for each chip.\n\n    {usage}\n"""'
-
-
-def _imports(code: str) -> list[str]:
-    used = names_in(code)
-    return [line for name, line in _IMPORTS.items() if name in used]
 
 
 def _function(job: Job) -> str:

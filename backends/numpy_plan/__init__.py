@@ -12,9 +12,9 @@ import numpy as np
 from schedc.backends.interpreter import arrays, input_types, player
 from schedc.backends.interpreter.evaluator import Evaluator
 from schedc.backends.numpy_plan import runtime
-from schedc.backends.pysource import emitted_state, lines
+from schedc.backends.pysource import lines
 from schedc.backends.pysource.codec_source import KernelSource
-from schedc.backends.pysource.function_text import definitions_in, literal, names_in, needed_by
+from schedc.backends.pysource.function_text import definitions_in, imports_for, literal, needed_by
 from schedc.backends.pysource.lines import INDENT, WIDTH, block, comment, docstring, identifier
 from schedc.codecs import arithmetic, state
 from schedc.ir import ops, reference
@@ -24,8 +24,8 @@ from schedc.ir.module import Module
 from schedc.ir.program import Program, move_text
 from schedc.topology.topology import Axes
 
-_RUNTIME = reference, arithmetic, state, emitted_state, arrays, player, runtime
-_OWN_NAMES = "np", "ml_dtypes", "run", "step", "init_state", "DIMS", "CHIPS", "INPUTS", "STATE"
+_RUNTIME = reference, arithmetic, state, arrays, player, runtime
+_OWN_NAMES = "run", "step", "init_state", "DIMS", "CHIPS", "INPUTS", "STATE"
 
 _STEPPING = '''def init_state(seed=0):
     return first_state(seed, len(CHIPS), STATE)
@@ -65,13 +65,10 @@ def emit(module: Module) -> str:
         ends = [until for until, _ in module.warmup]
         functions.append(block(_STEPPING.format(bodies=", ".join(names), ends=ends).split("\n")))
     own = "\n\n\n".join([block(constants), *top.tables(), *functions])
-    imports = "import numpy as np"
-    if "ml_dtypes" in names_in(own):
-        imports = f"import ml_dtypes\n{imports}"
     notes = "It runs in numpy, on all chips at once."
     header = docstring(module, notes, "y = run(x)  # x and y have one row for each live chip")
-    parts = [f"{header}\n\n{imports}", *needed_by(own, *_RUNTIME), top.text(), own]
-    return "\n\n\n".join(filter(None, parts)) + "\n"
+    code = "\n\n\n".join(filter(None, [*needed_by(own, *_RUNTIME), top.text(), own]))
+    return f"{header}\n\n{imports_for(code)}\n\n\n{code}\n"
 
 
 def _dtype_text(value: Any) -> str | None:

@@ -146,16 +146,6 @@ def _words(kind: str, rows: Sequence[int] = (), **fields: int) -> list[int]:
     return [*(fields[name] for name in FIELDS[kind] if name != "rows"), *rows]
 
 
-_IMPORTS = (
-    "import base64",
-    "import os",
-    "import zlib",
-    "from collections import namedtuple",
-    "from functools import partial",
-    "from types import SimpleNamespace",
-    "from jax.experimental import pallas as pl",
-    "from jax.experimental.pallas import tpu as pltpu",
-)
 _INFIX = {"sum": "+", "prod": "*"}
 _CALLED = {"max": "jnp.maximum", "min": "jnp.minimum"}
 
@@ -174,8 +164,7 @@ def supplement(module: Module, kernels: Sequence[Mapping[str, Kernel]]) -> Suppl
     for codec in {k.codec for by_result in kernels for k in by_result.values() if k.codec}:
         runtime |= codec_text(codec)  # A module has at most one.
     texts = runtime | texts
-    names = (*texts, *(line.split()[-1] for line in _IMPORTS))
-    return Supplement(_IMPORTS if texts else (), tuple(texts.values()), names, tuple(bodies))
+    return Supplement(tuple(texts.values()), tuple(texts), tuple(bodies))
 
 
 @cache
@@ -187,7 +176,7 @@ def codec_text(codec: Codec) -> dict[str, str]:
     """By name, the source of `schedc_encode` and `schedc_decode`, the codec's code for one tile.
     It stands in a scope of its own, so that no helper's name can clash with the module's."""
     assert isinstance(codec, TileCodec)
-    source = KernelSource(["jax", "jnp", "np", "pltpu", "partial", "SimpleNamespace"])
+    source = KernelSource()
     encode, decode = map(source.function, (type(codec).encode_tile, type(codec).decode_tile))
     fields = call("SimpleNamespace", **{key: literal(v) for key, v in asdict(codec).items()})
     bound = [

@@ -10,7 +10,7 @@ from schedc.backends.ppermute.rounds import statements
 from schedc.backends.ppermute.scope import RUNTIME, Scope
 from schedc.backends.pysource.artifact import Artifact, Supplement
 from schedc.backends.pysource.codec_source import KernelSource
-from schedc.backends.pysource.function_text import definitions_in, literal, needed_by
+from schedc.backends.pysource.function_text import definitions_in, imports_for, literal, needed_by
 from schedc.backends.pysource.lines import (
     WIDTH,
     block,
@@ -26,10 +26,9 @@ from schedc.ir.module import Module
 from schedc.ir.text.printer import head_lines
 from schedc.topology.topology import Topology
 
-_IMPORTS = "import jax\nimport jax.numpy as jnp\nimport numpy as np\nfrom jax import lax"
 _WIDE = ("float64", "complex128", "int64", "uint64")
 _ALONE = Supplement()
-_RESERVED = "jax", "jnp", "lax", "np", "per_device", "build", "init_state", "check_arguments"
+_RESERVED = "per_device", "build", "init_state", "check_arguments"
 
 _BUILD = '''def build(mesh):
     """`per_device` on every chip of `mesh`, jitted. Arrays have one row for each chip."""
@@ -46,8 +45,8 @@ def artifact(module: Module, supplement: Supplement = _ALONE) -> Artifact:
 
 def mesh_artifact(topology: Topology) -> Artifact:
     """A module with nothing but the `make_mesh` that every module for this topology has."""
-    parts = _IMPORTS, assignments(mesh_constants(topology)), *needed_by("make_mesh", *RUNTIME)
-    return Artifact("\n\n\n".join(parts))
+    code = "\n".join([assignments(mesh_constants(topology)), *needed_by("make_mesh", *RUNTIME)])
+    return Artifact(f"{imports_for(code)}\n{code}")
 
 
 def emit(module: Module, supplement: Supplement = _ALONE) -> str:
@@ -70,15 +69,9 @@ def emit(module: Module, supplement: Supplement = _ALONE) -> str:
     if module.stateful:
         usage = "y, state = build(make_mesh())(x, init_state())  # each has a row for each chip"
     about = docstring(module, "Variable vN is the value of op N of the schedule's IR.", usage)
-    header = "\n\n".join([about, imports(supplement), named, claim(module)])
-    parts = [header, *own, *runtime, top.text(), *tables, *supplement.definitions]
-    return "\n\n\n".join(filter(None, parts)) + "\n"
-
-
-def imports(supplement: Supplement) -> str:
-    of_jax = [line for line in supplement.imports if " jax" in line]
-    standard = "\n".join(line for line in supplement.imports if line not in of_jax)
-    return "\n\n".join(filter(None, [standard, "\n".join([_IMPORTS, *of_jax])]))
+    parts = [*own, *runtime, top.text(), *tables, *supplement.definitions]
+    code = "\n\n\n".join(filter(None, parts))
+    return "\n\n".join([about, imports_for(code), named, claim(module)]) + f"\n\n\n{code}\n"
 
 
 def mesh_constants(topology: Topology) -> dict[str, object]:

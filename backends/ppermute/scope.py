@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, assert_never
 
-from schedc.backends.pysource import emitted_state
 from schedc.backends.pysource.artifact import Callee
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import literal
@@ -21,7 +20,7 @@ from schedc.support import limits
 from schedc.topology.topology import Axes
 
 _FILES = [f"ppermute/runtime/{n}.py" for n in ("interface", "groups", "arithmetic", "exchange")]
-RUNTIME: list[Any] = [*_FILES, arithmetic, state, emitted_state]
+RUNTIME: list[Any] = [*_FILES, arithmetic, state]
 """What a module's helpers are copied from. The files are not imported, to leave jax unloaded."""
 
 _BLOCK_BY_BLOCK = Int8, Int4, FP8, QSGD, TernGrad, Sign

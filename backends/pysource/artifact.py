@@ -22,9 +22,8 @@ class Callee(NamedTuple):
 
 @dataclass(frozen=True)
 class Supplement:
-    """`imports` are lines, `definitions` define `names`, and `bodies` go with `module.stages()`."""
+    """`definitions` define `names`, and `bodies` go with `module.stages()`."""
 
-    imports: tuple[str, ...] = ()
     definitions: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     bodies: tuple[Callee, ...] = ()

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from schedc.backends.pysource.function_text import FunctionText, literal, source_of
+from schedc.backends.pysource.function_text import IMPORTED, FunctionText, imports_for, literal
 from schedc.backends.pysource.lines import block, call
 from schedc.ir.codec import Codec
 from schedc.support.errors import SchedcError
@@ -40,13 +40,13 @@ class KernelSource:
     >>> source.function(arithmetic.momentum)
     'momentum'
     >>> print(source.text())
-    def momentum(xp, g, u, decay):
+    def momentum(xp: Any, g: Any, u: Any, decay: float) -> Any:
         return decay * u + g
     """
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._taken = {*reserved, *keyword.kwlist, *dir(builtins)}
-        self._names: dict[Any, str] = {np: "np"} if "np" in self._taken else {}
+        self._taken = {*reserved, *IMPORTED, *keyword.kwlist, *dir(builtins)}
+        self._names: dict[Any, str] = {np: "np"}
         self._constants: list[str] = []
         self._functions: list[str] = []
         self._members: dict[type, dict[str, str]] = {}
@@ -96,6 +96,12 @@ class KernelSource:
         ]
         return "\n\n\n".join(filter(None, blocks))
 
+    def loaded(self, name: str) -> Any:
+        """The copy that has this name."""
+        text, namespace = self.text(), dict[str, Any]()
+        exec(f"{imports_for(text)}\n{text}", namespace)
+        return namespace[name]
+
     def _try_copy(self, codec: Codec, name: str) -> None:
         """Source can mislead, as when its file was edited after it was imported."""
         length = codec.alignment * 48 if codec.alignment <= 1024 else 4096
@@ -111,9 +117,7 @@ class KernelSource:
             except Exception as error:
                 return f" (it raises {type(error).__name__}: {error})"
 
-        namespace: dict[str, Any] = {"np": np}
-        exec(self.text(), namespace)
-        original, copy = outcome(codec), outcome(namespace[name])
+        original, copy = outcome(codec), outcome(self.loaded(name))
         if isinstance(original, bytes) and copy != original:
             raise SchedcError(
                 f"cannot emit the codec {codec}: a copy of its source computes something else"
@@ -158,11 +162,10 @@ class KernelSource:
         return self._attributes[function]
 
     def _copy(self, function: Any, name: str, lineage: tuple[type, ...]) -> str:
-        text = FunctionText(source_of(function))
-        text.name_defaults(function)
+        text = FunctionText(function)
         reads = self._attributes[function] = text.attributes()
         renamed = {}
-        for outside, value in text.outside_names(function).items():
+        for outside, value in text.outside_names().items():
             if inspect.ismodule(value) and _is_library(value.__name__):
                 renamed[outside] = self._imported(value)
             elif inspect.isfunction(value) and not _is_library(value.__module__):
@@ -208,6 +211,8 @@ class KernelSource:
         return None
 
     def _imported(self, module: ModuleType) -> str:
+        if module.__name__ in IMPORTED:
+            return module.__name__
         if module not in self._names:
             name = self._names[module] = self.fresh(module.__name__.replace(".", "_"))
             alias = "" if name == module.__name__ else f" as {name}"

@@ -1,4 +1,4 @@
-"""One Python function or constant as text that means the same in another module."""
+"""Python functions and constants as text that means the same in another module."""
 
 from __future__ import annotations
 
@@ -22,7 +22,26 @@ from schedc.support.errors import SchedcError
 
 Edit = tuple[int, int, str]
 
-_SPREAD_SIGNATURE = re.compile(r"^( *def \w+\()\n +([^\n#]*[^,\n])\n *\):$", re.MULTILINE)
+_IMPORTS = """\
+import base64
+import os
+import zlib
+from collections import namedtuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu"""
+IMPORTED = re.findall(r"(\w+)(?:,|$)", _IMPORTS, re.MULTILINE)
+"""The names that emitted code may use without defining them."""
 
 
 def literal(value: Any, special: Callable[[Any], str | None] = lambda value: None) -> str | None:
@@ -58,23 +77,21 @@ def literal(value: Any, special: Callable[[Any], str | None] = lambda value: Non
 
 
 class FunctionText:
-    """A definition's source without its annotations, whose names an emitted module would lack.
+    """A function's source. Its comments and layout stay, so it is edited as bytes, which is how
+    `ast` counts columns."""
 
-    Comments and layout stay, so it is edited as bytes, which is how `ast` counts columns.
-    """
+    def __init__(self, function: Any) -> None:
+        self.function, self._defaults = function, dict[str, Any]()
+        self._read(_source_of(function))
+        self._read(self._edited([*self._named_defaults(), *self._plain_annotations()]))
 
-    def __init__(self, source: str) -> None:
-        self._defaults: dict[str, Any] = {}
-        self._read(source)
-        self._read(_SPREAD_SIGNATURE.sub(_rejoined, self._edited(list(self._annotations()))))
-
-    def outside_names(self, function: Any) -> dict[str, Any]:
+    def outside_names(self) -> dict[str, Any]:
         """The names that the function takes from around it, builtins aside, with their values."""
-        names = {}
+        names, function = {}, self.function
         nonlocals = inspect.getclosurevars(function).nonlocals
         scope = {**function.__globals__, **nonlocals, **self._defaults}
         # Python 3.11 takes any scope named `top` for the module's.
-        for name in sorted(names_in(self.renamed("_copied", {}))):
+        for name in sorted(names_in(self.renamed("_copied", {})) - {"Any"}):
             if name in scope and name != "__class__":
                 names[name] = scope[name]
             elif not hasattr(builtins, name):
@@ -113,47 +130,30 @@ class FunctionText:
                     edits.append((*self._span(node), outside[old]))
         return self._edited(edits)
 
-    def name_defaults(self, function: Any) -> None:
+    def _named_defaults(self) -> Iterator[Edit]:
         """Make each computed default an outside name. Its value was fixed when the function was
         defined, and computing it again could give another."""
         (definition,) = self.tree.body
         assert isinstance(definition, ast.FunctionDef)
         written = [*definition.args.defaults, *filter(None, definition.args.kw_defaults)]
-        given = [
-            p for p in inspect.signature(function).parameters.values() if p.default is not p.empty
-        ]
-        edits = []
+        parameters = inspect.signature(self.function).parameters.values()
+        given = [p for p in parameters if p.default is not p.empty]
         for node, parameter in zip(written, given, strict=False):
             if not isinstance(node, ast.Constant):
                 name = f"DEFAULT_{parameter.name}"
                 self._defaults[name] = parameter.default
-                edits.append((*self._span(node), name))
-        self._read(self._edited(edits))
+                yield *self._span(node), name
+
+    def _plain_annotations(self) -> Iterator[Edit]:
+        """`Any` in place of each that has names which an emitted module would lack."""
+        for node in ast.walk(self.tree):
+            kind = getattr(node, "annotation", None) or getattr(node, "returns", None)
+            if kind and not set(re.findall(r"\w+", ast.unparse(kind))) <= {"Any", *vars(builtins)}:
+                yield *self._span(kind), "Any"
 
     def _read(self, text: str) -> None:
-        self.text, self.bytes, self.tree = text, text.encode(), ast.parse(text)
+        self.bytes, self.tree = text.encode(), ast.parse(text)
         self._line_starts = np.cumsum([0, *map(len, self.bytes.splitlines(keepends=True))])
-
-    def _annotations(self) -> Iterator[Edit]:
-        for node in ast.walk(self.tree):
-            match node:
-                case ast.arg(annotation=ast.expr()):
-                    start, stop = self._span(node)
-                    default = re.match(rb"\s*=\s*", self.bytes[stop:])
-                    yield (
-                        start,
-                        stop + (default.end() if default else 0),
-                        f"{node.arg}=" if default else node.arg,
-                    )
-                case ast.FunctionDef(returns=ast.expr() as returns):
-                    start, stop = self._span(returns)
-                    arrow = len(self.bytes[: self.bytes.rindex(b"->", 0, start)].rstrip())
-                    yield arrow, self.bytes.index(b":", stop), ""
-                case ast.AnnAssign(value=None):
-                    yield *self._span(node), "pass"
-                case ast.AnnAssign():
-                    equals = self.bytes.index(b"=", self._span(node.annotation)[1])
-                    yield self._span(node.target)[1], equals, " "
 
     def _span(self, node: Any) -> tuple[int, int]:
         start, stop = self._line_starts[[node.lineno - 1, node.end_lineno - 1]].tolist()
@@ -166,10 +166,15 @@ class FunctionText:
         return text.decode()
 
 
-def _rejoined(signature: re.Match[str]) -> str:
-    """Without annotations a signature may fit one line, with room for a class's indentation."""
-    line = f"{signature[1]}{signature[2]}):"
-    return line if len(line) <= 96 else signature[0]
+def imports_for(code: str) -> str:
+    used, lines = names_in(code), []
+    for line in _IMPORTS.split("\n"):
+        head, _, names = line.partition("import ")
+        if wanted := [name for name in names.split(", ") if name.rpartition(" ")[2] in used]:
+            lines.append(f"{head}import {', '.join(wanted)}")
+        elif not line:
+            lines.append("")
+    return "\n".join(lines).strip()
 
 
 def names_in(code: str) -> set[str]:
@@ -196,8 +201,7 @@ def definitions_in(*files: str | ModuleType) -> dict[str, str]:
         lines = source.split("\n")
         for node in ast.parse(source).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
-                found[node.name] = FunctionText(text).text
+                found[node.name] = "\n".join(lines[node.lineno - 1 : node.end_lineno])
     return found
 
 
@@ -213,7 +217,7 @@ def needed_by(code: str, *files: str | ModuleType) -> list[str]:
 _reads = cache(names_in)
 
 
-def source_of(function: Any) -> str:
+def _source_of(function: Any) -> str:
     """The `def` statement without decorators, starting in column 0."""
     name = getattr(function, "__qualname__", repr(function))
     if hasattr(function, "__wrapped__"):

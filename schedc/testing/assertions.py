@@ -123,14 +123,13 @@ def _assert_rows(codec: Codec, length: int, rng: np.random.Generator) -> None:
     _require(shown[5:].all(), "a row with NaN or inf must decode to something that is not finite")
     alone = [both_ways(codec, np, x[[row]], noise[[row]])[1][0] for row in range(len(x))]
     _require(_agree(np.array(alone), decoded), "a row decodes differently beside other rows")
-    source, namespace = KernelSource(), dict[str, Any]()
-    name = source.codec(codec)
-    exec(source.text(), namespace)
-    copied = both_ways(namespace[name], np, x, noise)[1]
+    source = KernelSource()
+    copy = source.loaded(source.codec(codec))
+    copied = both_ways(copy, np, x, noise)[1]
     _require(np.array_equal(copied, decoded, equal_nan=True), "its emitted copy gives other values")
 
     def in_jax(x: Any, noise: Any, payload: Any) -> tuple[Any, Any]:
-        own = both_ways(namespace[name], jax.numpy, x, noise)[1]
+        own = both_ways(copy, jax.numpy, x, noise)[1]
         return own, codec.decode(jax.numpy, payload, length)
 
     own, of_numpy = map(np.asarray, jax.jit(in_jax)(x, noise, payload))

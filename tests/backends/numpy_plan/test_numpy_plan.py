@@ -140,9 +140,11 @@ def test_plans_are_clean_under_ruff_and_import_only_numpy(tmp_path):
     for number, module in enumerate(modules):
         source = numpy_plan.emit(module)
         (tmp_path / f"plan{number}.py").write_text(source)
-        nodes = ast.walk(ast.parse(source))
-        imports = {ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)}
-        assert imports - {"import ml_dtypes"} == {"import numpy as np"}
+        imports = [
+            n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)
+        ]
+        packages = {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports}
+        assert packages - sys.stdlib_module_names - {"ml_dtypes"} == {"numpy"}
     options = "--isolated", "--no-cache", "--line-length=100", str(tmp_path)
     for command in ("check", "--select=E,F,W,I,B,UP,SIM,C4,RUF"), ("format", "--diff"):
         ruff = [sys.executable, "-m", "ruff", *command, *options]

@@ -80,7 +80,7 @@ def test_a_module_runs_in_a_process_without_schedc(tmp_path):
     source = examples()["int8"].emit("jax")
     imports = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)]
     packages = {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports}
-    assert packages == {"jax", "numpy"}
+    assert packages - sys.stdlib_module_names == {"jax", "numpy"}
     (tmp_path / "emitted.py").write_text(source)
     subprocess.run([sys.executable, "-c", ALONE], cwd=tmp_path, check=True)
 

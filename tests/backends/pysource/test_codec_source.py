@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy.typing import ArrayLike
 
 from schedc.backends.pysource.codec_source import KernelSource
-from schedc.backends.pysource.function_text import literal
+from schedc.backends.pysource.function_text import imports_for, literal
 from schedc.codecs import arithmetic
 from schedc.ir.codec import Codec
 from schedc.support.errors import SchedcError
@@ -21,8 +22,8 @@ ROWS = np.linspace(-3, 3, 24, dtype="float32").reshape(2, 12)
 OFFSET = 128
 
 
-def build(xp: Any, x: Any, offset: int = OFFSET) -> Any:
-    shifted: Any = x + offset  # Bytes have no sign.
+def build(xp: Any, x: "ArrayLike", offset: int = OFFSET) -> np.ndarray:
+    shifted: ArrayLike = x + offset  # Bytes have no sign.
     return xp.clip(shifted, 0, 255).astype("uint8")
 
 
@@ -62,9 +63,7 @@ class Negated(Fixed):
 def copies(*codecs, reserved=()):
     source = KernelSource(reserved)
     names = [source.codec(codec) for codec in codecs]
-    namespace = {}
-    exec(source.text(), namespace)
-    return [namespace[name] for name in names], source.text()
+    return list(map(source.loaded, names)), source.text()
 
 
 def assert_same(copy, codec):
@@ -74,13 +73,10 @@ def assert_same(copy, codec):
 
 
 def test_a_function_comes_with_those_it_calls_and_no_others():
-    source, namespace = KernelSource(), {}
-    name = source.function(arithmetic.noise)
-    exec(source.text(), namespace)
-    assert set(namespace) == {"__builtins__", "noise", "mix"}
-    assert np.array_equal(
-        namespace[name](np, 3, np.arange(9)), arithmetic.noise(np, 3, np.arange(9))
-    )
+    source = KernelSource()
+    copy = source.loaded(source.function(arithmetic.noise))
+    assert set(copy.__globals__) == {"__builtins__", "Any", "noise", "mix"}
+    assert np.array_equal(copy(np, 3, np.arange(9)), arithmetic.noise(np, 3, np.arange(9)))
 
 
 def test_codecs_keep_their_fields_bases_properties_and_constants():
@@ -89,12 +85,10 @@ def test_codecs_keep_their_fields_bases_properties_and_constants():
         assert_same(copy, codec)
 
 
-def test_comments_stay_and_annotations_go():
+def test_comments_stay_and_annotations_need_no_imports():
     _, text = copies(Fixed())
-    assert (
-        "def build(xp, x, offset=DEFAULT_offset):\n    shifted = x + offset  # Bytes have" in text
-    )
-    assert "Any" not in text
+    assert "def build(xp: Any, x: Any, offset: int = DEFAULT_offset) -> Any:" in text
+    assert "shifted: Any = x + offset  # Bytes have" in text
     assert "import" not in text
 
 
@@ -238,6 +232,7 @@ def test_a_literal_reads_back_from_one_line(value):
 
 def test_the_text_passes_ruff():
     _, text = copies(Fixed(), Negated(label="plain"))
+    text = f"{imports_for(text)}\n\n{text}"
     for command in ["check"], ["format", "--check"]:
         ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--line-length=100", "-"]
         assert subprocess.run(ruff, input=text + "\n", text=True).returncode == 0

@@ -95,15 +95,12 @@ def test_the_largest_float_stays_finite(codec):
 
 @every_codec
 def test_copied_source_gives_the_same_bytes(codec):
-    source, namespace = KernelSource(), {}
-    name = source.codec(codec)
-    exec(source.text(), namespace)
+    source = KernelSource()
+    copy = source.loaded(source.codec(codec))
     x, noise = gaussian(2, 200), np.full((2, 200), 0.3, np.float32) if codec.stochastic else None
-    payload = namespace[name].encode(np, x, noise)
+    payload = copy.encode(np, x, noise)
     np.testing.assert_array_equal(payload, codec.encode(np, x, noise))
-    np.testing.assert_array_equal(
-        namespace[name].decode(np, payload, 200), codec.decode(np, payload, 200)
-    )
+    np.testing.assert_array_equal(copy.decode(np, payload, 200), codec.decode(np, payload, 200))
 
 
 def test_bf16_is_the_standard_rounding():

@@ -6,6 +6,8 @@ vN is the value of op N of the schedule's IR.
     y, state = build(make_mesh())(x, init_state())  # each has a row for each chip
 """
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
