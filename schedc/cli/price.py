@@ -13,7 +13,7 @@ import click
 
 from schedc.cli import inputs, options, terminal
 from schedc.cli.options import Given, option
-from schedc.pricing import ROWS, price
+from schedc.pricing import ROWS, price, report
 from schedc.support import files
 from schedc.support.errors import SchedcError, real_number
 from schedc.support.progress import status_line
@@ -93,14 +93,15 @@ def command(
     terminal.check([html, trace], [file], wiring, as_json)
     stated: Given = {} if flops is None else {"flops": real_number("--flops", flops)}
     topology = replace(inputs.topology_of(wiring), **stated)
-    others = [replace(_other(name, wiring, topology), **stated) for name in what_if]
+    elsewhere = [replace(_other(name, wiring, topology), **stated) for name in what_if]
     with status_line("reading"):
         is_piped = file == terminal.STANDARD
         program = terminal.standard_input() + "\n" if is_piped else files.as_path(file)
         priced = price(program, topology, **keywords)
-    table = partial(priced.table, rows=None if everything else ROWS)
-    summary = partial(priced.as_dict if as_json else table, what_if=others)
-    page = partial(priced.html, what_if=others)
+        others = [priced.on(other) for other in elsewhere]
+    table = partial(report.text, most=None if everything else ROWS)
+    summary = partial(report.data if as_json else table, priced, others)
+    page = partial(report.page, priced, others)
     terminal.deliver(summary, {html: page, trace: lambda: json.dumps(priced.trace()) + "\n"})
 
 

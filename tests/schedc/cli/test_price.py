@@ -1,11 +1,13 @@
 import json
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hlo_text import GLOBAL, all_reduce, between_slices, module
 from shell import ok, refusal
 
+from schedc import pricing
 from schedc.support import limits
 
 EVIL = "<script>alert(1)</script>&"
@@ -73,6 +75,12 @@ def test_the_rates_that_are_given_hold_for_a_what_if_too():
 def test_a_rate_for_each_axis_holds_for_a_what_if_of_as_many_axes(other, rates):
     out = ok(f"price step.hlo -t v5e:2x4 --bandwidth 1GB/s,2GB/s --what-if {other}").out
     assert rates in " ".join(out.split())
+
+
+def test_each_topology_is_priced_once_for_the_table_and_the_page():
+    with mock.patch.object(pricing, "place", wraps=pricing.place) as place:
+        ok("price step.hlo -t 2x4 --what-if 8 --html step.html")
+    assert place.call_count == 2
 
 
 def test_names_from_the_file_stay_text_in_the_page():
