@@ -1,4 +1,4 @@
-"""The `schedc` command: one file for each subcommand, and here how all of them end."""
+"""The `schedc` command: where its subcommands are, and how all of them end."""
 
 from __future__ import annotations
 
@@ -13,18 +13,23 @@ from typing import NoReturn
 
 import click
 
-from schedc.cli import inputs
+from schedc.cli import options
 from schedc.cli.terminal import BAD_INPUT, NOT_PROVED, complain
 from schedc.support.errors import NotProvedError, SchedcError, unknown
 from schedc.support.progress import on_ctrl_c
 
-_COMMANDS = ("compile", "verify", "run", "opt", "explain", "compare", "price", "calibrate")
+_COMMANDS = {
+    **dict.fromkeys(["compile", "verify", "explain", "opt"], "schedules"),
+    "run": "run",
+    **dict.fromkeys(["compare", "price", "calibrate"], "prices"),
+}
+"""The file that has each, as `NAME_command`."""
 
 
 def _load_plugins(ctx: click.Context, param: click.Parameter, paths: Sequence[Path]) -> None:
     for path in map(Path.resolve, paths):
         if not any(getattr(m, "__file__", None) == str(path) for m in [*sys.modules.values()]):
-            inputs.imported(path)
+            options.imported(path)
 
 
 _with_plugins = click.option(
@@ -41,7 +46,8 @@ _with_plugins = click.option(
 
 @cache
 def _command(name: str) -> click.Command:
-    return _with_plugins(importlib.import_module(f"schedc.cli.{name}").command)
+    module = importlib.import_module(f"schedc.cli.{_COMMANDS[name]}")
+    return _with_plugins(getattr(module, f"{name}_command"))
 
 
 class _Commands(click.Group):

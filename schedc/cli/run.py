@@ -18,8 +18,7 @@ import numpy as np
 from schedc.backends import interpreter
 from schedc.backends.interpreter import Frame
 from schedc.cli import options, terminal
-from schedc.cli.inputs import schedule_in, with_schedule
-from schedc.cli.options import option
+from schedc.cli.options import option, schedule_in, with_schedule
 from schedc.cli.terminal import NOT_PROVED, complain, report, say
 from schedc.ir import dtypes
 from schedc.ir.analysis import explicit
@@ -36,7 +35,7 @@ MOST_CHIPS, MOST_VALUES, MOST_SENDS = 8, 12, 3
 _DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error
 
 
-@click.command("run", cls=options.Command)
+@click.command(cls=options.Command)
 @option(
     "-i",
     "--input",
@@ -56,7 +55,7 @@ _DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zli
 @options.timeout
 @options.as_json
 @with_schedule
-def command(
+def run_command(
     given: str | None,
     output: str | None,
     traced: bool,
@@ -75,21 +74,24 @@ def command(
     suffixes = [".npz"] if len(module.specs) > 1 else [".npy", ".npz"]
     if output is not None and Path(output).suffix.lower() not in suffixes:
         raise SchedcError(f"cannot write these outputs to {output!r}; end it in {suffixes[0]}")
-    shown = _shown(module, chips, as_json)
+    shown = _Shown(module, chips, as_json)
     inputs = _made_up(module, seed) if given is None else _read(given, module)
-    results = _listed(module, schedule.run(inputs))
+    outputs = schedule.run(inputs)
     frames = interpreter.trace(module, inputs) if traced else None
     if as_json:
-        made_up = {"inputs": _listed(module, inputs)} if given is None else {}
-        report(_record(module, made_up | ({} if output else {"outputs": results}), frames, shown))
+        record: dict[str, Any] = {"chips": shown.chips}
+        record |= {"inputs": shown.data(inputs)} if given is None else {}
+        record |= {"outputs": shown.data(outputs)} if output is None else {}
+        record |= {"trace": [*map(shown.frame_data, frames)]} if frames else {}
+        report(record)
     else:
         if frames:
-            all(map(say, _traced(module, frames, shown)))
+            all(map(say, shown.traced(frames)))
         elif given is None:
-            _show(module, "input (made up)", _listed(module, inputs), shown)
-        _show(module, "output", results, shown)
+            shown.print("input (made up)", inputs)
+        shown.print("output", outputs)
     if output is not None:
-        terminal.write(output, _encoded(output, results))
+        terminal.write(output, _encoded(output, outputs if module.listed else [outputs]))
     if verdict := verify(schedule, timeout=timeout):
         return 0
     complain(f"warning: this schedule is not proved ({verdict.status}); see `schedc verify`")
@@ -152,76 +154,54 @@ def _encoded(path: str, arrays: list[np.ndarray]) -> bytes:
     return buffer.getvalue()
 
 
-def _shown(module: Module, asked: Sequence[int], everything: bool) -> list[int]:
-    live = module.topology.chips
-    if absent := set(asked) - set(live):
-        raise SchedcError(f"--chips: chip {min(absent)} is not a live chip ({listing(live)})")
-    return list(dict.fromkeys(asked) or (live if everything else live[:MOST_CHIPS]))
+class _Shown:
+    """The chips to show, of arrays with a row for every live one."""
 
+    def __init__(self, module: Module, asked: Sequence[int], everything: bool) -> None:
+        self.module, live = module, module.topology.chips
+        if absent := set(asked) - set(live):
+            raise SchedcError(f"--chips: chip {min(absent)} is not a live chip ({listing(live)})")
+        self.chips = list(dict.fromkeys(asked) or (live if everything else live[:MOST_CHIPS]))
+        self.rows, self.hidden = np.searchsorted(live, self.chips), len(live) - len(self.chips)
 
-def _listed(module: Module, arrays: Any) -> list[np.ndarray]:
-    return list(arrays) if module.listed else [arrays]
+    def data(self, arrays: Any) -> Any:
+        if self.module.listed:
+            return [_plain(array[self.rows]) for array in arrays]
+        return _plain(arrays[self.rows])
 
+    def frame_data(self, frame: Frame) -> dict[str, Any]:
+        sends = [send._asdict() for send in frame.sends]
+        return frame._asdict() | {"sends": sends, "buffers": _plain(frame.buffers[self.rows])}
 
-def _show(module: Module, title: str, tensors: list[np.ndarray], chips: list[int]) -> None:
-    for number, tensor in enumerate(tensors):
-        heading = f"{title} {number}" if module.listed else title
-        say("\n".join([heading, *_holdings(module, tensor, chips)]))
+    def print(self, title: str, arrays: Any) -> None:
+        for number, array in enumerate(arrays if self.module.listed else [arrays]):
+            heading = f"{title} {number}" if self.module.listed else title
+            say(self._table(heading, [_values(array[row]) for row in self.rows]))
 
+    def traced(self, frames: Iterable[Frame]) -> Iterator[str]:
+        """What the chips send in each round, and what they hold after it or after each op."""
+        spec, topology = self.module.specs[0], self.module.topology
+        width = explicit.width(spec, topology)
+        unwritten = np.ones((topology.size, MOST_VALUES), bool)
+        for chip, first in zip(topology.chips, explicit.input_starts(spec, topology), strict=True):
+            unwritten[chip, first : first + spec.size] = False
+        for title, number, sends, buffers in frames:
+            if number is None:
+                yield self._table(title, [_values(buffers[row]) for row in self.rows])
+                continue
+            sent = defaultdict(list)
+            for send in sends:
+                sent[send.src].append(send)
+                first = send.start if send.to is None else send.to
+                unwritten[send.dst, first : first + send.stop - send.start] = False
+            places = zip(self.rows, self.chips, strict=True)
+            held = [_values(buffers[row], unwritten[chip], width) for row, chip in places]
+            yield self._table(title, held, [_sends(sent[chip]) for chip in self.chips])
 
-def _record(
-    module: Module,
-    tensors: dict[str, list[np.ndarray]],
-    frames: Iterator[Frame] | None,
-    chips: list[int],
-) -> dict[str, Any]:
-    rows = np.searchsorted(module.topology.chips, chips)
-    record: dict[str, Any] = {"chips": chips}
-    for name, listed in tensors.items():
-        nested = [_plain(tensor[rows]) for tensor in listed]
-        record[name] = nested if module.listed else nested[0]
-    if frames:
-        record["trace"] = [
-            {
-                "title": frame.title,
-                "round": frame.round,
-                "sends": [send._asdict() for send in frame.sends],
-                "buffers": _plain(frame.buffers[rows]),
-            }
-            for frame in frames
-        ]
-    return record
-
-
-def _holdings(module: Module, array: np.ndarray, chips: Sequence[int]) -> list[str]:
-    """A line for each of these chips, from an array with a row for every live one."""
-    rows = [(f"chip {chip}", _values(_row(module, array, chip))) for chip in chips]
-    return table(rows, "<<") + _others(module, chips)
-
-
-def _traced(module: Module, frames: Iterable[Frame], chips: Sequence[int]) -> Iterator[str]:
-    """What these chips send in each round, and what they hold after it."""
-    spec, topology = module.specs[0], module.topology
-    width = explicit.width(spec, topology)
-    own = explicit.input_starts(spec, topology)
-    unwritten = np.ones((topology.size, MOST_VALUES), bool)
-    for chip, first in zip(topology.chips, own, strict=True):
-        unwritten[chip, first : first + spec.size] = False
-    for frame in frames:
-        yield printable(frame.title)
-        if frame.round is None:
-            yield from _holdings(module, frame.buffers, chips)
-            continue
-        sent = defaultdict(list)
-        for send in frame.sends:
-            sent[send.src].append(send)
-            first = send.start if send.to is None else send.to
-            unwritten[send.dst, first : first + send.stop - send.start] = False
-        rows = []
-        for chip in chips:
-            held = _values(_row(module, frame.buffers, chip), unwritten[chip], width)
-            rows.append((f"chip {chip}", held, _sends(sent[chip])))
-        yield from table(rows, "<<<") + _others(module, chips)
+    def _table(self, title: str, *columns: list[str]) -> str:
+        rows = list(zip((f"chip {chip}" for chip in self.chips), *columns, strict=True))
+        others = [f"  ... and {counted(self.hidden, 'more chip')}"] if self.hidden else []
+        return "\n".join([printable(title), *table(rows, "<" * len(rows[0])), *others])
 
 
 def _plain(array: np.ndarray) -> Any:
@@ -236,23 +216,14 @@ def _plain(array: np.ndarray) -> Any:
     return values.tolist()
 
 
-def _row(module: Module, array: np.ndarray, chip: int) -> np.ndarray:
-    return array[module.topology.chips.index(chip)].reshape(-1)
-
-
-def _others(module: Module, chips: Sequence[int]) -> list[str]:
-    hidden = len(module.topology.chips) - len(chips)
-    return [f"  ... and {counted(hidden, 'more chip')}"] if hidden else []
-
-
 def _values(row: np.ndarray, unwritten: np.ndarray | None = None, width: int | None = None) -> str:
     """Such as "[1, 2.5 | 7, _]", where scratch follows the bar and _ has not been written."""
     words = [
         "_" if unwritten is not None and unwritten[i] else _number(value)
-        for i, value in enumerate(row[:MOST_VALUES].tolist())
+        for i, value in enumerate(row.flat[:MOST_VALUES].tolist())
     ]
     parts = [words] if width is None or width >= len(words) else [words[:width], words[width:]]
-    more = f", ... {len(row) - len(words):,} more" if len(row) > len(words) else ""
+    more = f", ... {row.size - len(words):,} more" if row.size > len(words) else ""
     return f"[{' | '.join(', '.join(part) for part in parts)}{more}]"
 
 

@@ -9,7 +9,6 @@ import z3
 from shell import ok, refusal, run
 
 import schedc
-from schedc.cli import explain
 
 
 @pytest.mark.parametrize("command", ["verify", "explain"])
@@ -108,7 +107,7 @@ def test_explain_adds_the_tpu_compiler_s_figures(monkeypatch):
     def compiler(schedule, native):
         return SimpleNamespace(collectives="all-gather" if native else "permute", hlo="long text")
 
-    monkeypatch.setattr(explain, "compile_for_tpu", compiler)
+    monkeypatch.setattr(schedc.tpu, "compile_for_tpu", compiler)
     assert "permute" in ok("explain ring.sched --tpu").out
     assert ok("explain ring.sched --tpu --native --json").json["tpu"] == {
         "collectives": "all-gather"

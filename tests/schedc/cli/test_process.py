@@ -90,5 +90,5 @@ atexit.register(lambda: print(*sys.modules))
 cli.main(["verify", "ring.sched"])
 """
     imported = subprocess.run([sys.executable, "-c", program], check=True, **PIPES).stdout.split()
-    assert "schedc.cli.verify" in imported
-    assert {"schedc.cli.price", "scipy", "networkx", "jax"}.isdisjoint(imported)
+    assert "schedc.cli.schedules" in imported
+    assert {"schedc.cli.prices", "schedc.tpu", "scipy", "networkx", "jax"}.isdisjoint(imported)
