@@ -26,6 +26,7 @@ BATCH_SECONDS = 1.5e-6
 """One instruction multiplies for about this long at most, since meanwhile no link is fed."""
 FETCHES = 16
 """The batches of a scatter's wide side that may be on their way from HBM."""
+_ARRAYS = {"move_own": "narrow", "move_wide": "wide", "load_tile": "weights"}
 
 
 def fuse(job: Job, group: Group, tiling: Tiling, panels: int | None = None) -> FusedProgram:
@@ -61,6 +62,7 @@ class _Kernel:
     def __init__(self, job: Job, group: Group, tiling: Tiling, colours: list[Colour]) -> None:
         self.job, self.group, self.tiling, self.colours = job, group, tiling, colours
         self.core, self.buffers, self.tasks = core_of(job.topology), job.buffers(tiling, 1), Tasks()
+        self.arrays = job.arrays(tiling)
         self.cycles = cache(partial(block_cycles, self.core, job, tiling))
         product = self.cycles(True, 0) * tiling.group / self.core.clock
         self.batch = tiling.group * max(1, int(BATCH_SECONDS / product))
@@ -169,7 +171,9 @@ class _Kernel:
         (role, _, rank), (action, *operands) = work, words
         key, work = (action, number), self.after_copy(work, action, number)
         step = Instruction(action, (*operands, self.semaphore(key)))
-        start = self.sync(work, blocks * self.core.copy, step)
+        _, kept, padded = self.arrays[_ARRAYS[action]]
+        dmas = blocks if kept in (padded, (0, 0)) else 2 * blocks  # One more for an edge.
+        start = self.sync(work, dmas * self.core.copy, step)
         seconds = blocks * self.buffers[buffer].block_bytes / (self.job.topology.hbm or math.inf)
         moved = self.tasks.transfer(("hbm", role), seconds, start, rank, COPY_SECONDS)
         self.awaited[role, key] = self.wait(_Work(role, [moved], rank), buffer, blocks, key)

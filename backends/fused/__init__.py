@@ -142,7 +142,7 @@ def _kernel(program: FusedProgram) -> str:
         "name": f"schedc_{job.spec.kind}",
         "gathers": job.spec.gathers,
         "transposed": job.spec.transposed,
-        "padded": job.padded(tiling),
+        "cuts": {name: array.cuts for name, array in job.arrays(tiling).items()},
         "group": tiling.group,
         "slots": tiling.slots,
         "buffers": {name: tuple(held) for name, held in job.buffers(tiling, program.pool).items()},

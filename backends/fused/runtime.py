@@ -1,7 +1,7 @@
 """What a fused module copies: the kernel, and the rings that JAX and numpy play."""
 
+import itertools
 from functools import partial
-from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,35 +23,39 @@ class FusedKernel(SimpleNamespace):
     side stays in VMEM, a panel of rows at a time. Chip c follows `tables[cast[c]]`, in which place
     p stands for chip `frames[c, p]`. A table lists where its instructions start, and each
     of those is a number in `kinds` followed by its operands.
+
+    DMAs move whole tiles, so `cuts` part the rows and the columns of each array in HBM: the first
+    piece is used where it lies, and XLA pads the ragged edges.
     """
 
     def __call__(self, x: Any, w: Any, axes: Any, devices: Any, blocks: Any) -> Any:
         """Chip c is the device at index `devices[c]` along `axes`, and owns block `blocks[c]`."""
-        chips, (tokens, narrow, wide) = len(self.cast), self.padded
+        chips, tokens = len(self.cast), self.cuts["narrow"][0][-1]
         inward, outward = (1, chips) if self.gathers else (chips, 1)
-        inner, columns = (narrow, wide) if self.gathers else (wide, narrow)
-        rows, wanted = len(x) // inward, w.shape[0 if self.transposed else 1]
-        x = with_zeros(x.reshape(inward, -1, x.shape[1]), (inward, tokens, inner))
-        w = with_zeros(w, (columns, inner) if self.transposed else (inner, columns))
+        source, target = ("narrow", "wide") if self.gathers else ("wide", "narrow")
+        rows, inner, wanted = len(x) // inward, x.shape[1], w.shape[0 if self.transposed else 1]
+        x = with_zeros(x.reshape(inward, -1, inner), (inward, tokens, inner)).reshape(-1, inner)
+        inputs = {source: pieces(x, self.cuts[source]), "weights": pieces(w, self.cuts["weights"])}
+        _, kept, *edge = self.cuts[target][1]
+        widths = [wanted, edge[0] - kept] if edge else [kept]
         each = np.column_stack([self.cast, devices[self.frames], blocks[self.frames]])
         own = lookup(each[np.argsort(devices)].astype("int32"), lax.axis_index(axes))
         tables = own, lookup(self.tables, own[0]), jnp.asarray(self.layouts)
-        operands = varying((*tables, x.reshape(-1, inner), w))
+        operands = varying((*tables, inputs))
         in_smem, in_hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pl.ANY)
         record = jax.typeof(operands[0]).manual_axis_type
         held = {name: pltpu.VMEM(shape, jnp.dtype(t)) for name, (shape, t) in self.buffers.items()}
-        y = launch(
+        result = partial(jax.ShapeDtypeStruct, dtype=x.dtype, manual_axis_type=record)
+        y, *edges = launch(
             lambda *refs: FusedCore(self, axes, *refs).run(),
             axes,
             devices[self.links],
             *operands,
             vmem_limit=self.vmem_limit,
             together=chips,
-            out_shape=jax.ShapeDtypeStruct(
-                (outward * tokens, columns), x.dtype, manual_axis_type=record
-            ),
-            in_specs=[in_smem, in_smem, in_smem, in_hbm, in_hbm],
-            out_specs=in_hbm,
+            out_shape=[result((outward * tokens, width)) for width in widths],
+            in_specs=[in_smem, in_smem, in_smem, jax.tree.map(lambda _: in_hbm, inputs)],
+            out_specs=[in_hbm] * len(widths),
             scratch_shapes=[
                 held,
                 pltpu.SemaphoreType.DMA((self.semaphores,)),
@@ -59,13 +63,26 @@ class FusedKernel(SimpleNamespace):
                 pltpu.SMEM((self.buffers["wide"][0][0],), jnp.int32),
             ],
             cost_estimate=pl.CostEstimate(
-                flops=2 * chips * tokens * narrow * wide,
+                flops=2 * chips * tokens * w.size,
                 transcendentals=0,
-                bytes_accessed=(x.size + w.size + outward * tokens * columns) * x.dtype.itemsize,
+                bytes_accessed=(x.size + w.size + outward * tokens * wanted) * x.dtype.itemsize,
             ),
             name=self.name,
         )
-        return y.reshape(outward, tokens, columns)[:, :rows, :wanted].reshape(-1, wanted)
+        if edges and kept < wanted:
+            y = lax.dynamic_update_slice(y, edges[0][:, : wanted - kept], (0, kept))
+        return y.reshape(outward, tokens, -1)[:, :rows, :wanted].reshape(-1, wanted)
+
+
+def pieces(x: Any, cuts: Any) -> Any:
+    """Row by row. The first is `x` itself, if that is large enough."""
+    spans = itertools.product(*map(itertools.pairwise, cuts))
+    return [
+        x
+        if top == left == 0 and bottom <= len(x) and right <= x.shape[1]
+        else with_zeros(x[top:bottom, left:right], (bottom - top, right - left))
+        for (top, bottom), (left, right) in spans
+    ]
 
 
 def with_zeros(x: Any, shape: Any) -> Any:
@@ -79,9 +96,9 @@ class FusedCore:
 
     def __init__(self, kernel: Any, axes: Any, *refs: Any) -> None:
         self.kernel, self.axes = kernel, axes
-        self.own, self.table, self.layouts, x, self.w, y, *scratch = refs
-        self.buffers, self.semaphores, self.credits, self.sums = scratch
-        self.narrow, self.far = (x, y) if kernel.gathers else (y, x)
+        self.own, self.table, self.layouts, inputs, *others = refs
+        *results, self.buffers, self.semaphores, self.credits, self.sums = others
+        self.arrays = {**inputs, "wide" if kernel.gathers else "narrow": results}
         self.pool, self.tiles, self.wide = (self.buffers[key] for key in ("pool", "tiles", "wide"))
 
     def run(self) -> None:
@@ -137,29 +154,38 @@ class FusedCore:
         blocks = self.buffers[buffer].at[pl.ds(0, count)]
         pltpu.make_async_copy(blocks, blocks, self.semaphores.at[semaphore]).wait()
 
-    def copy(self, far: Any, row: Any, column: Any, near: Any, inwards: bool, post: Any) -> None:
-        """Between `near` and a part of `far`, which is cut into rows and columns of such parts."""
-        part = far.at[tuple(map(nth, (row, column), near.shape))]
-        ends = (part, near) if inwards else (near, part)
-        pltpu.make_async_copy(*ends, self.semaphores.at[post]).start()
+    def copy(self, array: str, row: Any, column: Any, near: Any, inwards: bool, post: Any) -> None:
+        """Between `near` and the part of an array that is in this row and column of such parts."""
+
+        def start(far: Any, there: Any, here: Any) -> None:
+            ends = (far.at[there], near.at[here]) if inwards else (near.at[here], far.at[there])
+            pltpu.make_async_copy(*ends, self.semaphores.at[post]).start()
+
+        sides = itertools.product(
+            *map(overlaps, (row, column), near.shape, self.kernel.cuts[array])
+        )
+        for far, ways in zip(self.arrays[array], sides, strict=True):
+            for way in itertools.product(*ways):
+                (in_rows, in_columns), there, here = zip(*way, strict=True)
+                pl.when(in_rows & in_columns)(partial(start, far, there, here))
 
     def load_tile(self, tile: Any, stripe: Any, band: Any, semaphore: Any) -> None:
         where = (stripe, band) if self.kernel.gathers != self.kernel.transposed else (band, stripe)
-        self.copy(self.w, *where, self.tiles.at[tile], True, semaphore)
+        self.copy("weights", *where, self.tiles.at[tile], True, semaphore)
 
     def move_own(self, at: Any, row: Any, stripe: Any, semaphore: Any) -> None:
         near = self.buffers.get("own", self.pool).at[at]
-        self.copy(self.narrow, row, stripe, near, self.kernel.gathers, semaphore)
+        self.copy("narrow", row, stripe, near, self.kernel.gathers, semaphore)
 
     def move_wide(self, at: Any, count: Any, layout: Any, row: Any, band: Any, post: Any) -> None:
-        kernel, rows = self.kernel, self.kernel.padded[0] // self.wide.shape[1]
+        kernel, rows = self.kernel, self.kernel.cuts["narrow"][0][-1] // self.wide.shape[1]
 
         @pl.loop(0, count)
         def _(i: Any) -> None:
             place = self.layouts[layout + i]
             block = self.own[1 + len(kernel.cast) + place]
             near = self.buffers["stage"].at[at + i] if kernel.gathers else self.wide.at[at + place]
-            self.copy(self.far, block * rows + row, band, near, not kernel.gathers, post)
+            self.copy("wide", block * rows + row, band, near, not kernel.gathers, post)
 
     def clear(self) -> None:
         self.wide[self.zeros] = jnp.zeros(self.wide.shape[1:], jnp.float32)
@@ -244,8 +270,22 @@ def cut(x: Any, parts: int) -> Any:
     return [x[i * rows : (i + 1) * rows] for i in range(parts)]
 
 
-def nth(number: Any, size: int) -> Any:
-    return pl.ds(pl.multiple_of(number * size, size), size)
+def overlaps(number: Any, size: int, cuts: Any) -> Any:
+    """For each piece of a side, the ways in which part `number` may meet it: whether it does, where
+    in the piece, and where in the part."""
+    if len(cuts) == 2:
+        yield [(True, pl.ds(pl.multiple_of(number * size, size), size), slice(None))]
+        return
+    for start, stop in itertools.pairwise(cuts):
+        inside, ways = range(-(-start // size), stop // size), []
+        if inside:
+            there = pl.ds(pl.multiple_of(number * size - start, 128), size)
+            ways.append(((inside.start <= number) & (number < inside.stop), there, slice(None)))
+        for part in sorted({start // size, (stop - 1) // size}.difference(inside)):
+            low, high = max(start, part * size), min(stop, (part + 1) * size)
+            there, here = (pl.ds(low - origin, high - low) for origin in (start, part * size))
+            ways.append((number == part, there, here))
+        yield ways
 
 
 def gather_and_multiply(chips: Any, x: Any, w: Any, rings: Any) -> Any:
@@ -264,7 +304,7 @@ def gather_and_multiply(chips: Any, x: Any, w: Any, rings: Any) -> Any:
             held = chips.xp.concatenate(pieces, axis=-2)
 
     y = chips.zeros(x, len(chips.blocks) * tokens, w.shape[-1])
-    for step in zip_longest(*(arrivals(*ring) for ring in rings)):
+    for step in itertools.zip_longest(*(arrivals(*ring) for ring in rings)):
         for piece, starts in filter(None, step):
             y = chips.put(y, starts, chips.dot(piece, w).astype(x.dtype))
     return y

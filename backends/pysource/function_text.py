@@ -24,12 +24,12 @@ Edit = tuple[int, int, str]
 
 _IMPORTS = """\
 import base64
+import itertools
 import os
 import zlib
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 

@@ -8,6 +8,7 @@ result for a scatter. The *wide* side stays in VMEM: a gather's float32 sums, a 
     stripe   some columns of a panel's narrow side. It meets one tile of the weights.
     place    a block's number, counted from the chip itself, so that alike chips share a program
     role     the chips that do
+    edge     the last columns or rows of a ragged array, which XLA pads, as DMAs move whole tiles
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from schedc.ir.specs import Fused
 from schedc.support.errors import SchedcError, whole_number
 from schedc.topology.topology import Axes, Topology
 
+Shape = tuple[int, ...]
 SUBLANES = 8
 STAGES = 3
 """The groups of a gather's blocks that may be on their way to HBM."""
@@ -33,6 +35,8 @@ STRIPED = "striped"
 """That of a kernel."""
 INT8_TILES = 8
 """An encoded block is this many of the codec's tiles, so that their scales fill a vector."""
+EDGE_BYTES = 2**15
+"""XLA pads a block of fewer bytes sooner than a second DMA for its edge is started."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,26 @@ class Job:
         narrow, wide = self.stripes(tiling) * tiling.width, tiling.bands * self.band(tiling)
         return rounded_up(self.tokens, tiling.rows), narrow, wide
 
+    def arrays(self, tiling: Tiling) -> dict[str, Array]:
+        """Those in HBM. One whose blocks are small or have ragged rows is all edge."""
+        tokens, narrow, wide = self.padded(tiling)
+        rows, width, band = tiling.rows, tiling.width, self.band(tiling)
+
+        def array(given: Shape, padded: Shape, block: int, rows_fit: bool = True) -> Array:
+            kept = [n if n == p else n - n % LANES for n, p in zip(given, padded, strict=True)]
+            pays = rows_fit and all(kept) and block * self.itemsize >= EDGE_BYTES
+            return Array(given, tuple(kept) if pays or given == padded else (0, 0), padded)
+
+        fit, chips = tokens == self.tokens, self.members
+        order = 1 if self.spec.gathers != self.spec.transposed else -1
+        return {
+            "narrow": array((self.tokens, self.narrow), (tokens, narrow), rows * width, fit),
+            "wide": array(
+                (chips * self.tokens, self.wide), (chips * tokens, wide), rows * band, fit
+            ),
+            "weights": array(self.spec.weights, (narrow, wide)[::order], width * band),
+        }
+
     def buffers(self, tiling: Tiling, pool: int) -> dict[str, Buffer]:
         """A kernel's VMEM, if `pool` blocks of stripes are held at once."""
         spec, rows, width, wide = self.spec, tiling.rows, tiling.width, self.band(tiling)
@@ -155,6 +179,18 @@ class Job:
         values = tiling.group * tiling.rows * (self.itemsize * inner + 4 * columns)
         held = sum(b.shape[0] * b.block_bytes for b in self.buffers(tiling, pool).values())
         return (held + values) * 33 // 32
+
+
+class Array(NamedTuple):
+    """DMAs reach the first `kept` rows and columns where they lie, and the rest in the edges."""
+
+    given: Shape
+    kept: Shape
+    padded: Shape
+
+    @property
+    def cuts(self) -> list[list[int]]:
+        return [sorted({0, *ends}) for ends in zip(self.kept, self.padded, strict=True)]
 
 
 class Buffer(NamedTuple):

@@ -98,10 +98,9 @@ def of_kernel(program: FusedProgram) -> Estimate:
 
 
 def padding_bytes(job: Job, tiling: Tiling) -> int:
-    """XLA copies each array whose shape is not the kernel's."""
-    sizes = _sizes(job, job.tokens, job.narrow, job.wide)
-    pairs = zip(sizes, _sizes(job, *job.padded(tiling)), strict=True)
-    return job.itemsize * sum(given + padded for given, padded in pairs if given != padded)
+    """XLA reads and writes the edges."""
+    sizes = (map(math.prod, array) for array in job.arrays(tiling).values())
+    return job.itemsize * sum(given + padded - 2 * kept for given, kept, padded in sizes)
 
 
 def block_cycles(core: Core, job: Job, tiling: Tiling, multiplies: bool, inputs: int) -> float:
@@ -156,14 +155,9 @@ def _collective(job: Job) -> specs.Spec:
     return specs.ReduceScatter(shape, job.spec.dtype, axes=job.axes)
 
 
-def _sizes(job: Job, tokens: int, narrow: int, wide: int) -> tuple[int, int, int]:
-    """The elements of the narrow side, the wide side and the weights."""
-    return tokens * narrow, job.members * tokens * wide, narrow * wide
-
-
 def _hbm_bytes(job: Job, weight_reads: int = 1, narrow_reads: int = 1) -> int:
-    narrow, wide, weights = _sizes(job, job.tokens, job.narrow, job.wide)
-    return job.itemsize * (narrow_reads * narrow + wide + weight_reads * weights)
+    sides = job.tokens * (narrow_reads * job.narrow + job.members * job.wide)
+    return job.itemsize * (sides + weight_reads * job.narrow * job.wide)
 
 
 def _peak(core: Core) -> float:

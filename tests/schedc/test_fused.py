@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -89,6 +90,21 @@ def test_a_ragged_side_is_padded_to_whole_tiles_for_the_dmas(gathers, narrow, tr
     buffers = program.job.buffers(program.tiling, program.pool).values()
     assert {(buffer.shape[1] % 8, buffer.shape[2] % 128) for buffer in buffers} == {(0, 0)}
     assert "padding" in schedule.explain()
+
+
+@pytest.mark.slow
+@KINDS
+@pytest.mark.parametrize(("narrow", "wide", "transposed"), [(400, 406, False), (384, 520, True)])
+def test_only_the_edges_of_large_arrays_are_padded(gathers, narrow, wide, transposed):
+    pair, spec = Topology.torus((2,)), spec_of(gathers, 2, 64, narrow, wide, transposed=transposed)
+    schedule = with_tiling(spec, pair, f"rows=32 width=256 slots=2 tiles=2 bands={1 + gathers}")
+    inputs = operands(spec, pair)
+    np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, pair, *inputs))
+    assert schedc.verify(schedule)
+    function = schedule.to_jax(jax.sharding.AbstractMesh(pair.dims, pair.names))
+    text = jax.export.export(function, platforms=["tpu"])(*inputs).mlir_module()
+    padded = re.findall(r"stablehlo.pad.*-> tensor<(\d+)x(\d+)x", text)
+    assert {min(map(int, shape)) for shape in padded} <= {64, 128, 256} and padded
 
 
 @KINDS

@@ -48,7 +48,8 @@ def launch(
     whole = jax.shard_map(
         call, in_specs=jax.P(), out_specs=jax.P(), axis_names=others, check_vma=False
     )
-    varying = tuple(sorted(options["out_shape"].manual_axis_type.varying, key=str))
+    result, *_ = jax.tree.leaves(options["out_shape"])
+    varying = tuple(sorted(result.manual_axis_type.varying, key=str))
     return jax.lax.pcast(whole(*operands), varying, to="varying")
 
 
