@@ -14,9 +14,8 @@ from schedc.ir.check import check
 from schedc.ir.module import Keep, Module
 from schedc.support.errors import SchedcError, listing, real_number
 from schedc.support.limits import collector_paused
-from schedc.verifier.claims import Claim, check_compression, claims_of, is_lossy
-from schedc.verifier.concrete import Finding, Judge
-from schedc.verifier.concrete.witness import counterexample
+from schedc.verifier.claims import check_compression, claims_of, is_lossy
+from schedc.verifier.concrete import Judge
 from schedc.verifier.solver import Solver
 from schedc.verifier.symbolic import compose
 from schedc.verifier.tables.lemmas import Lemmas
@@ -171,7 +170,9 @@ def _prove_stage(module: Module, lemmas: Lemmas) -> Iterator[bool]:
     for claim in claims:
         identical = settled.get(claim.index) if claim.size else True
         if identical is None:
-            identical = _prove_claim(module, claim, lemmas)
+            proved, identical, suspects = compose(module, claim, lemmas)
+            if not proved:
+                identical = Judge(module, claim, lemmas).prove(suspects)
         if claim.has_replicas:
             yield identical
 
@@ -183,28 +184,8 @@ def _prove_bundles(module: Module, lemmas: Lemmas) -> Iterator[tuple[int, bool]]
         (claim,) = claims_of(bundle)
         claim = replace(claim, title=f"the bucket of outputs {listing(sorted(indices))}")
         outcome = compose(bundle, claim, lemmas)
-        must_match = claim.has_replicas and module.compression is not None
-        if outcome.proved and (outcome.identical or not must_match):
+        if outcome.proved:
             yield from ((index, outcome.identical) for index in indices)
-
-
-def _prove_claim(module: Module, claim: Claim, lemmas: Lemmas) -> bool:
-    # With compression, replicas that differ do so by far more than rounding.
-    must_match = claim.has_replicas and module.compression is not None
-    outcome = compose(module, claim, lemmas)
-    if outcome.proved and (outcome.identical or not must_match):
-        return outcome.identical
-
-    def settle(finding: Finding | None) -> None:
-        if finding and (must_match or finding.kind != "replicas"):
-            raise RefutedError(counterexample(module, claim, lemmas, finding))
-
-    judge = Judge(module, claim, lemmas)
-    for chip, index in (*outcome.suspects, *judge.probes()):
-        settle(judge.element(chip, index) or (judge.replicas(chip, index) if must_match else None))
-    for finding in judge.everything():
-        settle(finding)
-    return judge.identical
 
 
 def _require_lowered(stages: list[Module]) -> None:

@@ -26,6 +26,7 @@ class Claim:
 
     With error feedback, `old` labels the residual, and `kept` is its new value, unless it stays.
     The source is divided by `headroom` before any lossy op, so their errors count that many times.
+    Replicas `must_match` under compression, where those that differ do so by more than rounding.
     """
 
     title: str
@@ -39,6 +40,7 @@ class Claim:
     old: str | None = None
     kept: str | None = None
     headroom: int = 1
+    must_match: bool = False
 
     @property
     def has_replicas(self) -> bool:
@@ -127,11 +129,12 @@ def _output_claim(module: Module, index: int, headroom: int) -> Claim:
         op, partial = spec.combiner, spec.partial_dtype
     partial = dtypes.widened(spec.dtype) if module.compression else partial
     members = module.topology.groups(spec.axes_in(module.topology)).shape[1]
+    wanted = collective_of(spec, module.topology, "")
     return Claim(
         title=f"output {index}" if module.listed else "the output",
         index=index,
         value=body.outputs[index],
-        wanted=collective_of(spec, module.topology, ""),
+        wanted=wanted,
         source=_momentum(module, index) or f"input {index}",
         size=spec.size,
         arithmetic=Arithmetic(op, partial, spec.result_dtype, members),
@@ -139,6 +142,7 @@ def _output_claim(module: Module, index: int, headroom: int) -> Claim:
         old=f"residual {index}" if module.state_type("residual", index) else None,
         kept=body.kept.get(("residual", index)),
         headroom=headroom,
+        must_match=ops.replicates(wanted) and module.compression is not None,
     )
 
 
@@ -174,7 +178,7 @@ def _factor_claims(module: Module, op: ops.Expand) -> Iterator[Claim]:
             raise _refuted("codec", f"factor {name} of %{op.name} has the wrong size", index)
         title, wanted = f"factor {name} of %{op.name}", ops.AllReduce(axes=op.axes)
         exact = Arithmetic("sum", dtype, dtype)
-        yield Claim(title, index, value, wanted, label(source), size, exact)
+        yield Claim(title, index, value, wanted, label(source), size, exact, must_match=True)
 
 
 def _check_warm_start(

@@ -105,7 +105,9 @@ class _Composition:
         text = f"all replicas of {title} are computed by the same expression tree"
         premises += self.space.premises(twins) if twins else ()
         model = refute(text, "QF_LIA", premises, self.agreement(twins))
-        return Outcome(True, model is None, () if model is None else (self.located(model),))
+        if model is None:
+            return Outcome(True, True)
+        return Outcome(not claim.must_match, False, (self.located(model),))
 
     def counts(self) -> Iterator[str]:
         claim, due = self.claim, self.count([self.wanted])
