@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,6 @@ from schedc.ir.module import Module
 
 # A role's instructions as the flat table of words that the runtime's `Core` reads.
 #
-# A stage is one field of a step, or for `computes` one formula. The table has three parts.
-#
 #     masks    for each step, a bit for each stage that it has
 #     bounds   for each step, stage and lag, the index of the first instruction of that lag or later
 #     words    the instructions; number n of a stage starts at word n * the stage's width
@@ -55,13 +54,11 @@ FIELDS = {
 }
 """The words of each kind of instruction, by which the runtime reads them too. `rows` has a word for
 each lag and one more. A formula's words are the places of its cells."""
-Instructions = list[tuple[int, list[int]]]
-"""Each one's lag and words."""
 
 
 def smem_bytes(kernel: Kernel) -> int:
     """At most, without building the tables."""
-    profile, stages = kernel.lags + 2, kernel.stages
+    profile, stages = kernel.lags + 2, len(kernel.stages)
 
     def words(step: Step) -> int:
         profiled = len(step.sends) + 8
@@ -74,25 +71,26 @@ def smem_bytes(kernel: Kernel) -> int:
 
 
 def table(kernel: Kernel, role: device.Role) -> list[int]:
-    stages, profile = kernel.stages, kernel.lags + 2
+    stages, profile = len(kernel.stages), kernel.lags + 2
     masks_each = -(-stages // MASK_BITS)
     first_bound = kernel.steps * masks_each
     words = [0] * (first_bound + kernel.steps * stages * profile)
     for number, step in enumerate(role.steps):
-        for stage, instructions in enumerate(_stages(kernel, step)):
-            if not instructions:
-                continue
+        for name, some in step.by_stage().items():
+            stage, instructions = kernel.stages.index(name), [_coded(kernel, name, i) for i in some]
             words[number * masks_each + stage // MASK_BITS] |= 1 << stage % MASK_BITS
             width = len(instructions[0][1])
             words += [0] * (-len(words) % width)
             at = first_bound + (number * stages + stage) * profile
             counts = [(lag, 1) for lag, _ in instructions]
             words[at : at + profile] = kernel.summed(counts, len(words) // width)
-            words += [word for _, some in sorted(instructions, key=itemgetter(0)) for word in some]
+            words += [word for _, each in sorted(instructions, key=itemgetter(0)) for word in each]
     return words
 
 
-def _stages(kernel: Kernel, step: Step) -> Iterator[Instructions]:
+def _coded(kernel: Kernel, stage: Any, instruction: Any) -> tuple[int, list[int]]:
+    """The lag by which the runtime finds it, and its words."""
+
     def frame(semaphore: str, shift: int) -> int:
         return shift % kernel.semaphores[semaphore].frames
 
@@ -103,43 +101,24 @@ def _stages(kernel: Kernel, step: Step) -> Iterator[Instructions]:
     def rows(name: str, counts: device.Counts) -> list[int]:
         return [cells * kernel.buffers[name].rows for cells in kernel.summed(counts)]
 
-    def wait(done: str, given: device.Await) -> list[int]:
-        return _words("wait", done=frame(done, given.shift), rows=rows(POSTS[done], given.counts))
-
-    def take(given: device.Take) -> list[int]:
-        return _words("take", credit=frame(CREDIT, given.shift), count=given.credits)
-
-    def send(given: device.Send) -> list[int]:
-        return _words(
-            "send",
-            port=given.port,
-            source=address(OUTBOX, given.source),
-            target=address(INBOX, given.target),
-            sent=frame(SENT, given.sent),
-            arrived=frame(ARRIVED, given.arrived),
-            rows=rows(INBOX, given.counts),
-        )
-
-    def signal(given: device.Signal) -> list[int]:
-        return _words("signal", port=given.port, credit=frame(CREDIT, given.shift))
-
-    def copy(done: str, given: device.Copy) -> list[int]:
-        place, posted = address(POSTS[done], given.place), frame(done, given.done)
-        return _words("copy", lag=given.lag, cell=given.cell, place=place, done=posted)
-
-    for done in POSTS:
-        yield [(0, wait(done, given)) for given in getattr(step, done)]
-    computes: list[Instructions] = [[] for _ in kernel.formulas]
-    for number, lag, operands, targets in step.computes:
-        reads, writes, _ = kernel.formulas[number]
-        places = map(address, (*reads, *writes), (*operands, *targets))
-        computes[number].append((lag, list(places)))
-    yield from computes
-    yield [(given.behind, take(given)) for given in step.takes]
-    yield [(0, send(given)) for given in step.sends]
-    yield [(kernel.lags - given.ahead, signal(given)) for given in step.signals]
-    yield [(given.lag, copy(STORED, given)) for given in step.stores]
-    yield [(given.lag, copy(LOADED, given)) for given in step.loads]
+    match instruction:
+        case device.Await(shift, counts):
+            return 0, _words("wait", rows(POSTS[stage], counts), done=frame(stage, shift))
+        case device.Compute(_, lag, operands, targets):
+            reads, writes, _ = kernel.formulas[stage]
+            return lag, list(map(address, (*reads, *writes), (*operands, *targets)))
+        case device.Take(shift, count, behind):
+            return behind, _words("take", credit=frame(CREDIT, shift), count=count)
+        case device.Send(port, source, target, counts, sent, arrived):
+            ends = {"source": address(OUTBOX, source), "target": address(INBOX, target)}
+            posts = {"sent": frame(SENT, sent), "arrived": frame(ARRIVED, arrived)}
+            return 0, _words("send", rows(INBOX, counts), port=port, **ends, **posts)
+        case device.Signal(port, shift, ahead):
+            return kernel.lags - ahead, _words("signal", port=port, credit=frame(CREDIT, shift))
+    lag, cell, place, done = instruction
+    semaphore = LOADED if stage == "loads" else STORED
+    place, done = address(POSTS[semaphore], place), frame(semaphore, done)
+    return lag, _words("copy", lag=lag, cell=cell, place=place, done=done)
 
 
 def _words(kind: str, rows: Sequence[int] = (), **fields: int) -> list[int]:
@@ -203,6 +182,8 @@ def _kernel(name: str, kernel: Kernel) -> dict[str, str]:
         "stripes": kernel.stripes,
         "lags": kernel.lags,
         "steps": kernel.steps,
+        "stages": literal(kernel.stages),
+        "phases": literal([(steps.start, steps.stop, stages) for steps, stages in kernel.phases]),
         "meets": kernel.meets,
         "together": kernel.together,
         "fields": literal(FIELDS),

@@ -9,7 +9,7 @@ means frame number `t * turn + shift`, which lives at that number modulo the rin
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -29,6 +29,11 @@ LOADED, STORED, SENT, ARRIVED, CREDIT = "loaded", "stored", "sent", "arrived", "
 """The semaphores. The last counts signals, and the others bytes."""
 POSTS = {LOADED: INPUT, STORED: OUTPUT, SENT: OUTBOX, ARRIVED: INBOX}
 """The buffer whose cells each DMA semaphore counts."""
+Stage = str | int
+"""A kind of instruction: a field of a step, a formula by its number, or the `BARRIER`."""
+BARRIER = "barrier"
+PHASES = 4
+"""Into so many an unrolled kernel's steps are cut. More would mostly make its code longer."""
 
 
 class Ring(NamedTuple):
@@ -149,6 +154,13 @@ class Step(NamedTuple):
     stores: tuple[Copy, ...] = ()
     loads: tuple[Copy, ...] = ()
 
+    def by_stage(self) -> dict[Stage, Sequence[Any]]:
+        """Its instructions, in the stages that it has."""
+        found: dict[Stage, Any] = {field: some for field, some in self._asdict().items() if some}
+        for compute in found.pop("computes", ()):
+            found.setdefault(compute.formula, []).append(compute)
+        return found
+
 
 class Role(NamedTuple):
     """What some chips do. On entry each signals the barrier of the chips at the ports `greets`,
@@ -194,10 +206,26 @@ class Kernel:
     def is_unrolled(self) -> bool:
         return self.stripes + self.lags == 1
 
-    @property
-    def stages(self) -> int:
-        """The kinds of instruction: each formula, and each other field of a step."""
-        return len(Step._fields) - 1 + len(self.formulas)
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """In the order in which a step does them."""
+        formulas = range(len(self.formulas))
+        return [*POSTS, *formulas, "takes", BARRIER, "sends", "signals", "stores", "loads"]
+
+    @cached_property
+    def phases(self) -> list[tuple[range, list[Stage]]]:
+        """Stretches of steps, each a loop that tests only for the stages that some role has there.
+        An unrolled kernel's steps are so short that the other tests would outlast their work."""
+        length, phases = -(-self.steps // (PHASES if self.is_unrolled else 1)), []
+        for first in range(0, self.steps, length):
+            steps = range(self.steps)[first : first + length]
+            used = {
+                stage for role in self.roles for n in steps for stage in role.steps[n].by_stage()
+            }
+            if self.meets and self.meets % self.steps in steps:
+                used.add(BARRIER)
+            phases.append((steps, [stage for stage in self.stages if stage in used]))
+        return phases
 
     def summed(self, amounts: Iterable[tuple[int, Any]], first: int = 0) -> list[Any]:
         """For each lag and one past the last, `first` plus the amounts of the lags before it."""

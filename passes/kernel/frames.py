@@ -65,6 +65,8 @@ class _Framer:
         """The instructions of each role and step, by their field."""
         self.written: dict[Task, Place] = {}
         self.landed: dict[Task, int] = {}
+        self.made_in_outbox: dict[Task | int, Task] = {}
+        """Held values that a send passes on as they are, and so need no cell but that send's."""
         self.fetched: dict[tuple[int, int], tuple[int, int]] = {}
         """By role and cell of the input, the step that loads it and where to."""
         self.awaited: dict[tuple[str, int, int, int], list[int]] = defaultdict(list)
@@ -176,6 +178,8 @@ class _Framer:
             for offset, task in enumerate(cells):
                 self.written[task] = Place(source.shift, source.cell + offset)
                 self.landed[task] = target.cell + offset
+                if self.is_flat(OUTBOX) and task.expression == 0 and _is_held(task.operands[0]):
+                    self.made_in_outbox.setdefault(task.operands[0], task)
                 sent = self.posted(SENT, role, self.step[task])
                 arrived = self.posted(ARRIVED, receiver, self.step[task])
             counts = _counts(self.step[task] // steps for task in cells)
@@ -204,7 +208,9 @@ class _Framer:
         for rank, part in sorted(self.parts(), key=itemgetter(0)):
             role, step, cells = part[0].role, self.step[part[0]], part[0].operands
             results = tuple([task.expression for task in part])
-            formula = Formula(tuple(map(_source, cells)), tuple(map(_target, part)), results)
+            formula = Formula(
+                tuple(map(self.source, cells)), tuple(map(self.target, part)), results
+            )
             number = numbers.setdefault((rank, formula), len(numbers))
             operands = tuple([self.read(role, cell, step) for cell in cells])
             targets = tuple([self.written[task] for task in part])
@@ -224,7 +230,12 @@ class _Framer:
             if _is_held(task):
                 held = (o for o in task.operands if o in level and self.step[o] == step)
                 level[task] = max((level[o] + 1 for o in held), default=0)
-                self.written[task] = self.take_cells(_target(task), task.role, step, 1)
+                if send := self.made_in_outbox.get(task):
+                    self.written[task] = self.written[send]
+                else:
+                    self.written[task] = self.take_cells(self.target(task), task.role, step, 1)
+            elif self.made_in_outbox.get(task.operands[0]) is task:
+                continue
             alone = len(task.operands) > 1 or task in level or self.tuning.unrolled
             shared[task if alone else (task.role, step, task.operands[0])].append(task)
         for together in shared.values():
@@ -239,9 +250,19 @@ class _Framer:
         else:
             filled = self.step[operand]
             cell = self.landed[operand] if operand.sends else self.written[operand].cell
-        if step - filled >= self.lives[buffer := _source(operand)]:
+        if step - filled >= self.lives[buffer := self.source(operand)]:
             self.lives[buffer] = step - filled
         return Place(self.shift(buffer, filled, step), cell)
+
+    def source(self, operand: Task | int) -> str:
+        if isinstance(operand, int):
+            return INPUT
+        return INBOX if operand.sends else self.target(operand)
+
+    def target(self, task: Task) -> str:
+        if task.sends or task in self.made_in_outbox:
+            return OUTBOX
+        return OUTPUT if task.cell >= 0 else f"held_{task.dtype}"
 
     def credits(self, slack: int) -> Ring:
         """A chip signals all its peers, and waits for theirs `slack` steps later."""
@@ -267,7 +288,7 @@ class _Framer:
         if not self.tuning.credit_every:
             whole = self.stripes * self.steps
             frames = {name: min(count, whole) for name, count in frames.items()} | {INBOX: whole}
-        dtypes = {_target(task): task.dtype for task in self.work.tasks}
+        dtypes = {self.target(task): task.dtype for task in self.work.tasks}
         dtypes |= {INPUT: self.work.found.operand.dtype, INBOX: dtypes[OUTBOX]}
         cells: dict[str, int] = defaultdict(int)
         for (name, _, _), count in self.filled.items():
@@ -282,20 +303,8 @@ class _Framer:
         }
 
 
-def _is_held(task: Task) -> bool:
-    return not task.sends and task.cell < 0
-
-
-def _source(operand: Task | int) -> str:
-    if isinstance(operand, int):
-        return INPUT
-    return INBOX if operand.sends else _target(operand)
-
-
-def _target(task: Task) -> str:
-    if _is_held(task):
-        return f"held_{task.dtype}"
-    return OUTBOX if task.sends else OUTPUT
+def _is_held(task: Task | int) -> bool:
+    return isinstance(task, Task) and not task.sends and task.cell < 0
 
 
 def _counts(lags: Iterable[int]) -> device.Counts:

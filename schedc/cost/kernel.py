@@ -86,12 +86,13 @@ class _Player:
         self.busy: dict[Limit, dict[object, float]] = defaultdict(lambda: defaultdict(float))
         """The seconds that each link, core and HBM spends on a stripe."""
         self.steps = [
-            [self.prepared(number, role.steps[step]) for number, role in enumerate(kernel.roles)]
-            for step in range(kernel.steps)
+            [self.prepared(n, role.steps[step], len(stages)) for n, role in enumerate(kernel.roles)]
+            for steps, stages in kernel.phases
+            for step in steps
         ]
         self.ends: list[float] = []
 
-    def prepared(self, role: int, step: device.Step) -> _Step:
+    def prepared(self, role: int, step: device.Step, tests: int) -> _Step:
         kernel, core, messages = self.kernel, self.core, []
         for send in step.sends:
             each = kernel.buffers[device.OUTBOX].cell_bytes / self.ports[role][send.port][1]
@@ -104,8 +105,7 @@ class _Player:
             for name, some in ((device.STORED, step.stores), (device.LOADED, step.loads))
             if some
         ]
-        present = sum(map(bool, step._replace(computes=()))) + len({c[0] for c in step.computes})
-        fixed = (kernel.stages * core.skip + present * core.enter) / core.clock
+        fixed = (tests * core.skip + len(step.by_stage()) * core.enter) / core.clock
         cells = len(step.stores) + len(step.loads)
         cycles = (len(awaits) + len(step.takes)) * core.wait + len(messages) * core.send
         cycles += len(step.signals) * core.signal + cells * self.copy_cycles

@@ -29,6 +29,7 @@ class Kernel(SimpleNamespace):
 
     Chip c follows `tables[cast[c]]`, and `peers[c]` are the chips at its ports. `shards` counts
     those of the input and of the output, and `semaphores` has each one's frames and turn.
+    Each of the `phases` runs some steps of a tick, and has code for some of the `stages`.
     """
 
     replicated: Any = ()
@@ -138,51 +139,51 @@ class Core:
         self.turned = {}
         for name, ring in (*kernel.buffers.items(), *kernel.semaphores.items()):
             self.turned[name] = lax.rem(tick * ring[1], ring[0]) * self.frame_rows(name)
-        always, existing = (0, 1), (self.low, self.high)
-        begun, unfinished = (0, self.high), (self.low, kernel.lags + 1)
-        self.sends = self.stage("send", always)
-        stages = [
-            self.stage("wait", always, "input", "loaded"),
-            self.stage("wait", always, "output", "stored"),
-            self.stage("wait", always, "outbox", "sent"),
-            self.stage("wait", always, "inbox", "arrived"),
-            *(
-                (len(reads + writes), existing, partial(self.compute, function, reads, writes))
-                for function, reads, writes in kernel.formulas
-            ),
-            self.stage("take", begun),
-            self.sends,
-            self.stage("signal", unfinished),
-            self.stage("copy", existing, "output", "stored"),
-            self.stage("copy", existing, "input", "loaded"),
-        ]
-        pl.loop(0, kernel.steps)(partial(self.step, stages))
-
-    def stage(self, kind: str, lags: Any, *arguments: str) -> Any:
-        """The words in an instruction of this kind, the lags at which it runs, and its method,
-        which gets each field as its index in the table."""
-        names = self.kernel.fields[kind]
-
-        def action(at: Any) -> None:
-            getattr(self, kind)(*arguments, **{name: at + i for i, name in enumerate(names)})
-
-        return len(names) + ("rows" in names) * (self.kernel.lags + 1), lags, action
+        for first, stop, stages in kernel.phases:
+            pl.loop(first, stop)(partial(self.step, stages))
 
     def step(self, stages: Any, step: Any) -> None:
         kernel = self.kernel
-        profile, words = kernel.lags + 2, -(-len(stages) // 30)
+        count, profile, words = len(kernel.stages), kernel.lags + 2, -(-len(kernel.stages) // 30)
         masks = [self.table[step * words + word] for word in range(words)]
-        bounds = kernel.steps * words + step * (len(stages) * profile)
+        bounds = kernel.steps * words + step * (count * profile)
 
         def each(at: Any, width: int, lags: Any, action: Any) -> None:
             first, stop = (self.table[at + lag] for lag in lags)
             pl.loop(first, stop)(lambda number: action(number * width))
 
-        for number, stage in enumerate(stages):
-            if kernel.meets and stage is self.sends:
+        for stage in stages:
+            if stage == "barrier":
                 pl.when(self.now * kernel.steps + step == kernel.meets)(self.meet)
+                continue
+            number = kernel.stages.index(stage)
             present = masks[number // 30] & (1 << number % 30) != 0
-            pl.when(present)(partial(each, bounds + number * profile, *stage))
+            pl.when(present)(partial(each, bounds + number * profile, *self.stage(stage)))
+
+    def stage(self, stage: Any) -> Any:
+        """The words in each of its instructions, the lags at which they run, and what runs one."""
+        always, existing = (0, 1), (self.low, self.high)
+        if isinstance(stage, int):
+            function, reads, writes = self.kernel.formulas[stage]
+            return len(reads + writes), existing, partial(self.compute, function, reads, writes)
+        kind, lags, arguments = {
+            "loaded": ("wait", always, ["input", "loaded"]),
+            "stored": ("wait", always, ["output", "stored"]),
+            "sent": ("wait", always, ["outbox", "sent"]),
+            "arrived": ("wait", always, ["inbox", "arrived"]),
+            "takes": ("take", (0, self.high), []),
+            "sends": ("send", always, []),
+            "signals": ("signal", (self.low, self.kernel.lags + 1), []),
+            "stores": ("copy", existing, ["output", "stored"]),
+            "loads": ("copy", existing, ["input", "loaded"]),
+        }[stage]
+        names = self.kernel.fields[kind]
+
+        def action(at: Any) -> None:
+            """The method gets each field as its index in the table."""
+            getattr(self, kind)(*arguments, **{name: at + i for i, name in enumerate(names)})
+
+        return len(names) + ("rows" in names) * (self.kernel.lags + 1), lags, action
 
     def frame_rows(self, name: str) -> int:
         buffer = self.kernel.buffers.get(name)

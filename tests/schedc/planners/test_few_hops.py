@@ -6,6 +6,7 @@ from kernels import only_kernel, tuned
 
 import schedc
 from schedc import AllReduce, Topology
+from schedc.functions import verify_source
 from schedc.ir import ops
 from schedc.ir.program import DST, SRC
 from schedc.ir.region import Tuning
@@ -82,12 +83,22 @@ def test_an_unrolled_kernel_is_one_tick_and_waits_once_for_all_its_sends(kind, s
     assert all(sum(len(step.sent) for step in role.steps) == 1 for role in kernel.roles)
 
 
+def test_an_unrolled_kernel_makes_a_sum_where_it_is_sent_from_and_tests_for_few_stages():
+    tuning, square = Tuning(8, 1, 1, 0, 0, 1, unrolled=1), Topology.torus((2, 2))
+    schedule = tuned(AllReduce((1024,)), square, tuning, pattern=0, short=True)
+    kernel = only_kernel(schedule)[1]
+    assert set(kernel.buffers) == {"input", "output", "inbox", "outbox"}
+    assert kernel.phases[-1][1] == ["stored", "sent"]
+    assert sum(len(step.computes) for step in kernel.roles[0].steps) == 3  # A copy and two sums.
+    assert verify_source(schedule.emit("pallas"))[0]
+
+
 def test_an_unrolled_kernel_that_reuses_its_frames_needs_less_vmem():
     spec, grid = AllReduce((2**17,)), Topology.tpu("v5e:2x4")
     tunings = [Tuning(48, 24, 4, 99, 0, 2, unrolled) for unrolled in (1, 2)]
     flat, ringed = (tuned(spec, grid, tuning, pattern=0, short=True) for tuning in tunings)
     assert schedc.verify(ringed)
-    assert only_kernel(ringed)[1].vmem_bytes < 0.8 * only_kernel(flat)[1].vmem_bytes
+    assert only_kernel(ringed)[1].vmem_bytes < 0.9 * only_kernel(flat)[1].vmem_bytes
 
 
 def test_a_file_that_unrolls_several_stripes_is_refuted():
