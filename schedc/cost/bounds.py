@@ -10,14 +10,14 @@ from itertools import combinations
 
 import numpy as np
 
-from schedc.cost import partitions
-from schedc.cost.partitions import borders, joined_by
 from schedc.ir import dtypes, ops, specs
 from schedc.ir.codec import Codec, LowRank
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module
 from schedc.support.errors import listing
+from schedc.topology.links import Links
 from schedc.topology.topology import Axes, Topology
+from schedc.topology.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Job:
             rates = rates * (shares.getnnz(axis=0) > 0)
         if not self.compressed:
             return rates
-        narrow = shares.T @ partitions.within_groups(topology, self.compressed) > 0
+        narrow = shares.T @ topology.within_groups(self.compressed) > 0
         return rates / np.where(narrow, self.narrowing, 1)
 
 
@@ -81,6 +81,7 @@ def highest(*bounds: Bound) -> Bound:
 
 MOST_RATES = 8
 """How many thresholds between slow and fast links are tried."""
+MOST_TIERS = 8
 
 
 def cut_bound(job: Job, nbytes: float, *, thorough: bool = False) -> Bound:
@@ -96,14 +97,13 @@ def _per_byte(job: Job, thorough: bool) -> Bound:
         return NOTHING
     if not thorough:
         return highest(*(_across(job, *cut) for cut in _likely_cuts(topology)))
-    best = _per_byte(job, False)
-    if not topology.is_regular and partitions.is_affordable(topology):
-        links = topology.links
-        if not topology.has_switches:
-            links = replace(links, bandwidth=job.rates)
-        labels = partitions.weakest_partition(links, np.array(topology.chips))
-        best = highest(best, _across(job, labels, ""))
-    return best
+    best, links = _per_byte(job, False), topology.links
+    many_links = topology.has_switches and len(links) > MOST_SWITCHED_LINKS
+    if topology.is_regular or len(topology.chips) > MOST_CHIPS or many_links:
+        return best
+    if not topology.has_switches:
+        links = replace(links, bandwidth=job.rates)
+    return highest(best, _across(job, _weakest_partition(links, np.array(topology.chips)), ""))
 
 
 def _likely_cuts(topology: Topology) -> Iterator[tuple[np.ndarray, str]]:
@@ -122,16 +122,16 @@ def _likely_cuts(topology: Topology) -> Iterator[tuple[np.ndarray, str]]:
     for axis in (axis for axis in long if topology.dims[axis] > 2 or len(long) == 1):
         yield points[axis] * 2 // topology.dims[axis], ""
     for rate in _thresholds(wiring.of_links.bandwidth):
-        islands = joined_by(wiring.links, wiring.of_links.bandwidth > rate)
+        islands = wiring.links.only(wiring.of_links.bandwidth > rate).parts
         yield islands, f"the links of at most {_gigabytes(rate)} GB/s"
     if topology.switches:
         wires, levels = wiring.wires, wiring.levels
         height = np.maximum(levels[wires.src], levels[wires.dst])
         for level in _thresholds(height):
-            islands = joined_by(wires, height <= level)[: topology.size]
+            islands = wires.only(height <= level).parts[: topology.size]
             yield islands, f"the switches of tier {level + 1:.0f} out"
         for rate in _thresholds(wires.bandwidth):
-            yield joined_by(wires, wires.bandwidth > rate)[: topology.size], ""
+            yield wires.only(wires.bandwidth > rate).parts[: topology.size], ""
 
 
 def _thresholds(values: np.ndarray) -> np.ndarray:
@@ -143,7 +143,7 @@ def _thresholds(values: np.ndarray) -> np.ndarray:
 def _across(job: Job, labels: np.ndarray, name: str) -> Bound:
     """The seconds per byte that one partition certifies."""
     topology, wiring = job.topology, job.topology.wiring
-    leaving, entering = borders(wiring, labels, job.rates)
+    leaving, entering = _borders(wiring, labels, job.rates)
     if (leaving < 0).all():
         return NOTHING
     inward, outward, total = _demands(job, labels)
@@ -173,6 +173,47 @@ def _across(job: Job, labels: np.ndarray, name: str) -> Bound:
         note = f", where a compressed link counts {1 / job.narrowing:.3g} times"
         return replace(best, reason=best.reason + note)
     return best
+
+
+def _borders(wiring: Wiring, labels: np.ndarray, rates: np.ndarray) -> list[np.ndarray]:
+    """The part that each wire leaves, and the part that it enters, or -1.
+
+    All that passes between a part and the others crosses its border, on whichever side of it the
+    switches are put. So each part takes in the tiers of switches that make its border narrowest.
+    """
+    wires, count = wiring.wires, labels.max() + 1
+    sides = []
+    for near, far in (wires.src, wires.dst), (wires.dst, wires.src):
+        options = np.array(
+            [np.where(own[near] != own[far], own[near], -1) for own in _enclosures(wiring, labels)]
+        )
+        if len(options) > 1:
+            widths = [np.bincount(side + 1, rates, count + 1) for side in options]
+            narrowest = np.argmin(widths, axis=0)[options + 1] == np.arange(len(options))[:, None]
+            options = np.where(narrowest, options, -1)
+        sides.append(options.max(axis=0))
+    return sides
+
+
+def _enclosures(wiring: Wiring, labels: np.ndarray) -> Iterator[np.ndarray]:
+    """A part or -1 for each chip and switch. First no switch has one; then, tier by tier, each
+    switch that serves one part alone has that."""
+    wires = wiring.wires
+    own = np.append(labels, np.full(wires.size - len(labels), -1))
+    yield own
+    if wires.size == len(labels):
+        return
+    levels = wiring.levels
+    upper, lower = np.append(wires.src, wires.dst), np.append(wires.dst, wires.src)
+    for level in range(1, MOST_TIERS + 1):
+        feeds = (levels[upper] == level) & (levels[lower] < level)
+        least, most = np.full(wires.size, len(own) + labels.max()), np.full(wires.size, -1)
+        np.minimum.at(least, upper[feeds], own[lower[feeds]])
+        np.maximum.at(most, upper[feeds], own[lower[feeds]])
+        if not (inside := (least == most) & (most >= 0)).any():
+            return
+        own = np.where(inside, most, own)
+        yield own
 
 
 def _demands(job: Job, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
@@ -221,6 +262,74 @@ def _gigabytes(rate: float) -> str:
     return f"{rate / 1e9:,.0f}" if rate >= 1e12 else f"{rate / 1e9:.4g}"
 
 
+# A graph's strength: the partition into p parts with the least bandwidth between them, per p - 1.
+#
+# By Tutte and Nash-Williams that is the rate at which spanning trees pack, so no cut bounds an
+# AllReduce on two-way links better. The method is Cunningham's: Newton's iteration on the ratio,
+# with one minimum cut per chip in each step.
+
+
+MOST_CHIPS = 512
+MOST_SWITCHED_LINKS = 20_000
+
+
+def _weakest_partition(links: Links, chips: np.ndarray) -> np.ndarray:
+    """A label for each chip's part."""
+
+    def ratio(labels: np.ndarray) -> float:
+        between = links.bandwidth[labels[links.src] != labels[links.dst]].sum()
+        parts = len(np.unique(labels[chips]))
+        return float(between / (parts - 1)) if parts > 1 else np.inf
+
+    best = np.arange(links.size)
+    # The margin keeps a partition as weak as `best` from tying with no cut at all.
+    while ratio(labels := _cheapest(links, chips, ratio(best) * (1 - 1e-6))) < ratio(best):
+        best = labels
+    return best
+
+
+def _cheapest(links: Links, chips: np.ndarray, price: float) -> np.ndarray:
+    """The partition that minimises (bandwidth between parts) - price * parts.
+
+    Chips join one at a time, and each merges with the set of earlier parts that gains most.
+    """
+    labels = np.arange(links.size)
+    newest = np.maximum(links.src, links.dst)
+    for chip in chips.tolist():
+        src, dst = labels[links.src], labels[links.dst]
+        between = (newest <= chip) & (src != dst)
+        rates = links.bandwidth[between]
+        # No set of earlier parts gains by itself, so the newcomer has to pay for the merger.
+        if links.bandwidth[newest == chip].sum() > price > 0:
+            merged = _merger(src[between], dst[between], rates / price, chip)
+            labels[np.isin(labels, merged)] = chip
+    return labels
+
+
+def _merger(src: np.ndarray, dst: np.ndarray, rates: np.ndarray, last: int) -> np.ndarray:
+    """The set S of parts, `last` among them, with the most (bandwidth inside S) - |S|.
+
+    That is a minimum cut, since twice the bandwidth inside is the degrees less what leaves.
+    """
+    from scipy.sparse import csr_matrix
+    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+    sink, others = last + 1, np.arange(last)
+    src, dst, rates = np.append(src, dst), np.append(dst, src), np.tile(rates, 2)
+    cost = 2 - np.bincount(src, rates, sink)[:last]
+    src = np.concatenate([src, np.where(cost > 0, others, last)])
+    dst = np.concatenate([dst, np.where(cost > 0, sink, others)])
+    rates = np.append(rates, abs(cost))
+    # The solver takes 32-bit integers. Rounding can cost tightness, but every cut is valid.
+    whole = np.rint(rates * (2**30 / rates.sum())).astype(np.int32)
+    graph = csr_matrix((whole, (src, dst)), (sink + 1, sink + 1))
+    spare = graph - maximum_flow(graph, last, sink).flow
+    return breadth_first_order(spare > 0, last, return_predecessors=False)
+
+
+# The latency bound: data has to reach the member that is furthest from it.
+
+
 MOST_SOURCES = 256
 """With more chips than this, only a few are tried as the start. Any pair gives a valid bound."""
 
@@ -230,7 +339,7 @@ def distance_bound(job: Job) -> Bound:
     topology, links, groups = job.topology, job.topology.wiring.wires, job.groups
     if groups.shape[1] == 1:
         return NOTHING
-    group_of = partitions.by_group(topology, job.axes)
+    group_of = topology.group_of(job.axes)
     # A weight of zero would read as no link.
     weights = np.maximum(links.latency, np.finfo(float).tiny)
 
@@ -282,11 +391,17 @@ def _loads(module: Module, job: Job, alike: list[specs.Spec]) -> Iterator[tuple[
         return
     compressed = tuple(axis for axis in job.axes if axis in module.compression.axes)
     # A relay passes compressed data along the other axes too.
-    if compressed == job.axes or (compressed and partitions.needs_relays(job.topology, compressed)):
+    if compressed == job.axes or (compressed and _needs_relays(job.topology, compressed)):
         return
     dense = np.array([spec.size * _itemsize(spec) for spec in alike], float)
     narrowing = float((fewest / dense).min())
     yield replace(job, compressed=compressed, narrowing=narrowing), float(dense.sum())
+
+
+def _needs_relays(topology: Topology, axes: Axes) -> bool:
+    """Whether some group along `axes` holds together only through chips of other groups."""
+    part = topology.links.only(topology.within_groups(axes)).parts
+    return len(np.unique(part[list(topology.chips)])) > len(topology.groups(axes))
 
 
 def _itemsize(spec: specs.Spec) -> int:

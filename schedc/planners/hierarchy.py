@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from schedc.cost.partitions import joined_by
 from schedc.ir import ops
 from schedc.ir.program import ADD, DST, ROUND, SRC, WRITE, Program
 from schedc.planners import breadth_first
@@ -206,7 +205,7 @@ def _island_splits(topology: Topology, axes: Axes) -> list[tuple[_Tier, _Tier]]:
         raise DoesNotApplyError(f"on a graph it takes up to {int(ENTRIES**0.5)} chips")
     chips, found = groups[0], []
     for rate in np.unique(rates)[:-1][:MOST_SPLITS]:
-        island = np.unique(joined_by(links, rates > rate)[chips], return_inverse=True)[1]
+        island = np.unique(links.only(rates > rate).parts[chips], return_inverse=True)[1]
         if not 0 < island.max() < len(chips) - 1:
             continue
         agent = _agents(island)

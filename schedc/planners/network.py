@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from schedc.cost import partitions
 from schedc.ir import ops
 from schedc.ir.program import DST, FLAGS, ROUND, SRC, START, STOP, TO, Program
 from schedc.planners.plan import DoesNotApplyError, Request
@@ -101,14 +100,13 @@ class Network:
 def networks(topology: Topology, axes: Axes) -> tuple[tuple[Network, np.ndarray], ...]:
     """Each distinct network, with a row of chips for each group that has it."""
     links, groups = topology.links, topology.groups(axes)
-    group_of = partitions.by_group(topology, axes)
+    group_of = topology.group_of(axes)
     # Without a twist, the first group of a regular topology stands for all.
     listed = groups[:1] if topology.is_regular and not topology.twist else groups
-    within = partitions.within_groups(topology, axes)
-    inside = np.flatnonzero(within & (group_of[links.src] < len(listed)))
+    inside = np.flatnonzero(topology.within_groups(axes) & (group_of[links.src] < len(listed)))
     inside = inside[np.argsort(group_of[links.src[inside]], kind="stable")]
     own = np.split(inside, np.searchsorted(group_of[links.src[inside]], range(1, len(listed))))
-    part = partitions.joined_by(links, inside)
+    part = links.only(inside).parts
     number = np.zeros(topology.size, np.int64)
     found: dict[tuple[int, bytes], tuple[Network, list[np.ndarray]]] = {}
     for row, used in zip(listed, own, strict=True):

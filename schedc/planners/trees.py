@@ -13,7 +13,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from schedc.cost.partitions import joined_by
 from schedc.ir import ops
 from schedc.ir.program import Program
 from schedc.planners import packing, routes, timetable
@@ -75,10 +74,8 @@ def _matched(wiring: Wiring, order: np.ndarray) -> np.ndarray:
 def _joining(wiring: Wiring, order: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """One more link out of each part that the kept ones cut off, and one into it."""
     links = wiring.links
-    part = joined_by(links, kept)
-    apart = (part[links.src] != part[links.dst]) & (
-        links.parts[links.src] == links.parts[links.dst]
-    )
+    part, whole = links.only(kept).parts, links.parts
+    apart = (part[links.src] != part[links.dst]) & (whole[links.src] == whole[links.dst])
     spare = order[(apart & ~kept)[order]]
     firsts = [np.unique(part[end[spare]], return_index=True)[1] for end in (links.src, links.dst)]
     return spare[np.concatenate(firsts)]

@@ -218,6 +218,17 @@ class Fabric:
             )
         return groups.shape[1]
 
+    def group_of(self, axes: Axes) -> np.ndarray:
+        """Each chip's row in `groups`, and -1 for one that has failed."""
+        groups, numbers = self.groups(axes), np.full(self.size, -1)
+        numbers[groups[groups >= 0]] = np.nonzero(groups >= 0)[0]
+        return numbers
+
+    def within_groups(self, axes: Axes) -> np.ndarray:
+        """Whether each link has both ends in one group along `axes`."""
+        group = self.group_of(axes)
+        return group[self.links.src] == group[self.links.dst]
+
     def positions(self, axes: Axes) -> np.ndarray:
         """Each live chip's place in its group along `axes`, in the order of `chips`."""
         groups = self.groups(axes)

@@ -125,6 +125,11 @@ class Links:
         found = np.searchsorted(self._keys, wanted)
         return np.where(self._keys[found] == wanted, found, -1)
 
+    def only(self, kept: np.ndarray) -> Links:
+        """Some of the links, between the same chips."""
+        columns = self.src, self.dst, self.bandwidth, self.latency
+        return Links(self.size, *(column[kept] for column in columns))
+
     @cached_property
     def parts(self) -> np.ndarray:
         """A label for each chip. Chips with the same label can reach each other."""
