@@ -7,9 +7,9 @@ takes the fewest rounds on any graph, and on a torus it also meets the bandwidth
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 
 import numpy as np
@@ -32,6 +32,8 @@ from schedc.planners.plan import Algorithm, Colour, DoesNotApplyError, Plan, Req
 from schedc.planners.timetable import Forest, Sweep
 
 _NEAR = 3
+MOST_CHOICES = 30_000
+"""The most unknowns in a linear program. A torus has about three times as many with each axis."""
 
 
 def levelled(rounds: np.ndarray, options: np.ndarray, rates: np.ndarray, pieces: int) -> np.ndarray:
@@ -90,8 +92,9 @@ def _dearer_past(fair: float) -> Iterator[dict[str, int]]:
 
 def _kinds(rounds: np.ndarray, options: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The round and the options of each kind of shard, and each shard's kind."""
-    kinds, which = np.unique(np.column_stack([rounds, options]), axis=0, return_inverse=True)
-    return kinds[:, 0], kinds[:, 1:], which.ravel()
+    keys = np.column_stack([rounds, np.packbits(options, axis=1)])
+    _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    return rounds[first], options[first].astype(np.int64), which.ravel()
 
 
 def _dealt(amounts: np.ndarray, which: np.ndarray, pieces: int) -> np.ndarray:
@@ -108,6 +111,10 @@ def _solved(
 ) -> np.ndarray:
     """A linear program finds each round's least length. That sets whole-numbered limits on the
     links, under which a second one is a flow problem, so that its solution is whole too."""
+    if (choices := options[options.sum(axis=1) > 1].sum()) > MOST_CHOICES:
+        raise DoesNotApplyError(
+            f"levelling its links takes {choices:,} choices, past the limit of {MOST_CHOICES:,}"
+        )
     from scipy.optimize import linprog
     from scipy.sparse import coo_matrix, hstack
 
@@ -133,8 +140,6 @@ ENTRIES = 20_000
 """Without symmetry, shards are cut into pieces only while a table stays about this short."""
 MOST_LEVELLED = 256
 """The most chips that each get a linear program of their own."""
-MOST_CHOICES = 30_000
-"""The most unknowns in a linear program. A torus has about three times as many with each axis."""
 
 
 def plan(request: Request) -> Plan:
@@ -151,22 +156,18 @@ def step(request: Request) -> Step:
     topology, axes = request.topology, request.op.axes
     if isinstance(request.op, ops.Broadcast):
         return Step(axes, "breadth_first")
-    if alike := symmetry(topology, axes):
-        if (choices := _choices(alike)) > MOST_CHOICES:
-            raise DoesNotApplyError(
-                f"levelling its links takes {choices:,} choices, past the limit of {MOST_CHOICES:,}"
-            )
-        return Step(axes, "breadth_first", _even_pieces(request, alike.network))
-    require_small(request)
-    if _is_regular(request):
-        return Step(axes, "breadth_first", _even_pieces(request, distinct_networks(request)[0]))
+    if not (alike := symmetry(topology, axes)):
+        require_small(request)
+    if alike or _is_regular(request):
+        return Step(axes, "breadth_first", _even_pieces(request))
     affordable = ENTRIES // (chips_listed(request) * request.shards)
     forks = any(len(net.links) > 2 * (net.size - 1) for net in distinct_networks(request))
     return Step(axes, "breadth_first", max(1, min(4 * forks, affordable, request.most_pieces)))
 
 
-def _even_pieces(request: Request, network: Network) -> int:
+def _even_pieces(request: Request) -> int:
     """The fewest pieces with which each round's shards divide evenly among member 0's links."""
+    (network,) = distinct_networks(request)
     counts = np.bincount(network.hops(0))[1:, None]
     choices = np.array([p for p in (1, 2, 3, 4, 6, 12) if p <= request.most_pieces])
     rates = network.links.bandwidth[network.links.src == 0]
@@ -203,34 +204,24 @@ def write(request: Request) -> Program:
 
 @lru_cache(maxsize=16)
 def _shifted(alike: Symmetry, pieces: int, inward: bool) -> np.ndarray:
+    return shifted(alike, partial(levelled, pieces=pieces), inward)
+
+
+def shifted(alike: Symmetry, split: Callable[..., np.ndarray], inward: bool = False) -> np.ndarray:
     """How shard 0 spreads; if `inward`, against the links. All shards together then load each of
-    a member's links as this one loads all the links of that direction."""
-    hops, senders, nearer = _nearer(alike, inward)
-    members = np.arange(1, alike.network.size)
-    amounts = levelled(hops[members], nearer, alike.rates, pieces)
+    a member's links as this one loads all the links of that direction.
+
+    `split` is `levelled` or its like, and is given the first three arguments.
+    """
+    hops, members = alike.network.hops(0, inward=inward), np.arange(1, alike.network.size)
+    back = alike.shifts.add if inward else alike.shifts.subtract
+    senders = back(members[:, None], alike.offsets)
+    amounts = split(hops[members], hops[senders] < hops[members, None], alike.rates)
     row, port = np.nonzero(amounts)
     stop = amounts.cumsum(axis=1)[row, port]
     start, dst = stop - amounts[row, port], members[row]
     columns = hops[dst], senders[row, port], dst, start, stop, start, WRITE
     return np.column_stack(np.broadcast_arrays(*columns))
-
-
-def _nearer(alike: Symmetry, inward: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each member's hops from member 0; and for the others their neighbours, and which of those
-    are a hop nearer."""
-    hops, members = alike.network.hops(0, inward=inward), np.arange(1, alike.network.size)
-    back = alike.shifts.add if inward else alike.shifts.subtract
-    senders = back(members[:, None], alike.offsets)
-    return hops, senders, hops[senders] < hops[members, None]
-
-
-@lru_cache(maxsize=16)
-def _choices(alike: Symmetry) -> int:
-    """How many ways in there are to choose among, where members that are alike count once."""
-    hops, _, nearer = _nearer(alike, False)
-    forks = nearer.sum(axis=1) > 1
-    kinds = zip(hops[1:][forks].tolist(), map(bytes, nearer[forks]), strict=True)
-    return sum(sum(options) for _, options in set(kinds))
 
 
 def _forest(request: Request, network: Network) -> Forest:

@@ -40,7 +40,7 @@ class Chain:
         n = len(self.order)
         shifts = None
         if isinstance(op, ops.Broadcast):
-            slots, table = op.pieces, np.array(list(self._broadcast(op.root, op.pieces)))
+            slots, table = op.pieces, np.array(list(self._spread(op.root, range(op.pieces))))
         elif self.closed and isinstance(op, ops.ReduceScatter | ops.AllGather):
             shifts = Shifts((n,), order=() if list(self.order) == [*range(n)] else (*self.order,))
             slots, table = 1, self._shifted(op)
@@ -49,28 +49,24 @@ class Chain:
         elif isinstance(op, ops.AllToAll):
             slots, table = n, np.array(list(self._all_to_all()))
         else:
-            slots, table = n, np.array([row for k in range(n) for row in self._spread(k)])
+            spreads = (self._spread(owner, range(owner, owner + 1)) for owner in self.order)
+            slots, table = n, np.array([row for rows in spreads for row in rows])
             table = reversed_table(table) if isinstance(op, ops.ReduceScatter) else table
         return Program(name, n, slots, table, shifts, routed=routed)
 
-    def _spread(self, start: int) -> Iterator[_Entry]:
-        slot = self.order[start]
-        for walk in self.walks(start):
+    def _spread(self, owner: int, slots: range) -> Iterator[_Entry]:
+        """The slots leave one after another, a round apart."""
+        for walk in self.walks(self.order.index(owner)):
             for hop in range(1, len(walk)):
-                yield hop, walk[hop - 1], walk[hop], slot, slot + 1, slot, WRITE
+                for lag, slot in enumerate(slots):
+                    yield hop + lag, walk[hop - 1], walk[hop], slot, slot + 1, slot, WRITE
 
     def _shifted(self, op: ops.Collective) -> np.ndarray:
         if isinstance(op, ops.AllGather):
-            return np.array(list(self._spread(0)))
+            return np.array(list(self._spread(0, range(1))))
         # Partial sums come from where the AllGather will not go, so both use the same links.
         mirror = Chain(self.order, self.backward, self.forward)
-        return reversed_table(list(mirror._spread(0)))
-
-    def _broadcast(self, root: int, pieces: int) -> Iterator[_Entry]:
-        for walk in self.walks(list(self.order).index(root)):
-            for hop in range(1, len(walk)):
-                for piece in range(pieces):
-                    yield hop + piece, walk[hop - 1], walk[hop], piece, piece + 1, piece, WRITE
+        return reversed_table(list(mirror._spread(0, range(1))))
 
     def _all_to_all(self) -> Iterator[_Entry]:
         """Every shard leaves in round 1. A relay holds the one for member m in slot n + m."""

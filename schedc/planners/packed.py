@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from schedc.ir import ops
-from schedc.ir.program import WRITE, Program, reversed_table
+from schedc.ir.program import Program, reversed_table
 from schedc.planners import breadth_first, packing, routes
 from schedc.planners.network import Network, Symmetry, networks, owners, program, symmetry
 from schedc.planners.packing import negotiated
@@ -126,14 +126,8 @@ def _shifted(alike: Symmetry, pieces: int, both_ways: bool) -> np.ndarray:
     While a pipeline fills or drains, only the outer levels of the tree carry anything. So those
     must load the links evenly by themselves, or the busiest link holds up the rest.
     """
-    hops, members = alike.network.hops(0), np.arange(1, alike.network.size)
-    senders = alike.shifts.subtract(members[:, None], alike.offsets)
-    nearer, wires = hops[senders] < hops[members, None], _wires(alike, both_ways)
-    amounts = breadth_first.levelled_all_along(hops[members], nearer, alike.rates, wires, pieces)
-    row, port = np.nonzero(amounts)
-    stop = amounts.cumsum(axis=1)[row, port]
-    start, src, dst = stop - amounts[row, port], senders[row, port], members[row]
-    return np.column_stack(np.broadcast_arrays(hops[dst], src, dst, start, stop, start, WRITE))
+    split = partial(breadth_first.levelled_all_along, wires=_wires(alike, both_ways), pieces=pieces)
+    return breadth_first.shifted(alike, split)
 
 
 @lru_cache(maxsize=16)

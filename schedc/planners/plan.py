@@ -47,11 +47,6 @@ class Request:
         return bool(self.topology.groups(self.op.axes)[:, -1].min() < 0)
 
     @property
-    def irregular(self) -> bool:
-        """Whether the topology is a graph or has failures."""
-        return not self.topology.is_regular
-
-    @property
     def nbytes(self) -> float:
         """The operand's bytes in the narrowest format in which it travels."""
         return self.size * min(self.itemsize, self.wire_itemsize or self.itemsize)

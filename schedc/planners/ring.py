@@ -32,7 +32,7 @@ def tour(request: Request) -> Program:
         return bool(found.min() >= 0)
 
     order = [*range(groups.shape[1])] if topology.failed_chips else _snake(topology, op.axes)
-    if not is_linked(order) and request.irregular:
+    if not is_linked(order) and not topology.is_regular:
         order = _search(topology, groups) or order
     if not is_linked(order) and topology.has_failures:
         raise DoesNotApplyError("no ring was found that avoids the failures")

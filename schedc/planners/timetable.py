@@ -28,11 +28,6 @@ class Pace:
     rounds: np.ndarray
     slot_seconds: np.ndarray
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pace) and np.array_equal(
-            [self.room, self.rounds], [other.room, other.rounds]
-        )
-
     def tapered(self, backlog: np.ndarray) -> np.ndarray:
         """The room for links with this much left to send. A slow link's last messages shrink,
         since nothing hides what has to follow them."""

@@ -99,12 +99,10 @@ def plan(request: Request) -> Plan:
     step = request if whole else request.scattering()
     require_small(step)
     # Nothing else spreads a Broadcast over all the links, so it may take its time.
-    regular = not (request.irregular or isinstance(request.op, ops.Broadcast))
-    if regular and request.members > MOST_CHIPS:
+    has_rivals = request.topology.is_regular and not isinstance(request.op, ops.Broadcast)
+    if has_rivals and request.members > MOST_CHIPS:
         raise DoesNotApplyError(f"on a torus without failures it stops at {MOST_CHIPS:,} chips")
-    steps = (
-        Step(request.op.axes, "trees", _pieces(_on_circuits(step), regular=not request.irregular)),
-    )
+    steps = (Step(request.op.axes, "trees", _pieces(step)),)
     return Plan((Colour(steps),), "whole" if whole else "scatter")
 
 
@@ -123,10 +121,11 @@ def _message_seconds(request: Request) -> float:
     return seconds / max(1.0, math.sqrt(latencies * height / 2), min(3 * height, latencies))
 
 
-def _pieces(request: Request, regular: bool) -> int:
+def _pieces(request: Request) -> int:
     """Enough for two slots in a message on the slow links, as far as the limits allow."""
     if isinstance(request.op, ops.AllToAll):
         return 1
+    regular, request = request.topology.is_regular, _on_circuits(request)
     rates = request.topology.links.bandwidth
     slot = _message_seconds(request) / 2 * max(rates.min(), np.median(rates) / 4)
     wanted = request.whole_bytes / slot
@@ -172,9 +171,9 @@ def _forest(
     load = np.bincount(ways[ways >= 0], minlength=len(links))
     tried = [(factor, 1) for factor in PACES] if uniform(links) else UNEQUAL_PACES
     paces = [pace_for(links, slot_bytes, load, message * f, least) for f, least in tried]
-    distinct = [pace for number, pace in enumerate(paces) if pace not in paces[:number]]
+    distinct = {(pace.room.tobytes(), pace.rounds.tobytes()): pace for pace in paces}
     forest = Forest(network, roots, *(Sweep(way, way * 0) for way in ways))
-    return timetable.quickest(forest, distinct, draft)
+    return timetable.quickest(forest, list(distinct.values()), draft)
 
 
 def floor(request: Request) -> float:
