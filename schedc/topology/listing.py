@@ -41,12 +41,13 @@ class Listing(NamedTuple):
 
     @staticmethod
     def of(graph: Any) -> Listing:
-        import networkx as nx
-
-        if not isinstance(graph, nx.Graph) or len(graph) == 0:
-            raise SchedcError(f"expected a networkx graph with at least one node, not {graph!r}")
-        one_way, edges = graph.is_directed(), graph.edges(data=True)
-        return Listing(graph.nodes, [Link(f"edge {a}-{b}", a, b, one_way, c) for a, b, c in edges])
+        """networkx keeps GraphML's defaults apart from the nodes and edges that they are for."""
+        of_nodes, of_edges = (graph.graph.get(f"{kind}_default", {}) for kind in ("node", "edge"))
+        links = [
+            Link(f"edge {a}-{b}", a, b, graph.is_directed(), of_edges | attributes)
+            for a, b, attributes in graph.edges(data=True)
+        ]
+        return Listing({node: of_nodes | graph.nodes[node] for node in graph}, links)
 
     def preset(self, given: Mapping[str, float], file: str | None = None) -> presets.Preset:
         """`given` are the user's rates for links that state none."""

@@ -157,6 +157,10 @@ class Topology(Fabric):
         Edges may carry `bandwidth` and `latency`. Parallel edges add their bandwidths. A node with
         `switch=True` forwards, holds nothing, and is no chip.
         """
+        import networkx as nx
+
+        if not isinstance(graph, nx.Graph) or len(graph) == 0:
+            raise SchedcError(f"expected a networkx graph with at least one node, not {graph!r}")
         return _built(Listing.of(graph).preset({}))
 
     @staticmethod

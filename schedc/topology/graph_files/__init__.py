@@ -168,13 +168,9 @@ def _count(tag: str, xml: str) -> int:
 
 
 def _listing(graph: Any) -> Listing:
-    """networkx keeps GraphML's defaults apart from the nodes and edges that they are for."""
-    of_nodes, of_edges = (graph.graph.get(f"{kind}_default", {}) for kind in ("node", "edge"))
-    links = [
-        Link(f"edge {a}-{b}", label(a), label(b), graph.is_directed(), of_edges | attributes)
-        for a, b, attributes in graph.edges(data=True)
-    ]
-    return Listing(_by_label((node, of_nodes | graph.nodes[node]) for node in graph), links)
+    nodes, links, _ = Listing.of(graph)
+    links = [link._replace(source=label(link.source), target=label(link.target)) for link in links]
+    return Listing(_by_label(nodes.items()), links)
 
 
 def _by_label(nodes: Iterable[tuple[Any, dict[str, Any]]]) -> dict[str, dict[str, Any]]:

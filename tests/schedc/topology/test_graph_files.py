@@ -144,7 +144,9 @@ def test_graphml_defaults(read):
     <graph edgedefault="undirected"><edge source="y" target="x"/><node id="y"/><node id="x"/>
     <node id="z"/><edge source="x" target="z"><data key="b"> 7 </data></edge>
     </graph>"""
-    assert_links(read(GRAPHML.format(body)), both_ways({(0, 1): (5, 1e-6), (1, 2): (7, 1e-6)}))
+    text = GRAPHML.format(body)
+    for topology in read(text), Topology.from_graph(nx.parse_graphml(text)):
+        assert_links(topology, both_ways({(0, 1): (5, 1e-6), (1, 2): (7, 1e-6)}))
 
 
 @pytest.mark.parametrize(
