@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, cast
 
 from schedc.ir import ops
-from schedc.ir.codec import LowRank
+from schedc.ir.codec import Codec, LowRank
 from schedc.ir.dtypes import widened
 from schedc.ir.inference import MOST_SCALE, infer
 from schedc.ir.module import Body, Compression, Keep, Module, Type
@@ -79,6 +79,14 @@ class Builder:
         """Rows that are listed row-major along the axes `old`, listed along `new` instead."""
         lengths = [self.module.topology.length(axis) for axis in old]
         return self.transpose(value, lengths, [old.index(axis) for axis in new])
+
+    def through_payloads(
+        self, value: str, codec: Codec, length: int, move: Callable[[str], str]
+    ) -> str:
+        """Compress rows of `length` elements, move the bytes, and decompress what arrives."""
+        payload = self.add(ops.Compress((value,), codec=codec, length=length))
+        dtype = self.types[value].dtype
+        return self.add(ops.Decompress((move(payload),), codec=codec, length=length, dtype=dtype))
 
     def copy(self, body: Body, rule: Rule | None = None) -> dict[str, str]:
         """Append a body's ops through `rule`, as `rewrite` describes. Returns their new names."""

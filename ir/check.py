@@ -95,9 +95,7 @@ def _is_compressible(module: Module, spec: specs.Spec) -> bool:
         return False
     if isinstance(compression.codec, LowRank) and compression.codec.matrix(spec.shape) is None:
         return False
-    chosen = compression.axes
-    axes = tuple(a for a in spec.axes_in(module.topology) if chosen is None or a in chosen)
-    return module.topology.groups(axes).shape[1] > 1
+    return bool(module.compressed_axes(spec.axes_in(module.topology)))
 
 
 def check(module: Module, level: Level = Level.REQUESTED) -> None:

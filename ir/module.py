@@ -12,7 +12,7 @@ from schedc.ir import dtypes
 from schedc.ir.codec import Codec, Compressor, LowRank
 from schedc.ir.device.fused import Tiling
 from schedc.ir.inference import Type, infer_all
-from schedc.ir.ops import Collective, Concat, Error, Op, Pad, Slice
+from schedc.ir.ops import Collective, Concat, Error, Op, Pad, Slice, upstream
 from schedc.ir.program import Program
 from schedc.ir.region import Region
 from schedc.ir.specs import Fused, Spec
@@ -42,7 +42,7 @@ class Body:
     kernels: tuple[Region, ...] = ()
 
     def __getitem__(self, name: str) -> Op:
-        return self._by_name[name]
+        return self.by_name[name]
 
     @property
     def collectives(self) -> list[Collective]:
@@ -64,11 +64,8 @@ class Body:
         return self.behind(*self.results)
 
     def behind(self, *values: str) -> tuple[Op, ...]:
-        """The ops that these values depend on, their own included."""
-        needed = set(values)
-        for op in reversed(self.ops):
-            if op.name in needed:
-                needed.update(op.args)
+        """The ops that these values depend on, their own included, in order."""
+        needed = upstream(self.by_name, *values)
         return tuple(op for op in self.ops if op.name in needed)
 
     def inside(self, region: Region) -> list[Op]:
@@ -94,7 +91,7 @@ class Body:
         return [user for user in self.users[value] if isinstance(user, Error)]
 
     @cached_property
-    def _by_name(self) -> dict[str, Op]:
+    def by_name(self) -> dict[str, Op]:
         return {op.name: op for op in self.ops}
 
 
@@ -138,6 +135,13 @@ class Module:
     def program(self, op: Collective) -> Program | None:
         """The op's step program, once it has one."""
         return None if op.program is None else self.tables[op.program]
+
+    def compressed_axes(self, axes: Axes) -> Axes:
+        """Those of these axes along which the user asked for compression."""
+        chosen = self.compression.axes if self.compression else None
+        axes = tuple(axis for axis in axes if chosen is None or axis in chosen)
+        # Failed chips can leave nobody to send to along them.
+        return axes if self.topology.groups(axes).shape[1] > 1 else ()
 
     @cached_property
     def types(self) -> dict[str, Type]:

@@ -9,6 +9,7 @@ them and ends in `assert_never`. So to add an op, name it in one kind, and mypy 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, assert_never, dataclass_transform, get_args
 
@@ -272,6 +273,16 @@ def rows(op: Collective, topology: Topology) -> tuple[int, int]:
         return 1, 1
     members = topology.group_size(op.axes)
     return (1 if replicates(op) else members), (1 if isinstance(op, Reducing) else members)
+
+
+def upstream(defined: Mapping[str, Op], *values: str) -> dict[str, Op]:
+    """The ops that these values depend on, their own included, by name and in no order."""
+    found, waiting = {}, list(values)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found[name] = defined[name]
+            waiting += defined[name].args
+    return found
 
 
 def hop_codec(op: Op) -> Codec | None:

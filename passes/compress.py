@@ -23,7 +23,7 @@ from schedc.ir.builder import Builder, rewrite
 from schedc.ir.check import Level, contract, level_of
 from schedc.ir.codec import Codec, Compressor, LowRank
 from schedc.ir.module import Body, Keep, Module
-from schedc.passes.payloads import around_fast_axes, compressed_axes, through_payloads
+from schedc.passes.decompose import around_fast_axes
 from schedc.support.errors import SchedcError
 from schedc.topology.topology import Axes
 
@@ -55,7 +55,7 @@ def _is_as_requested(module: Module) -> bool:
 
 def _stage(module: Module, codec: Compressor | None) -> Body:
     def rule(builder: Builder, op: ops.Op) -> str | None:
-        if not isinstance(op, ops.Collective) or not (slow := compressed_axes(module, op)):
+        if not isinstance(op, ops.Collective) or not (slow := module.compressed_axes(op.axes)):
             return None
         tensor = _Tensor(builder, op, _spec_index(builder, op.args[0]))
         match codec:
@@ -110,8 +110,8 @@ class _Tensor:
         length = builder.size(value) // ops.rows(op, builder.module.topology)[0]
         carrier = ops.AllGather if ops.replicates(op) else ops.AllToAll
         codec = codec.for_chunk(length, builder.size(self.op.args[0]))
-        decoded = through_payloads(
-            builder, value, codec, length, lambda sent: builder.add(carrier((sent,), axes=op.axes))
+        decoded = builder.through_payloads(
+            value, codec, length, lambda sent: builder.add(carrier((sent,), axes=op.axes))
         )
         if isinstance(op, ops.AllGather | ops.AllToAll):
             return decoded

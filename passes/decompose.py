@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 from schedc.ir import dtypes, ops
@@ -25,16 +25,18 @@ from schedc.ir.codec import Codec
 from schedc.ir.inference import payload_bytes
 from schedc.ir.module import Module, Type
 from schedc.ir.program import Program, registered
-from schedc.passes import payloads
 from schedc.planners import ALGORITHMS
 from schedc.planners.plan import Algorithm, Colour, Plan, Request, Step
-from schedc.support.errors import unknown
-from schedc.topology.topology import Axes
+from schedc.support.errors import SchedcError, unknown
+from schedc.topology.topology import Axes, Topology
 
 TILE = 1024
 """TPUs move arrays in tiles of 8 x 128 elements."""
 
 _SHORT = {"reduce_scatter": "scatter", "all_gather": "gather", "all_reduce": "reduce"}
+
+Emit = Callable[[ops.Collective], str]
+"""Adds a collective, or what stands for it, and returns its result."""
 
 
 @contract(needs=Level.COMPRESSED, gives=Level.DECOMPOSED)
@@ -67,7 +69,7 @@ def request_for(module: Module, op: ops.Collective, operand: Type) -> Request:
         return request
     sample = min(operand.size, 2**16)
     wire = payload_bytes(codec.for_chunk(sample, operand.size), sample) / sample
-    return replace(request, compressed=payloads.compressed_axes(module, op), wire_itemsize=wire)
+    return replace(request, compressed=module.compressed_axes(op.axes), wire_itemsize=wire)
 
 
 def _decomposed(
@@ -87,7 +89,7 @@ def _decomposed(
         return _decomposed(builder, plan_for, programs, part, total)
 
     if codec and slow != op.axes and not _separates(plan, slow):
-        return payloads.around_fast_axes(builder, op, slow, codec.alignment, again, again)
+        return around_fast_axes(builder, op, slow, codec.alignment, again, again)
     return _Splitter(builder, programs, op, plan, codec, slow, total).run()
 
 
@@ -95,6 +97,63 @@ def _separates(plan: Plan, slow: Axes) -> bool:
     """Whether the plan has steps of their own for the slow axes."""
     steps = (step for colour in plan.colours for step in colour.steps)
     return plan.form == "scatter" and all(len({a in slow for a in s.axes}) == 1 for s in steps)
+
+
+def around_fast_axes(
+    builder: Builder, op: ops.Collective, slow: Axes, alignment: int, inner: Emit, dense: Emit
+) -> str:
+    """`op` as `inner` along the slow axes and `dense` steps along the others, in the order in
+    which the least data crosses the slow ones."""
+    fast = tuple(axis for axis in op.axes if axis not in slow)
+    if not fast:
+        return inner(op)
+    topology, (value,) = builder.module.topology, op.args
+    if topology.failed_chips and not (
+        isinstance(op, ops.AllReduce) and _is_grid(topology, fast, slow)
+    ):
+        raise SchedcError(
+            f"with these failed chips, {type(op).__name__} cannot be compressed along only some of "
+            "its axes; drop compress_axes"
+        )
+
+    def exact(part: ops.Collective) -> str:
+        return dense(replace(part, codec=None) if isinstance(part, ops.Reducing) else part)
+
+    if not isinstance(op, ops.AllReduce):
+        steps = [(fast, exact), (slow, inner)]
+        return _in_steps(builder, op, steps[::-1] if isinstance(op, ops.Broadcast) else steps)
+    if topology.group_size(fast) == 1:
+        return inner(replace(op, axes=slow))
+    padded = builder.pad(value, topology.group_size(fast) * alignment)
+    shard = dense(ops.ReduceScatter((padded,), axes=fast, op=op.op))
+    summed = inner(replace(op, args=(shard,), axes=slow))
+    return builder.slice(dense(ops.AllGather((summed,), axes=fast)), 0, builder.size(value))
+
+
+def _is_grid(topology: Topology, fast: Axes, slow: Axes) -> bool:
+    """Whether the chips that are left of each group still form whole rows and columns."""
+    rows, columns = topology.groups(fast).shape[1], topology.groups(slow).shape[1]
+    return bool((topology.group_sizes(fast + slow) == rows * columns).all())
+
+
+def _in_steps(builder: Builder, op: ops.Collective, steps: Sequence[tuple[Axes, Emit]]) -> str:
+    """`op` as a collective of its own kind along the axes of each step, with the rows put in the
+    order that each needs. An AllGather mirrors a ReduceScatter, so it takes the steps backwards."""
+    (value,), layout = op.args, op.axes
+    order = tuple(axis for axes, _ in steps for axis in axes)
+    if isinstance(op, ops.ReduceScatter):
+        value = builder.reorder(value, op.axes, order)
+    elif isinstance(op, ops.AllGather):
+        steps, layout = steps[::-1], order
+    for axes, emit in steps:
+        if isinstance(op, ops.AllToAll):
+            leading = axes + tuple(axis for axis in layout if axis not in axes)
+            value, layout = builder.reorder(value, layout, leading), leading
+        part = op
+        if isinstance(op, ops.Broadcast) and axes != op.axes:
+            part = op.along(axes, builder.module.topology)
+        value = emit(replace(part, args=(value,), axes=axes))
+    return builder.reorder(value, layout, op.axes)
 
 
 @dataclass
@@ -131,64 +190,45 @@ class _Splitter:
 
     def colour(self, value: str, steps: Sequence[Step]) -> str:
         """What one colour's steps make of its part of the operand."""
-        builder, op, layout = self.builder, self.op, self.op.axes
-        order = tuple(axis for step in steps for axis in step.axes)
-        match op:
-            case ops.AllReduce() if self.plan.form == "scatter":
-                return self.scatter_and_gather(value, steps)
-            case ops.AllReduce() if self.plan.form == "gather":
-                for step in steps:
-                    rows, gathered = self.members(step.axes), self.gather(value, [step])
-                    value = builder.add(ops.Fold((gathered,), rows=rows, op=op.op, axes=step.axes))
-            case ops.ReduceScatter():
-                return self.scatter(builder.reorder(value, op.axes, order), steps)
-            case ops.AllGather():
-                return builder.reorder(self.gather(value, steps), order, op.axes)
-            case ops.AllToAll():
-                for step in steps:
-                    leading = step.axes + tuple(axis for axis in layout if axis not in step.axes)
-                    value = self.add(op, builder.reorder(value, layout, leading), step)
-                    layout = leading
-                return builder.reorder(value, layout, op.axes)
-            case _:
-                for step in steps:
-                    value = self.add(op, value, step)
-        return value
+        builder, op = self.builder, self.op
+        if isinstance(op, ops.AllReduce) and self.plan.form == "scatter":
+            for step in steps:
+                value = self.add(step, ops.ReduceScatter((value,), axes=step.axes, op=op.op))
+            return self.spread(value, steps)
+        if isinstance(op, ops.AllReduce) and self.plan.form == "gather":
+            for step in steps:
+                rows, gathered = self.members(step.axes), self.gather(value, [step])
+                value = builder.add(ops.Fold((gathered,), rows=rows, op=op.op, axes=step.axes))
+            return value
+        each = [(step.axes, partial(self.add, step)) for step in steps]
+        return _in_steps(builder, replace(op, args=(value,)), each)
 
-    def scatter_and_gather(self, value: str, steps: Sequence[Step]) -> str:
-        value = self.scatter(value, steps)
+    def spread(self, value: str, steps: Sequence[Step]) -> str:
+        """Gather the shards of a sum that these steps have scattered."""
         lossy = [step for step in steps if self.is_lossy(step)]
         if self.codec and lossy:
             # The owner decodes its own payload like everyone else, so that replicas are identical.
             length = self.builder.size(value) // _pieces(lossy)
             codec = self.codec.for_chunk(length, self.total)
-            value = payloads.through_payloads(
-                self.builder, value, codec, length, lambda payload: self.gather(payload, lossy)
+            value = self.builder.through_payloads(
+                value, codec, length, lambda payload: self.gather(payload, lossy)
             )
         return self.gather(value, steps[: len(steps) - len(lossy)])
 
-    def scatter(self, value: str, steps: Sequence[Step]) -> str:
-        assert isinstance(self.op, ops.Reducing)
-        for step in steps:
-            op = ops.ReduceScatter(axes=step.axes, op=self.op.op)
-            if self.codec and self.is_lossy(step):
-                slot = self.builder.size(value) // (self.members(step.axes) * step.pieces)
-                op = replace(op, codec=self.codec.for_chunk(slot, self.total))
-            value = self.add(op, value, step)
-        return value
-
     def gather(self, value: str, steps: Sequence[Step]) -> str:
         for step in reversed(steps):
-            value = self.add(ops.AllGather(axes=step.axes), value, step)
+            value = self.add(step, ops.AllGather((value,), axes=step.axes))
         return value
 
-    def add(self, op: ops.Collective, value: str, step: Step) -> str:
-        if isinstance(op, ops.Broadcast) and step.axes != op.axes:
-            op = op.along(step.axes, self.builder.module.topology)
-        op = replace(op, args=(value,), axes=step.axes, using=step.using, pieces=step.pieces)
+    def add(self, step: Step, op: ops.Collective) -> str:
+        if self.codec and isinstance(op, ops.ReduceScatter):
+            slot = self.builder.size(op.args[0]) // (self.members(step.axes) * step.pieces)
+            codec = self.codec.for_chunk(slot, self.total) if self.is_lossy(step) else None
+            op = replace(op, codec=codec)
+        op = replace(op, using=step.using, pieces=step.pieces, phase=next(self.phases))
         if table := self.plan.written.get(op.opcode):
             op = replace(op, using=registered(named(table, op), self.programs), pieces=1)
-        return self.builder.add(replace(op, phase=next(self.phases)))
+        return self.builder.add(op)
 
     def members(self, axes: Axes) -> int:
         return self.builder.module.topology.group_size(axes)
@@ -214,11 +254,7 @@ def _lengths(size: int, shares: Sequence[float], grains: Sequence[int]) -> list[
 
 def _next_phase(builder: Builder, value: str) -> int:
     """The first phase after those of all the collectives that a value waits for."""
-    behind, fresh = set[str](), {value}
-    while fresh:
-        behind |= fresh
-        fresh = {arg for name in fresh for arg in builder.ops[name].args} - behind
-    phases = (getattr(builder.ops[name], "phase", None) for name in behind)
+    phases = (getattr(op, "phase", None) for op in ops.upstream(builder.ops, value).values())
     return max((phase + 1 for phase in phases if phase is not None), default=0)
 
 

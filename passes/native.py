@@ -18,7 +18,6 @@ from schedc.ir import ops
 from schedc.ir.builder import Builder, map_stages, rewrite
 from schedc.ir.check import Level, contract
 from schedc.ir.module import Body, Module
-from schedc.passes.payloads import through_payloads
 from schedc.support.errors import SchedcError
 
 
@@ -55,7 +54,7 @@ def _native(module: Module) -> Body:
         if op.codec:
             program, width = module.program(op), builder.size(value)
             slot = program.unit(width) if program else width // (rows * op.pieces)
-            value = through_payloads(builder, value, op.codec, slot, exchange)
+            value = builder.through_payloads(value, op.codec, slot, exchange)
         else:
             value = exchange(value)
         result = builder.add(ops.Fold((value,), rows=rows, op=op.op, axes=op.axes))

@@ -20,7 +20,7 @@ from schedc.ir.builder import Builder, rewrite_stages
 from schedc.ir.check import Level, contract
 from schedc.ir.module import Module
 from schedc.ir.region import LANES
-from schedc.passes.payloads import around_fast_axes, compressed_axes
+from schedc.passes.decompose import around_fast_axes
 from schedc.support.errors import SchedcError
 
 
@@ -36,14 +36,12 @@ def _outlined(builder: Builder, op: ops.Op) -> str | None:
     across = tuple(axis for axis in op.axes if axis in topology.dcn_axes)
     if across == op.axes:
         return None
-    if ops.hop_codec(op) and set(compressed_axes(builder.module, op)) - set(across):
+    if ops.hop_codec(op) and set(builder.module.compressed_axes(op.axes)) - set(across):
         return None  # A kernel encodes for itself, so this one is for the other backend.
     if across and topology.failed_chips:
         raise SchedcError("slices with failed chips do not line up for a kernel in each")
 
     def inside(part: ops.Collective) -> str:
-        if isinstance(part, ops.Reducing) and isinstance(op, ops.Reducing):
-            part = replace(part, op=op.op)
         return builder.add(replace(part, using=ops.KERNEL))
 
     def between(part: ops.Collective) -> str:
@@ -54,10 +52,6 @@ def _outlined(builder: Builder, op: ops.Op) -> str | None:
 
     if not across:
         return inside(op)
-    if isinstance(op, ops.Broadcast):
-        within = tuple(axis for axis in op.axes if axis not in across)
-        arrived = between(op.along(across, topology))
-        return inside(replace(op.along(within, topology), args=(arrived,)))
     codec = ops.hop_codec(op)
     alignment = int(np.lcm(16 * LANES, codec.alignment if codec else 1))
     return around_fast_axes(builder, op, across, alignment, between, inside)

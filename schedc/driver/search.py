@@ -17,7 +17,7 @@ from schedc.ir.module import Module
 from schedc.passes import pipeline
 from schedc.passes.combine import as_buckets
 from schedc.passes.decompose import request_for
-from schedc.passes.narrow import least_share
+from schedc.passes.simplify import least_share
 from schedc.planners import ALGORITHMS, REGISTERED
 from schedc.planners.plan import Algorithm, DoesNotApplyError, Request
 from schedc.support.errors import NotProvedError, SchedcError, warn

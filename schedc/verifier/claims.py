@@ -259,13 +259,9 @@ def _shares(module: Module, op: ops.Op, asked: Codec) -> list[Codec]:
 
 def _totals(module: Module, op: ops.Op) -> set[int]:
     """The size of the tensor that the op works on; for several, also those of their buckets."""
-    upstream, waiting = {op.name}, [op]
-    while waiting:
-        fresh = set(waiting.pop().args) - upstream
-        upstream |= fresh
-        waiting += (module.body[name] for name in fresh)
-    inputs = [name for name in upstream if isinstance(module.body[name], ops.Input)]
-    buckets = [name for name in upstream if isinstance(module.body[name], ops.Concat)]
+    upstream = ops.upstream(module.body.by_name, op.name).values()
+    inputs = [each.name for each in upstream if isinstance(each, ops.Input)]
+    buckets = [each.name for each in upstream if isinstance(each, ops.Concat)]
     return {module.types[name].size for name in (inputs + buckets if len(inputs) > 1 else inputs)}
 
 
