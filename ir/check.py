@@ -43,7 +43,7 @@ def level_of(module: Module) -> Level:
     return min((Level(missed - 1) for missed, *_ in _shortfalls(module)), default=max(Level))
 
 
-def _require_level(module: Module, level: Level, context: str = "") -> None:
+def _require_level(module: Module, level: Level, context: str) -> None:
     """Raise a SchedcError that says what keeps the module below `level`, and which pass helps."""
     if level > Level.REQUESTED and (lacking := min(_shortfalls(module), default=None)):
         missed, what, step = lacking
@@ -98,7 +98,7 @@ def _is_compressible(module: Module, spec: specs.Spec) -> bool:
     return bool(module.compressed_axes(spec.axes_in(module.topology)))
 
 
-def check(module: Module, level: Level = Level.REQUESTED) -> None:
+def check(module: Module) -> None:
     """Raise a SchedcError that names the first broken rule."""
     require(module.specs, "a module needs at least one spec")
     require(module.listed or len(module.specs) == 1, "several specs must be a list")
@@ -113,7 +113,6 @@ def check(module: Module, level: Level = Level.REQUESTED) -> None:
             check_compression(module.compression, spec, module.topology)
     for stage in module.stages():
         check_body(stage)
-    _require_level(module, level)
 
 
 def check_compression(compression: Compression, spec: specs.Spec, topology: Topology) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,34 +19,29 @@ ReductionOp = Literal["sum", "mean", "max", "min", "prod"]
 REDUCTIONS = get_args(ReductionOp)
 _SUMMED_WIDER = ("bfloat16", "float16", *dtypes.INTEGERS)
 
-# Constructors take more spellings than the fields keep. Their stubs below tell type checkers so.
+# Constructors take more spellings than the fields keep.
 ShapeLike = int | Sequence[int]
 AxesLike = str | Sequence[str] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Spec:
     """What every collective has. `shape` is one chip's input; `axes=None` means all chips."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
-    _: KW_ONLY
     axes: Axes | None = None
 
     kind: ClassVar[str]
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self, shape: ShapeLike, dtype: DTypeLike = ..., *, axes: AxesLike = ...
-        ) -> None: ...
-
-    def __post_init__(self) -> None:
-        given: Any = (self.shape,) if isinstance(self.shape, int | np.integer) else self.shape
+    def __init__(
+        self, shape: ShapeLike, dtype: DTypeLike = "float32", *, axes: AxesLike = None
+    ) -> None:
+        given: Any = (shape,) if isinstance(shape, int | np.integer) else shape
         shape = tuple(whole_number("a length in shape", n) for n in sequence("shape", given))
         limits.enforce("dimensions", len(shape), 32)
         limits.enforce("elements", math.prod(n or 1 for n in shape), limits.ELEMENTS)
-        self._set(shape=shape, dtype=dtypes.canonical(self.dtype), axes=axis_tuple(self.axes))
+        self._set(shape=shape, dtype=dtypes.canonical(dtype), axes=axis_tuple(axes))
 
     @property
     def size(self) -> int:
@@ -91,7 +86,7 @@ class Spec:
         return members
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False)
 class Reduction(Spec):
     """A collective that combines its inputs with `op`.
 
@@ -103,32 +98,27 @@ class Reduction(Spec):
     op: str = "sum"
     accumulate: str | None = None
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            shape: ShapeLike,
-            dtype: DTypeLike = ...,
-            *,
-            axes: AxesLike = ...,
-            op: ReductionOp = ...,
-            accumulate: DTypeLike | None = ...,
-        ) -> None: ...
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        one_of("op", self.op, REDUCTIONS)
-        if self.dtype in dtypes.COMPLEX and self.op in ("max", "min"):
-            raise SchedcError(f"{self.dtype} has no order, so no {self.op}; use sum, mean or prod")
-        if self.accumulate is not None:
-            wide = dtypes.canonical(self.accumulate)
-            self._set(accumulate=wide)
-            holds = self.dtype in dtypes.FLOATS and wide in (dtypes.widened(self.dtype), "float64")
-            if not (holds or wide == self.dtype or wide == self.result_dtype):
-                raise SchedcError(
-                    f"{wide} cannot accumulate {self.dtype} without loss; "
-                    "accumulate is for summing bfloat16 or float16 in float32"
-                )
+    def __init__(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike = "float32",
+        *,
+        axes: AxesLike = None,
+        op: ReductionOp = "sum",
+        accumulate: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(shape, dtype, axes=axes)
+        one_of("op", op, REDUCTIONS)
+        if self.dtype in dtypes.COMPLEX and op in ("max", "min"):
+            raise SchedcError(f"{self.dtype} has no order, so no {op}; use sum, mean or prod")
+        wide = None if accumulate is None else dtypes.canonical(accumulate)
+        self._set(op=op, accumulate=wide)
+        holds = self.dtype in dtypes.FLOATS and wide in (dtypes.widened(self.dtype), "float64")
+        if not (holds or wide in (None, self.dtype, self.result_dtype)):
+            raise SchedcError(
+                f"{wide} cannot accumulate {self.dtype} without loss; "
+                "accumulate is for summing bfloat16 or float16 in float32"
+            )
 
     @property
     def combiner(self) -> str:
@@ -201,7 +191,7 @@ class AllToAll(Spec):
         return self.shape
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False)
 class Broadcast(Spec):
     """Every chip ends with the input of member `root` of its group."""
 
@@ -209,15 +199,16 @@ class Broadcast(Spec):
 
     kind = "broadcast"
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self, shape: ShapeLike, dtype: DTypeLike = ..., *, axes: AxesLike = ..., root: int = ...
-        ) -> None: ...
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set(root=whole_number("root", self.root))
+    def __init__(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike = "float32",
+        *,
+        axes: AxesLike = None,
+        root: int = 0,
+    ) -> None:
+        super().__init__(shape, dtype, axes=axes)
+        self._set(root=whole_number("root", root))
 
     def result_shape(self, topology: Topology) -> tuple[int, ...]:
         smallest = int(topology.group_sizes(self.axes_in(topology)).min())
@@ -229,7 +220,7 @@ class Broadcast(Spec):
         return self.shape
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False, kw_only=True)
 class Fused(Spec):
     """A collective and a matmul in one. `shape` is that of one chip's `x`, a row for each token.
 
@@ -241,27 +232,23 @@ class Fused(Spec):
 
     gathers: ClassVar[bool]
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            shape: ShapeLike,
-            dtype: DTypeLike = ...,
-            *,
-            columns: int,
-            axes: AxesLike = ...,
-            transposed: bool = ...,
-        ) -> None: ...
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike = "float32",
+        *,
+        columns: int,
+        axes: AxesLike = None,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__(shape, dtype, axes=axes)
         name = type(self).__name__
         if len(self.shape) != 2 or not self.size:
             raise SchedcError(f"{name} takes x as a matrix that is not empty, not {self.shape}")
         if self.dtype not in dtypes.FLOATS:
             raise SchedcError(f"{name} multiplies floats, not {self.dtype}")
-        self._set(columns=whole_number("columns", self.columns, 1))
-        self._set(transposed=instance("transposed", self.transposed, bool, "True"))
+        self._set(columns=whole_number("columns", columns, 1))
+        self._set(transposed=instance("transposed", transposed, bool, "True"))
         limits.enforce("elements", max(self.shape) * self.columns, limits.ELEMENTS)
 
     @property

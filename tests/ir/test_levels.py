@@ -2,8 +2,12 @@ import pytest
 
 import schedc
 from schedc import AllReduce, SchedcError, Topology
-from schedc.ir.check import Level, check, level_of
+from schedc.ir.check import Level, contract, level_of
 from schedc.ir.text.parser import parse
+
+
+def unchanged(module):
+    return module
 
 
 def test_the_pipeline_climbs_the_levels(tmp_path):
@@ -14,10 +18,10 @@ def test_the_pipeline_climbs_the_levels(tmp_path):
         ("input", "compress", "decompose", "lower", "schedule"), Level, strict=True
     ):
         assert level_of(modules[name]) == level
-        check(modules[name], level)
+        contract(needs=level)(unchanged)(modules[name])
         for higher in list(Level)[level + 1 :]:
             with pytest.raises(SchedcError, match=f"it is not {Level(level + 1).name.lower()}"):
-                check(modules[name], higher)
+                contract(needs=higher)(unchanged)(modules[name])
 
 
 @pytest.mark.parametrize(
