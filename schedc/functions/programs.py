@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import keystr
 
@@ -21,7 +20,7 @@ from schedc.functions import timing
 from schedc.importers import jaxpr
 from schedc.importers.jaxpr import reader, versions
 from schedc.importers.jaxpr.control import Coding
-from schedc.importers.jaxpr.equations import outline
+from schedc.importers.jaxpr.equations import Outlines
 from schedc.ir import dtypes
 from schedc.ir.codec import Codec
 from schedc.ir.device import trace as steps
@@ -312,6 +311,7 @@ class Collective:
             jaxprs.append(closed)
         if not jaxprs:
             raise failures[-1]
+        outline = Outlines().of
         return jaxprs[1:] if jaxprs[1:] and outline(jaxprs[0]) == outline(jaxprs[1]) else jaxprs
 
     def _codings(self, shape: tuple[int, ...]) -> Iterator[Coding]:
@@ -321,13 +321,27 @@ class Collective:
             return
         codec, (rows, length) = self.codec, shape
         if isinstance(codec, TileCodec) and length == 128 and codec.alignment in (1, rows * 128):
-            tile = (partial(f, jnp, pltpu.bitcast) for f in (codec.encode_tile, codec.decode_tile))
-            yield Coding(f"{codec.name} tile", 1, *tile)
+            yield _by_tiles(codec)
         chunks = [codec.for_chunk(length, spec.size) for spec in self.specs if spec.size]
         for variant in dict.fromkeys(replace(c, recompress=False) for c in [*chunks, codec]):
-            encode = partial(lambda c, x, noise=None: c.encode(jnp, x, noise), variant)
-            decode = partial(lambda c, x: c.decode(jnp, x, length), variant)
-            yield Coding(variant, rows, encode, decode)
+            yield _by_rows(variant, rows, length)
+
+
+@lru_cache
+def _by_tiles(codec: Any) -> Coding:
+    """JAX traces a function once, if it is handed the same one each time."""
+    from jax.experimental.pallas.tpu import bitcast
+
+    encode, decode = (partial(f, jnp, bitcast) for f in (codec.encode_tile, codec.decode_tile))
+    return Coding(f"{codec.name} tile", 1, encode, decode)
+
+
+@lru_cache
+def _by_rows(codec: Any, rows: int, length: int) -> Coding:
+    def encode(x: Any, noise: Any = None) -> Any:
+        return codec.encode(jnp, x, noise)
+
+    return Coding(codec, rows, encode, lambda x: codec.decode(jnp, x, length))
 
 
 def _like(shape: tuple[int, ...], dtype: str) -> Any:

@@ -4,6 +4,7 @@ terms, and is exactly what another solver can be given."""
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Iterable
 from fractions import Fraction
@@ -13,7 +14,9 @@ from typing import Any
 from schedc.verifier.verdict import Obligation, UndecidedError
 
 MANY, SHORT, EFFORT = 32, 20_000, 100_000
-"""After so many obligations, one of so few characters first gets so many of z3's steps."""
+"""After so many obligations, or at once if it is of reals, one of so few characters first gets so
+many of z3's steps."""
+_THREAD = threading.local()
 
 
 class Solver:
@@ -37,7 +40,7 @@ class Solver:
         self.check_clock()
         problem = "\n".join([*premises, f"(assert (not {conjunction(goals)}))", ""])
         script = f"; {' '.join(claim.split())}\n(set-logic {logic})\n{problem}"
-        is_routine = len(self.proved) >= MANY and len(problem) < SHORT
+        is_routine = (len(self.proved) >= MANY or logic == "QF_LRA") and len(problem) < SHORT
         is_settled = is_routine and (problem in self._unsat or self._soon_unsat(problem))
         if not is_settled and (model := self._model(claim, script)) is not None:
             return model
@@ -70,19 +73,21 @@ class Solver:
         raise UndecidedError(f"z3 gave up ({reason}) on the claim that {claim}")
 
     def _soon_unsat(self, problem: str) -> bool:
-        """A try with little effort in one lasting solver. Setting up a new one takes ten times as
-        long as most obligations do, and a list of tensors has thousands."""
+        """A try with little effort in the thread's lasting solver. Setting up a new one takes ten
+        times as long as most obligations do, and a list of tensors has thousands."""
         import z3
 
         commands = f"(set-option :reproducible-resource-limit {EFFORT}) (push) {problem}"
         commands += "(check-sat) (get-info :reason-unknown) (pop)"
+        # It is only put back after a clean answer, since otherwise it may still hold assertions.
+        context = vars(_THREAD).pop("context", None) or z3.Context()
         try:
-            answer = z3.Z3_eval_smtlib2_string(self._context.ref(), commands)
+            answer = z3.Z3_eval_smtlib2_string(context.ref(), commands)
         except z3.Z3Exception:
-            del self._context  # It may still hold the assertions.
             return False
         if "keyboard" in answer:
             raise KeyboardInterrupt
+        _THREAD.context = context
         return bool(answer.startswith("unsat\n"))
 
     @cached_property

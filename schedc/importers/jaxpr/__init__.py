@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from schedc.importers.jaxpr import collectives, kernels, versions  # noqa: F401  (They enter rules.)
 from schedc.importers.jaxpr.control import Codings
-from schedc.importers.jaxpr.equations import Body, least_work, within
+from schedc.importers.jaxpr.equations import least_work, within
 from schedc.importers.jaxpr.reader import CORE, EQUATIONS, Purpose, Reader
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Trace
@@ -30,7 +30,7 @@ def trace_per_chip(
         made = function(*jax.tree.map(lambda x: jax.lax.pcast(x, axes, to="varying"), given))
         made = jax.tree.map(jax.numpy.asarray, made)
         results.append(jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), made))
-        return [y[None] for y in jax.tree.leaves(made)]
+        return [jax.lax.expand_dims(y, [0]) for y in jax.tree.leaves(made)]
 
     specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(axes)}
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -50,8 +50,8 @@ def trace_global(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tu
 
 def mesh_of(jaxpr: Any) -> Any:
     """That of the first `shard_map`, if there is one."""
-    equations = (eqn for outer in jaxpr.eqns for eqn in within(outer))
-    return next((e.params["mesh"] for e in equations if e.primitive.name == "shard_map"), None)
+    mapped = (eqn for eqn in within(*jaxpr.eqns) if eqn.primitive.name == "shard_map")
+    return next((eqn.params["mesh"] for eqn in mapped), None)
 
 
 def read(
@@ -70,7 +70,7 @@ def read(
     """
     known, mesh = known or {}, mesh_of(jaxpr)
     axes: dict[Any, int] = dict(mesh.shape) if mesh else {}
-    on_cores = (versions.on_cores(eqn) for outer in jaxpr.eqns for eqn in within(outer))
+    on_cores = map(versions.on_cores, within(*jaxpr.eqns))
     if (cores := max((found[2] for found in on_cores if found), default=1)) > 1:
         axes[CORE], names = cores, tuple(np.repeat(names, cores).tolist())
     trusts_floats = any(array.dtype.kind not in "iub" for array in known.values())
@@ -85,7 +85,7 @@ def read(
     # Chips that do not reach an equation compute it too, on whatever they hold.
     with np.errstate(all="ignore"):
         try:
-            results = reader.run(Body(jaxpr, None), arguments)
+            results = reader.run(reader.body(jaxpr), arguments)
             reader.trace.results += [reader.data(result).value for result in results]
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             name = reader.equation.name if reader.equation else "the jaxpr"

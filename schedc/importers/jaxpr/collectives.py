@@ -80,7 +80,7 @@ def _shard_map(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
         window = Window.box(whole, starts, shape)
         shards.append(value if shape == whole else read(reader, value, window, shape))
     reader.mesh = params["mesh"]
-    made = reader.run(equation.body(params["jaxpr"]), shards)
+    made = reader.run(reader.body(params["jaxpr"]), shards)
     reader.mesh = outer
     results = zip(made, equation.made, params["out_specs"], strict=True)
     return made if per_chip else [_assembled(reader, x, a.shape, spec) for x, a, spec in results]

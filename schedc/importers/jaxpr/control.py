@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from schedc.importers.jaxpr import versions
-from schedc.importers.jaxpr.equations import Equation, called, outline, rule, type_name
+from schedc.importers.jaxpr.equations import Equation, called, rule, type_name
 from schedc.importers.jaxpr.layout import concatenated, read
 from schedc.importers.jaxpr.reader import CORE, Reader, as_table, is_table, shape_of
 from schedc.ir.device import trace as steps
@@ -61,9 +61,7 @@ def _nothing(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] 
 def _call(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     if equation.params.get("name") in (ENCODE, DECODE) and reader.purpose == "collective":
         return _codec(reader, equation, given)
-    if equation.parsed is None:
-        equation.parsed = equation.body(called(equation.eqn))
-    return reader.run(equation.parsed, given)
+    return reader.run(reader.body(called(equation.eqn)), given)
 
 
 @rule("schedc_collective", "function model types")
@@ -75,7 +73,7 @@ def _deferred(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
         avals = [v.aval for v in equation.eqn.invars]
         with equation.eqn.ctx.manager:
             equation.parsed = jax.make_jaxpr(function, axis_env=axes)(*avals)
-    return reader.run(equation.body(equation.parsed), given)
+    return reader.run(reader.body(equation.parsed), given)
 
 
 @rule("platform_index", "platforms")
@@ -115,12 +113,12 @@ def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     branches = equation.params["branches"]
     index = reader.number(given[0], "a branch")
     if type(index) is int:
-        return reader.run(equation.body(branches[min(max(index, 0), len(branches) - 1)]), given[1:])
+        return reader.run(reader.body(branches[min(max(index, 0), len(branches) - 1)]), given[1:])
     index, entered = np.minimum(np.maximum(index, 0), len(branches) - 1), reader.active
     taken = np.flatnonzero(np.bincount(index[entered])).tolist()
     results = []
     for number in taken:
-        body = equation.body(branches[number])
+        body = reader.body(branches[number])
         if body.equations or body.outputs:
             reader.active = entered if len(taken) == 1 else entered & (index == number)
             results.append(reader.run(body, given[1:]))
@@ -131,7 +129,7 @@ def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
 @rule("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts")
 def _while(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     params, entered = equation.params, reader.active
-    test, body = equation.body(params["cond_jaxpr"]), equation.body(params["body_jaxpr"])
+    test, body = reader.body(params["cond_jaxpr"]), reader.body(params["body_jaxpr"])
     first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     carry = given[last:]
     for _ in passes(reader, itertools.count(), _expected_passes(reader, equation, carry)):
@@ -167,7 +165,7 @@ def _expected_passes(reader: Reader, equation: Equation, carry: list[Any]) -> in
 @rule("scan", "jaxpr length reverse unroll num_carry num_consts ft_in ft_out")
 def _scan(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     params = equation.params
-    body, length = equation.body(params["jaxpr"]), params["length"]
+    body, length = reader.body(params["jaxpr"]), params["length"]
     first, carried = versions.scan_operands(params)
     carry, order = given[first : first + carried], range(length)[:: -1 if params["reverse"] else 1]
     scanned = [x if (table := as_table(x)) is None else table for x in given[first + carried :]]
@@ -207,7 +205,7 @@ def _codec(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     if reader.codings is None:
         return reader.not_followed(equation, given, "a codec is used; name it in `compression=`")
     if (key := (name, called(equation.eqn))) not in reader.recognised:
-        reader.recognised[key] = _recognised(equation, given, reader.codings)
+        reader.recognised[key] = _recognised(reader, equation, given)
     if (coding := reader.recognised[key]) is None:
         what = f"`{name}` is not the code of the codec that was asked for"
         return reader.not_followed(equation, given, what)
@@ -225,18 +223,18 @@ def _codec(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     ]
 
 
-def _recognised(equation: Equation, given: list[Any], codings: Codings) -> Coding | None:
+def _recognised(reader: Reader, equation: Equation, given: list[Any]) -> Coding | None:
     encodes = equation.params["name"] == ENCODE
     shapes = [jax.ShapeDtypeStruct(shape_of(x), x.dtype) for x in given]
     plain = shapes if encodes else equation.made
     if not plain or plain[0].dtype != np.float32 or not plain[0].size:
         return None
-    found = outline(called(equation.eqn))
-    for coding in codings(plain[0].shape):
+    found = reader.outlines.of(called(equation.eqn))
+    for coding in reader.codings(plain[0].shape):
         try:
             wanted = jax.make_jaxpr(coding.encode if encodes else coding.decode)(*shapes)
         except Exception:  # The codec does not take these shapes, so this is not its code.
             continue
-        if outline(wanted) == found:
+        if reader.outlines.of(wanted) == found:
             return coding
     return None

@@ -154,9 +154,9 @@ class Equation:
     and does not round, as the bulk of a kernel's are.
     """
 
-    def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], caller: Caller) -> None:
+    def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], is_used: bool) -> None:
         self.eqn, self.name, self.params = eqn, eqn.primitive.name, eqn.params
-        self.inputs, self.outputs, self.caller = inputs, outputs, caller
+        self.inputs, self.outputs, self.is_used = inputs, outputs, is_used
         one_or_none = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
         self.operands = itemgetter(*inputs) if inputs[1:] else itemgetter(one_or_none)
         self.made = [v.aval for v in eqn.outvars]
@@ -167,19 +167,11 @@ class Equation:
         self.may_round = self.name in _ROUNDING and not is_whole(self.made[0].dtype)
         is_quick = self.function and not (self.may_round or self.made[0].shape)
         self.on_scalars = self.function if is_quick else None
-        self.is_used = True
         self.parsed: Any = None
-        self._bodies: dict[int, Body] = {}
-
-    def body(self, jaxpr: Any, closed: bool = True) -> Body:
-        """One of the jaxprs among the parameters. Unless `closed`, its constants are operands."""
-        if id(jaxpr) not in self._bodies:
-            self._bodies[id(jaxpr)] = Body(jaxpr, self, closed)
-        return self._bodies[id(jaxpr)]
 
     @cached_property
     def parameters(self) -> Hashable:
-        return parameters(self.eqn)
+        return Outlines().parameters(self.eqn)
 
     @cached_property
     def is_pure(self) -> bool:
@@ -193,48 +185,47 @@ class Equation:
 
     @cached_property
     def source(self) -> str:
-        """The innermost line that is not JAX's own, as file:line. Inside a function such as
-        `jnp.where`, which JAX caches, tracebacks are those of its first caller."""
-        traceback, caller = self.eqn.source_info.traceback, self.caller
-        jitted = caller.params["jaxpr"].jaxpr if caller and caller.name == "jit" else None
-        is_cached = jitted and _JAX in (jitted.debug_info.func_src_info or "")
-        if traceback is not None and not is_cached:
+        """The innermost line that is not JAX's own, as file:line."""
+        if (traceback := self.eqn.source_info.traceback) is not None:
             for code, position in zip(*traceback.raw_frames(), strict=True):
-                name = code.co_filename
-                is_python = name.startswith(_PYTHON) and "-packages" not in name
-                if not (name.startswith(_JAX) or is_python):
-                    return f"{name}:{traceback.code_addr2line(code, position)}"
-        return caller.source if caller else "an unknown line"
+                if _is_users(code.co_filename):
+                    return f"{code.co_filename}:{traceback.code_addr2line(code, position)}"
+        return "an unknown line"
 
 
-Caller = Equation | None
+@cache
+def _is_users(file: str) -> bool:
+    return not (file.startswith(_JAX) or (file.startswith(_PYTHON) and "-packages" not in file))
+
+
+def _is_library(jaxpr: Any) -> bool:
+    """Whether it is a function such as `jnp.where`, which JAX traces once for all its callers."""
+    about = jaxpr.debug_info
+    return about.traced_for == "jit" and _JAX in (about.func_src_info or "")
 
 
 class Body:
-    """`slots` has the constants in place, and room for every other variable."""
+    """`slots` has the constants in place, and room for every other variable. Unless it is `closed`,
+    its constants are operands."""
 
-    def __init__(self, given: Any, caller: Caller, closed: bool = True) -> None:
+    def __init__(self, given: Any, closed: bool = True) -> None:
         jaxpr, consts, variables = versions.opened(given)
-        consts = consts if closed else []
+        self.has_lines = not _is_library(jaxpr)
         self.slots: list[Any] = []
         self._slot_of: dict[Any, int] = {}
         self.inputs = [self._slot(v) for v in variables]
-        for variable, value in zip(variables, consts, strict=False):
+        for variable, value in zip(variables, consts if closed else (), strict=False):
             self.slots[self.inputs.pop(0)] = constant(value, variable.aval)
         self.outputs = [self._slot(v) for v in jaxpr.outvars]
-        live, self.equations = set(self.outputs), []
+        self.live, self.equations = set(self.outputs), []
         for eqn in reversed(jaxpr.eqns):
             outputs = [self._slot(v) for v in eqn.outvars]
-            if eqn.effects or live.intersection(outputs) or has_refs(eqn):
+            is_used = not self.live.isdisjoint(outputs)
+            if is_used or eqn.effects or has_refs(eqn):
                 inputs = [self._slot(v) for v in eqn.invars]
-                self.equations.append(Equation(eqn, inputs, outputs, caller))
-                self.equations[-1].is_used = not live.isdisjoint(outputs)
-                live.update(inputs)
+                self.equations.append(Equation(eqn, inputs, outputs, is_used))
+                self.live.update(inputs)
         self.equations.reverse()
-        self._live = live
-
-    def reads(self, number: int) -> bool:
-        return self.inputs[number] in self._live
 
     def _slot(self, variable: Any) -> int:
         if isinstance(variable, Literal):
@@ -250,12 +241,14 @@ def is_ref(aval: Any) -> bool:
     return hasattr(aval, "inner_aval")
 
 
-def within(eqn: Any) -> Iterator[Any]:
-    """The equation, and all that it holds."""
-    yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from within(inner)
+def within(*equations: Any) -> Iterator[Any]:
+    """These, and all that they hold, each once."""
+    pending, seen = list(equations), set()
+    for eqn in pending:
+        yield eqn
+        for jaxpr in jaxprs_in_params(eqn.params):
+            pending += () if jaxpr in seen else jaxpr.eqns
+            seen.add(jaxpr)
 
 
 def has_refs(eqn: Any) -> bool:
@@ -296,64 +289,72 @@ class _Number(NamedTuple):
     data: bytes
 
 
-def outline(closed: Any) -> tuple[Any, ...]:
-    """What a jaxpr computes, without its calls, its names and its types' mesh axes."""
-    lines: list[Any] = []
+def _number(value: Any, aval: Any) -> Any:
+    table = constant(value, aval)
+    return object() if table is aval else _Number(aval.dtype, aval.shape, table.tobytes())
 
-    def number(value: Any, aval: Any) -> Any:
-        table = constant(value, aval)
-        return object() if table is aval else _Number(aval.dtype, aval.shape, table.tobytes())
 
-    def walk(closed: Any, arguments: list[Any]) -> list[Any]:
+class Outlines:
+    """What jaxprs compute, without their calls, their names and their types' mesh axes."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, tuple[Any, ...]] = {}
+
+    def of(self, closed: Any) -> tuple[Any, ...]:
+        if closed not in self._made:
+            _, consts, variables = versions.opened(closed)
+            avals = [v.aval for v in variables[len(consts) :]]
+            lines: list[Any] = [tuple((getattr(a, "dtype", None), a.shape) for a in avals)]
+            results = self._walk(closed, list(range(len(avals))), lines)
+            self._made[closed] = *lines, tuple(results)
+        return self._made[closed]
+
+    def _walk(self, closed: Any, arguments: list[Any], lines: list[Any]) -> list[Any]:
         jaxpr, consts, variables = versions.opened(closed)
-        fixed = [number(c, v.aval) for c, v in zip(consts, variables, strict=False)]
+        fixed = [_number(c, v.aval) for c, v in zip(consts, variables, strict=False)]
         known = dict(zip(variables, (*fixed, *arguments), strict=True))
 
         def read(v: Any) -> Any:
-            return number(v.val, v.aval) if isinstance(v, Literal) else known[v]
+            return _number(v.val, v.aval) if isinstance(v, Literal) else known[v]
 
         for eqn in jaxpr.eqns:
             made = given = [read(v) for v in eqn.invars]
             name = eqn.primitive.name.removesuffix("_invariant")
-            casts = name == "convert_element_type"
-            if name in _CALLS:
-                made = walk(called(eqn), given)
+            casts, inner = name == "convert_element_type", called(eqn) if name in _CALLS else None
+            if inner and not _is_library(getattr(inner, "jaxpr", inner)):
+                made = self._walk(inner, given, lines)
             elif casts and type(given[0]) is _Number:  # JAX folds this in some contexts only.
-                made = [number(np.frombuffer(given[0].data, given[0].dtype), eqn.outvars[0].aval)]
+                made = [_number(np.frombuffer(given[0].data, given[0].dtype), eqn.outvars[0].aval)]
             elif casts and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
                 pass
             elif name not in ("pvary", "pcast"):
-                lines.append((name, parameters(eqn), tuple(given)))
+                lines.append((name, self.of(inner) if inner else self.parameters(eqn), *given))
                 made = [(len(lines), number) for number in range(len(eqn.outvars))]
             known.update(zip(eqn.outvars, made, strict=True))
         return [read(v) for v in jaxpr.outvars]
 
-    _, consts, variables = versions.opened(closed)
-    results = walk(closed, list(range(len(variables) - len(consts))))
-    types = tuple((getattr(v.aval, "dtype", None), v.aval.shape) for v in variables[len(consts) :])
-    return (types, *lines, tuple(results))
+    def parameters(self, eqn: Any) -> Hashable:
+        """Equal for two equations only if their parameters mean the same."""
+        kept = [
+            (key, self._comparable(value))
+            for key, value in eqn.params.items()
+            if value is not None and "sharding" not in key and key != "check_vma"
+        ]
+        return tuple(sorted(kept))
 
-
-def parameters(eqn: Any) -> Hashable:
-    """Equal for two equations only if their parameters mean the same."""
-    given = [(key, value) for key, value in eqn.params.items() if value is not None]
-    kept = [(key, value) for key, value in given if "sharding" not in key and key != "check_vma"]
-    return tuple(sorted([(key, _comparable(value)) for key, value in kept]))
-
-
-def _comparable(value: Any) -> Any:
-    if value is None or isinstance(value, int | str | np.dtype):
-        return value
-    if isinstance(value, tuple):
-        is_plain = not value or type(value[0]) in (int, tuple)  # Shapes, axes and pairs of chips.
-        return value if is_plain else tuple(map(_comparable, value))
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        return outline(value)
-    if hasattr(value, "weak_type") and not hasattr(value, "__array__"):  # The type of an array.
-        return repr(getattr(value, "memory_space", "")), value.shape, value.dtype
-    if dataclasses.is_dataclass(value):
-        fields = (f.name for f in dataclasses.fields(value) if "debug" not in f.name)
-        return type(value), *(_comparable(getattr(value, name)) for name in fields)
-    if isinstance(value, float | np.generic):
-        return repr(value)
-    return value if isinstance(value, Hashable) else object()
+    def _comparable(self, value: Any) -> Any:
+        if value is None or isinstance(value, int | str | np.dtype):
+            return value
+        if isinstance(value, tuple):
+            is_plain = not value or type(value[0]) in (int, tuple)  # Shapes, axes, pairs of chips.
+            return value if is_plain else tuple(map(self._comparable, value))
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return self.of(value)
+        if hasattr(value, "weak_type") and not hasattr(value, "__array__"):  # The type of an array.
+            return repr(getattr(value, "memory_space", "")), value.shape, value.dtype
+        if dataclasses.is_dataclass(value):
+            fields = (f.name for f in dataclasses.fields(value) if "debug" not in f.name)
+            return type(value), *(self._comparable(getattr(value, name)) for name in fields)
+        if isinstance(value, float | np.generic):
+            return repr(value)
+        return value if isinstance(value, Hashable) else object()

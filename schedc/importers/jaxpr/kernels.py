@@ -104,9 +104,9 @@ class _Blocks:
     `visits` has, for each block so far, the point along the grid's parallel axes at which it was.
     """
 
-    def __init__(self, reader: Reader, equation: Equation, ref: Ref, mapping: Any, value: Any):
+    def __init__(self, reader: Reader, ref: Ref, mapping: Any, value: Any) -> None:
         self.reader, self.ref, self.value = reader, ref, value
-        self.index_map, self.shape = equation.body(mapping.index_map_jaxpr), shape_of(value)
+        self.index_map, self.shape = reader.body(mapping.index_map_jaxpr), shape_of(value)
         self.counts = _block_shape(mapping)
         kinds = {type(dimension).__name__ for dimension in mapping.block_shape}
         if versions.is_transformed(mapping) or not kinds <= {"Blocked", "Squeezed"}:
@@ -216,7 +216,7 @@ class _Call:
                     value = given[self.aliases[number]]
                 elif not is_operand:
                     value = reader.record(steps.Blank(), (), value.shape, value.dtype)
-                self.blocks[number] = _Blocks(reader, equation, ref, self.mappings[number], value)
+                self.blocks[number] = _Blocks(reader, ref, self.mappings[number], value)
             elif is_operand:
                 # Whoever else reads an empty array counts on nothing.
                 is_empty = isinstance(value, Data) and value.unwritten
@@ -232,13 +232,11 @@ class _Call:
                 self.blocks[operand].alias = self.blocks[result]
 
     def run(self, kernel: _Kernel, parallel: list[int]) -> None:
-        reader, body = self.reader, self.equation.body(self.equation.params["jaxpr"])
+        reader, body = self.reader, self.reader.body(self.equation.params["jaxpr"])
         points, tables, last_share = math.prod(self.grid), self.refs[: self.tables], None
-        steering = [
-            table
-            for number, table in enumerate(tables, len(self.grid))
-            if any(blocks.index_map.reads(number) for blocks in self.blocks.values())
-        ]
+        maps = [blocks.index_map for blocks in self.blocks.values()]
+        numbered = enumerate(tables, len(self.grid))
+        steering = [table for n, table in numbered if any(m.inputs[n] in m.live for m in maps)]
         for number in passes(reader, range(points), points):
             point = np.unravel_index(number, self.grid) if self.grid else ()
             kernel.point = [np.array([index], np.int32) for index in point]
@@ -329,7 +327,7 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
                 ref.fixed = None if is_cell or number in aliases else _OPERAND
                 ref.bring_in(reader, value.value if is_cell else value)
         reader.record(steps.Barrier())
-        reader.run(equation.body(jaxpr, closed=False), refs)
+        reader.run(reader.body(jaxpr, closed=False), refs)
         _join_cores(reader, cores)
         for cell, number in cells:
             cell.value = refs[number].contents(reader)
@@ -354,7 +352,7 @@ def _run_scoped(reader: Reader, equation: Equation, given: list[Any]) -> list[An
     refs = [_ref(reader, v.aval, f"the scoped ref of {reader.source}") for v in scoped]
     buffers = tuple(ref.buffer for ref in refs)
     reader.record(steps.Enter(buffers, kernel=False))
-    results = reader.run(equation.body(jaxpr, closed=False), [*given, *refs])
+    results = reader.run(reader.body(jaxpr, closed=False), [*given, *refs])
     reader.record(steps.Leave(buffers, kernel=False))
     return results
 
@@ -374,7 +372,7 @@ def _run_state(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
     if reader.kernel or not all(equation.params["is_initialized"]):
         return None
     cells = list(map(Cell, given))
-    reader.run(equation.body(equation.params["jaxpr"]), cells)
+    reader.run(reader.body(equation.params["jaxpr"]), cells)
     return [cell.value for cell in cells]
 
 

@@ -10,13 +10,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 
-from schedc.importers.jaxpr.equations import RULES, Body, Equation, Rule, is_whole, type_name
+from schedc.importers.jaxpr.equations import (
+    RULES,
+    Body,
+    Equation,
+    Outlines,
+    Rule,
+    is_whole,
+    type_name,
+)
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Buffer, Pattern, PerChip, Primitive, Step, Trace
 
@@ -171,11 +180,13 @@ class Reader:
         points = np.indices(tuple(self.axes.values()), np.int32).reshape(len(self.axes), self.chips)
         self.coordinates = dict(zip(self.axes, points, strict=True))
         self.equation: Equation | None = None
+        """The innermost that is being run and has a line of its own."""
+        self.body = cache(Body)
         self.equations_run = self.events = self._next_check = 0
         self.mesh: Any = None
         self.kernel: Any = None
         self.barriers: dict[Any, Buffer] = {}
-        self.recognised: dict[Any, Any] = {}
+        self.outlines, self.recognised = Outlines(), dict[Any, Any]()
         self._sliced: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
         """The tables that come from a dynamic slice, by their `id`."""
 
@@ -199,7 +210,7 @@ class Reader:
                         continue
                     except ZeroDivisionError:
                         pass
-            self.equation = equation
+            self.equation = equation if body.has_lines else outer
             made = self._follow(equation, list(given))
             for slot, value in zip(equation.outputs, made, strict=True):
                 slots[slot] = value
@@ -207,7 +218,7 @@ class Reader:
         return [slots[slot] for slot in body.outputs]
 
     def _follow(self, equation: Equation, given: list[Any]) -> Sequence[Any]:
-        name, rule, active = equation.name, RULES.get(equation.name), self.active
+        name, rule, before = equation.name, RULES.get(equation.name), (self.equation, self.active)
         if equation.unknown:
             what = f"`{name}` has the parameter `{equation.unknown[0]}`, which is not known"
             return self.not_followed(equation, given, what)
@@ -217,7 +228,7 @@ class Reader:
             # A pure primitive that is steered by data is still a function of its operands.
             if self.purpose == "collective" or not equation.is_pure:
                 raise
-            self.equation, self.active = equation, active
+            self.equation, self.active = before
             return self.not_followed(equation, given, str(error).split(", ", 1)[1])
         if made is None:
             return self.not_followed(equation, given, f"`{name}` is not followed")

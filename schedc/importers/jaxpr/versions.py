@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
+import importlib.util
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import jax
-from jax.experimental.pallas import tpu as pltpu
 
 _SETTINGS = (
     "dimension_semantics collective_id skip_device_barrier has_side_effects allow_input_fusion "
@@ -19,6 +20,10 @@ _SETTINGS = (
 )
 """Those of a kernel that the reader either follows or knows to change no value."""
 _CHIPS = {"v4": "TPU_V4", "v5e": "TPU_V5E", "v5p": "TPU_V5P", "v6e": "TPU_V6E", "tpu7x": "TPU_7X"}
+_HOMES = "jax._src.tpu_info", "jax._src.pallas.mosaic.tpu_info"
+_INFO: Any = importlib.import_module(next(filter(importlib.util.find_spec, _HOMES)))
+"""Pallas's table of chips. To import the rest of Pallas takes longer than most proofs do."""
+_REGISTRY = _INFO.registry
 
 
 def unknown_settings(settings: Any) -> list[str]:
@@ -64,23 +69,27 @@ def on_cores(eqn: Any) -> tuple[Any, Any, int] | None:
     return params.get("jaxpr") or params["jaxprs"][0], axis, cores
 
 
+class _AnyDevice(defaultdict[str, Any]):
+    """To ask which devices there are would start JAX's backend, and a proof needs none."""
+
+    def __contains__(self, kind: object) -> bool:
+        return True
+
+
 @contextmanager
 def as_for_a_tpu(generation: str) -> Iterator[None]:
     """Lets Pallas, which asks the mesh's devices for their tiles, trace on any devices."""
-    info: Any = importlib.import_module(pltpu.TpuInfo.__module__)
-    chip = getattr(pltpu.ChipVersion, _CHIPS[generation])
-    kinds = {"cpu", info.get_device_kind()} - info.registry.keys()
-    info.registry.update(dict.fromkeys(kinds, lambda: pltpu.get_tpu_info_for_chip(chip, 1)))
+    chip = partial(_INFO.get_tpu_info_for_chip, getattr(_INFO.ChipVersion, _CHIPS[generation]), 1)
+    _INFO.registry = _AnyDevice(lambda: chip, _REGISTRY)
     try:
         yield
     finally:
-        for kind in kinds:
-            info.registry.pop(kind, None)
-        pltpu.get_tpu_info.cache_clear()
+        _INFO.registry = _REGISTRY
+        _INFO.get_tpu_info.cache_clear()
 
 
 def vmem_of(mesh: Any) -> tuple[str, int]:
     """The chip that a mesh's kernels are traced for, and the bytes of VMEM of one of its cores."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext():
-        info = pltpu.get_tpu_info()
+        info = _INFO.get_tpu_info()
     return f"TPU {info.chip_version}", info.vmem_capacity_bytes
