@@ -1,4 +1,4 @@
-"""Arguments, state and the local ops that `ir.reference` lacks. A numpy plan holds a copy of these.
+"""Arguments, buffers and the local ops that `ir.reference` lacks. A numpy plan holds a copy.
 
 Arrays have a row for each live chip, and `groups` lists the rows of each group in member order.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from schedc.backends.interpreter.player import windows
+from schedc.backends.interpreter.player import Player, Table, windows
 from schedc.codecs.state import State, checked_tree, described
 from schedc.ir.reference import join
 from schedc.support.errors import SchedcError
@@ -93,7 +93,81 @@ def pad(x: np.ndarray, length: int, count: int, filling: Any) -> np.ndarray:
     return join([x, filling((len(x), count * length - x.shape[1]), x.dtype)], count)
 
 
-def group_sizes(groups: Sequence[np.ndarray], factor: float) -> np.ndarray:
-    """The size of each chip's group, times a factor."""
+def groups_along(axes: list[int], dims: tuple[int, ...], chips: np.ndarray) -> list[np.ndarray]:
+    """For each group along these axes, its live members' rows."""
+    rows = np.full(np.prod(dims), -1)
+    rows[chips] = np.arange(len(chips))
+    others = [axis for axis in range(len(dims)) if axis not in axes]
+    members = int(np.prod([dims[axis] for axis in axes]))
+    groups = rows.reshape(dims).transpose(*others, *axes).reshape(-1, members)
+    return [group[group >= 0] for group in groups[groups.max(axis=1) >= 0]]
+
+
+def group_sizes(groups: Sequence[np.ndarray]) -> np.ndarray:
+    """The size of each chip's group."""
     sizes = [len(group) for group in groups]
-    return np.repeat(sizes, sizes)[np.argsort(np.concatenate(groups))] * factor
+    return np.repeat(sizes, sizes)[np.argsort(np.concatenate(groups))]
+
+
+def positions(groups: Sequence[np.ndarray]) -> np.ndarray:
+    """Each chip's place in its group, where all are of one size."""
+    return np.argsort(np.concatenate(groups)) % len(groups[0])
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def own(array: np.ndarray) -> np.ndarray:
+    """An array that is not writeable is another's, and is copied."""
+    return array if array.flags.writeable else array.copy()
+
+
+class Buffer:
+    """Memory with a row for each chip. A `start` in it is a number, or one for each chip.
+
+    `x` is `borrowed` if it is the caller's: it will not change, so only a write needs a copy.
+    """
+
+    def __init__(self, x: np.ndarray, borrowed: bool = False) -> None:
+        array = np.ascontiguousarray(x.reshape(len(x), -1))
+        self.array = read_only(array) if borrowed else own(array)
+
+    def origins(self, start: Any) -> np.ndarray:
+        """Where `start` is for each chip, in the array seen flat."""
+        return start + np.arange(len(self.array)) * self.array.shape[1]
+
+    def read(self, start: Any = 0, size: int | None = None) -> np.ndarray:
+        if isinstance(start, int):
+            return read_only(self.array[:, start:][:, :size])
+        return windows(self.array.reshape(-1), size or 0)[self.origins(start)]
+
+    def take(self, start: Any = 0, size: int | None = None) -> np.ndarray:
+        """As an array that shares no memory with any other."""
+        value = self.read(start, size)
+        if size is None:
+            value, self.array = self.array, value
+        return own(value)
+
+    def write(self, start: Any, x: np.ndarray) -> None:
+        self.array, x = own(self.array), x.reshape(len(x), -1)
+        if isinstance(start, int):
+            self.array[:, start : start + x.shape[1]] = x
+        else:
+            windows(self.array.reshape(-1), x.shape[1])[self.origins(start)] = x
+
+    def fill(self, start: Any, size: int, filling: Any) -> None:
+        self.write(start, filling((len(self.array), size), self.array.dtype))
+
+    def embed(self, start: Any, shard: np.ndarray, position: np.ndarray, members: int) -> None:
+        """A shard of junk for each member, but for the chip's own."""
+        self.fill(start, members * shard.shape[1], junk)
+        self.write(start + position * shard.shape[1], shard)
+
+    def play(self, start: Any, size: int, groups: Any, table: Table, **options: Any) -> None:
+        """Carry out a table on `size` elements, and on the scratch after them."""
+        self.array = own(self.array)
+        unit = size // (table.slots * table.lanes)
+        Player(table, groups, self.array, self.origins(start), unit, **options).play()

@@ -72,6 +72,19 @@ class Table:
         return groups[:, self.order[points]].swapaxes(0, 1)
 
 
+def program(text: str, slots: int, order: str = "", **grid: Any) -> Table:
+    """A table. "2->3 add 0:4 to 8" adds slots 0 to 3 of member 2 to those from 8 of member 3."""
+    entries, flags = [], {"add": Player.ADD, "encoded": Player.ENCODE, "banked": Player.BANK}
+    for block in text.split("round ")[1:]:
+        number, moves = block.split(":", 1)
+        for move in moves.replace("->", " ").replace(":", " ").split(","):
+            src, dst, action, start, stop, *words = move.split()
+            to = words[1] if "to" in words else start
+            flag = sum(flags.get(word, 0) for word in [action, *words])
+            entries.append([*map(int, (number, src, dst, start, stop, to)), flag])
+    return Table(entries, slots, order=list(map(int, order.split())), **grid)
+
+
 def windows(flat: np.ndarray, length: int) -> np.ndarray:
     """A view whose row i is `flat[i : i + length]`, so that one index array picks many ranges."""
     strides = flat.itemsize, flat.itemsize
@@ -111,7 +124,7 @@ class Player:
     def play(self, *numbers: int) -> None:
         """These rounds, or else all. Every message is read before any of its round arrives."""
         for number in numbers or self.table.rounds:
-            batches = self.table.rounds[number]
+            batches = self.table.rounds.get(number, ())
             for slots, _, overwritten, entries in batches:
                 for reads, _ in self.sends(entries) if overwritten else ():
                     if self.snapshot is None:
@@ -188,7 +201,7 @@ class Coder:
         """Row i of `x` is what chip `chips[i]` holds from `offsets[i]` on in the op's data."""
         rows, dice = np.array(x, np.float32, order="C").reshape(-1, self.length), None
         if self.stream is not None:
-            # A failed chip, which a wrong program may use, has no key of its own.
+            # Without a state, one key stands for all chips.
             seed, step = (key.take(chips, mode="wrap")[:, None] for key in self.key)
             elements = offsets[:, None] + np.arange(x.shape[1])
             place: tuple[Any, ...] = chips[:, None], self.stream, round_number, elements

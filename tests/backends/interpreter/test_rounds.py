@@ -58,15 +58,16 @@ def test_scratch_is_repeatable_noise():
     assert_same_bits(first, second)
 
 
-def test_rows_skip_failed_chips_and_a_failed_sender_sends_noise():
+def test_rows_skip_failed_chips_and_those_send_nothing():
     topology = Topology.torus((4,)).without_chips([1])
     x = np.array([[100, 0], [200, 0], [300, 0]])
     sound = [Send(3, 2, 0, 1, True)]
     assert step(from_rounds(AllReduce((2,)), topology, [sound]), x)[0][:, 0].tolist() == [
         *(100, 500, 300)
     ]
-    output = step(from_rounds(AllReduce((2,)), topology, [[*sound, Send(1, 0, 1, 2)]]), x)[0]
-    assert output[1, 0] == 500 and output[0, 1] >= 3
+    wrong = from_rounds(AllReduce((2,)), topology, [[*sound, Send(3, 1, 0, 1)], [Send(1, 0, 0, 1)]])
+    assert step(wrong, x)[0][:, 0].tolist() == [100, 500, 300]
+    assert_same_bits(list(trace(wrong, x))[-1].buffers, step(wrong, x)[0])
 
 
 def test_the_trace_of_the_worked_example():

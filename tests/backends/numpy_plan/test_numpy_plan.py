@@ -73,6 +73,14 @@ def test_a_mesh_program_with_scratch_failed_chips_and_unequal_groups():
     assert_agrees(from_rounds(AllReduce((4,), op="mean", axes="y"), topology, rounds))
 
 
+def test_a_mesh_program_whose_last_chip_has_failed():
+    topology = Topology.torus((3,)).without_chips([2])
+    module = from_rounds(
+        AllReduce((1,)), topology, [[Send(0, 1, 0, 1, True), Send(1, 0, 0, 1, True)]]
+    )
+    assert loaded(module)["run"]([[1], [2]]).tolist() == [[3], [3]]
+
+
 def test_twisted_shifts():
     shifts = Shifts((2, 4), ((0, 2), (0, 0)), (0, 3, 1, 2, 7, 6, 5, 4))
     table = [(hop, hop - 1, hop, 0, 1, 0, WRITE) for hop in range(1, 8)]
