@@ -222,7 +222,13 @@ class Subject:
     @cached_property
     def bound(self) -> bounds.Bound | None:
         """None where the chips cannot reach each other, so that no schedule exists."""
-        return bounds.lower_bound(self.module) if self._connected else None
+        topology = self.module.topology
+        try:
+            for spec in self.module.specs:
+                topology.require_connected(spec.axes_in(topology))
+        except SchedcError:
+            return None
+        return bounds.lower_bound(self.module)
 
     @property
     def ratio(self) -> float | None:
@@ -252,18 +258,8 @@ class Subject:
             choice = self.best if is_best else self._search(module.algorithm)
         return choice.stages if choice and choice.module == module else ()
 
-    @cached_property
-    def _connected(self) -> bool:
-        topology = self.module.topology
-        try:
-            for spec in self.module.specs:
-                topology.require_connected(spec.axes_in(topology))
-        except SchedcError:
-            return False
-        return True
-
     def _search(self, algorithm: str, *, dense: bool = False) -> Choice | None:
         with suppress(SchedcError):
             request = request_of(self.module, dense=dense)
-            return search.lowered(request, algorithm) if self._connected else None
+            return search.lowered(request, algorithm) if self.bound else None
         return None

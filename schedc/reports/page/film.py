@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import json
 import zlib
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from schedc.cost import simulation
-from schedc.cost.simulation import Messages
 from schedc.ir.module import Module
-from schedc.ir.program import ROUND
+from schedc.ir.program import DST, ROUND, SRC
 from schedc.ir.text.printer import to_text
 from schedc.reports.page.holdings import Holdings, Output, holdings
 from schedc.reports.subject import Subject, phases
 from schedc.reports.wording import counted, switch_name
-from schedc.topology.links import Shifts
 from schedc.topology.topology import Topology
-from schedc.topology.wiring import DIRECT, Wiring
+from schedc.topology.wiring import DIRECT
 
 MOST_FRAMES, MOST_CELLS = 600, 120_000
 TICKS = 4000
 """Times are whole numbers up to this, which is finer than a screen and deflates well."""
-MOST_BLOCK_LINES, MOST_LINES = 60, 1500
+MOST_BLOCK_LINES, MOST_LINES = 40, 1500
 
 
 class Film(NamedTuple):
@@ -50,28 +48,27 @@ class Film(NamedTuple):
 
 def film(module: Module, pairs: np.ndarray, alone: int | None = None) -> Film:
     """The round `alone` shares no frame."""
-    links = module.topology.wiring.wires
+    wiring, wires = module.topology.wiring, module.topology.wiring.wires
     rounds = _frames(module, min(MOST_FRAMES, MOST_CELLS // max(len(pairs), 1)), alone)
     shape = len(rounds), len(pairs)
     nbytes, start, finish = np.zeros(shape), np.full(shape, np.inf), np.zeros(shape)
     busy, seconds = np.zeros(len(pairs)), 0.0
-    columns = np.full(len(links) + 1, -1)
-    columns[links.find(*pairs.T)] = np.arange(len(pairs))
-    stand_ins = _stand_ins(module, pairs)
-    for batch in simulation.messages(module, folded=stand_ins is not None):
-        frame = np.searchsorted(rounds[:, 1], batch.round)
-        seconds = max(seconds, float(batch.finish.max()))
-        if stand_ins is not None and (batch.src == 0).all():
-            which, column = np.nonzero(batch.dst[:, None] == stand_ins)
-            carried, held = batch.nbytes[which], (batch.finish - batch.start)[which]
-        else:
-            uses = _uses(batch, module.topology.wiring)
-            which, wire, carried, held = (values[columns[uses[1]] >= 0] for values in uses)
-            column = columns[wire]
+    folded = not module.topology.has_switches and bool(simulation.folding(module))
+    drawn = wires.find(*pairs.T)
+    played = _stand_ins(module)[drawn] if folded else drawn
+    messages = simulation.messages(module, folded=folded)
+    for frame, batches in groupby(messages, lambda batch: rounds[:, 1].searchsorted(batch.round)):
+        columns = zip(*(batch[1:] for batch in batches), strict=True)
+        src, dst, sent, began, arrived = map(np.concatenate, columns)
+        shares = wiring.resources(src, dst).shares[:, played].tocoo()
+        message, column, wire = shares.row, shares.col, drawn[shares.col]
+        carried = shares.data * sent[message]
         np.add.at(nbytes[frame], column, carried)
-        np.minimum.at(start[frame], column, batch.start[which])
-        np.maximum.at(finish[frame], column, batch.finish[which])
-        np.add.at(busy, column, held)
+        np.minimum.at(start[frame], column, began[message])
+        np.maximum.at(finish[frame], column, arrived[message])
+        whole, passing = (arrived - began)[message], carried / wires.bandwidth[wire]
+        np.add.at(busy, column, np.where(wiring.switch_ends[wire] == DIRECT, whole, passing))
+        seconds = max(seconds, float(arrived.max()))
     load = busy / (seconds or 1)
     return Film(pairs, rounds, nbytes, np.minimum(start, finish), finish, load, seconds)
 
@@ -86,21 +83,17 @@ def _frames(module: Module, most: int, alone: int | None) -> np.ndarray:
     return np.column_stack([active[cuts], active[np.append(cuts, len(active))[1:] - 1]])
 
 
-def _stand_ins(module: Module, pairs: np.ndarray) -> np.ndarray | None:
-    """Where every chip does the same, the neighbour of chip 0 that stands for each link."""
-    topology = module.topology
-    same = all(program.shifts for _, program, _ in module.scheduled())
-    if not same or not topology.is_regular or topology.has_switches or topology.size <= 256:
-        return None
-    return Shifts(topology.dims, topology.twist).subtract(pairs[:, 1], pairs[:, 0])
-
-
-def _uses(batch: Messages, wiring: Wiring) -> tuple[np.ndarray, ...]:
-    """For each message and each wire that it takes: their numbers, the bytes, and the seconds."""
-    shares = wiring.resources(batch.src, batch.dst).shares.tocoo()
-    which, wire, carried = shares.row, shares.col, shares.data * batch.nbytes[shares.row]
-    whole, passing = (batch.finish - batch.start)[which], carried / wiring.wires.bandwidth[wire]
-    return which, wire, carried, np.where(wiring.switch_ends[wire] == DIRECT, whole, passing)
+def _stand_ins(module: Module) -> np.ndarray:
+    """Where only the first chip is played: for each link, that chip's with the same offset."""
+    links = module.topology.links
+    stand_ins = np.arange(len(links))
+    for op, program, _ in module.scheduled():
+        assert program.shifts
+        groups, table = module.topology.groups(op.axes), program.table
+        for offset in np.unique(program.shifts.subtract(table[:, DST], table[:, SRC])):
+            alike = links.find(*program.chips(groups, np.array([0, offset])))
+            stand_ins[alike] = alike.min()
+    return stand_ins
 
 
 def packed(subject: Subject, chips: list[int], film: Film | None) -> str:
@@ -170,7 +163,7 @@ def _cells(held: Holdings) -> dict[str, Any]:
     return {
         "labels": [
             " to ".join(dict.fromkeys([labels[first], labels[stop - 1]]))
-            for first, stop in itertools.pairwise([*kept, len(labels)])
+            for first, stop in pairwise([*kept, len(labels)])
         ],
         "whole": whole[:, kept].ravel(),
         "changes": changes,
@@ -189,19 +182,14 @@ def stages(subject: Subject) -> list[dict[str, str]]:
 
 def _shortened(module: Module) -> str:
     """The text, without the middle of long tables."""
-    lines: list[str] = []
-    for inside, run in itertools.groupby(to_text(module).splitlines(), _is_table_line):
-        block = list(run)
-        if inside and len(block) > MOST_BLOCK_LINES:
-            left_out = counted(len(block) - MOST_BLOCK_LINES // 2, "more line")
-            block[MOST_BLOCK_LINES // 2 :] = [f"    # ... {left_out}"]
-        lines += block
-    return _cut(lines)
+    runs = groupby(to_text(module).splitlines(), _is_table_line)
+    parts = (_cut([*run], MOST_BLOCK_LINES) if table else "\n".join(run) for table, run in runs)
+    return _cut("\n".join(parts).splitlines())
 
 
-def _cut(lines: list[str]) -> str:
-    if len(lines) > MOST_LINES:
-        kept = MOST_LINES // 2
+def _cut(lines: list[str], most: int = MOST_LINES) -> str:
+    if len(lines) > most:
+        kept = most // 2
         lines[kept:-kept] = [f"  # ... {counted(len(lines) - 2 * kept, 'more line')}"]
     return "\n".join(lines)
 

@@ -104,6 +104,13 @@ def test_links_carry_in_each_round_what_the_explicit_view_sends(name):
         assert column[column > 0].tolist() == by_round[by_round > 0].tolist()
 
 
+def test_a_ring_through_a_large_torus_loads_the_links_that_it_takes():
+    schedule = schedc.compile(AllReduce((288,)), Topology.torus((6, 6, 8)), algorithm="ring")
+    taken = {(send.src, send.dst) for send in schedule.rounds()[0]}
+    pairs, shown = played(schedule)
+    assert (shown.load > 0).tolist() == [(a, b) in taken for a, b in pairs.tolist()]
+
+
 def test_a_routed_message_loads_every_link_of_its_way():
     _, shown = played(gallery.schedule("naive"))
     assert shown.nbytes.tolist() == [[3 * 20] * 10]
