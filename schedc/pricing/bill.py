@@ -12,7 +12,7 @@ from os.path import basename
 
 from schedc.importers.hlo import Collective, Site
 from schedc.importers.hlo.groups import Groups
-from schedc.importers.hlo.program import Block, Branch, Loop, walk
+from schedc.importers.hlo.program import Block, Branch, Loop, Start, walk
 from schedc.importers.hlo.work import Work
 from schedc.pricing.footprint import Footprint, Transfer
 from schedc.pricing.offers import Advice, Catalogue
@@ -85,22 +85,24 @@ class Bill:
         self.transfers = {op: at(op.groups).transfer(op) for op in self.program.collectives}
         self.body = self._timed()
         self.tally = self.played({})
-        mesh_axes = cache(lambda groups: placement.mesh_axes(groups.rows))
-        self.collectives = [self._priced(op, mesh_axes(op.groups)) for op in self.transfers]
+        nested = (item for item in walk(self.body) if isinstance(item, Loop | Branch))
+        self.untold = tuple(filter(choices.leave_open, nested))
+        told = _started(self.body) - _started(self.untold)
+        self.mesh_axes = cache(lambda groups: placement.mesh_axes(groups.rows))
+        self.collectives = [self._priced(op, op in told) for op in self.transfers]
         self.unpriced = list(self.program.unpriced)
         self.seconds = sum(collective.step_seconds for collective in self.collectives)
 
-    def _priced(self, op: Collective, mesh_axes: tuple[str, ...]) -> PricedCollective:
-        told = op in self.tally.runs and op not in self.tally.guessed
+    def _priced(self, op: Collective, told: bool) -> PricedCollective:
         return PricedCollective(
             *(op.name, op.source, op.op_name),
-            runs=self.tally.runs[op] if told else op.runs,
+            runs=self.tally.runs.get(op, 0) if told else op.runs,
             guessed=op.guessed and not told,
             kind=op.kind,
             group_size=op.groups.rows.shape[1],
             result_bytes=op.result_bytes,
             axes=self.transfers[op].footprint.axes,
-            mesh_axes=mesh_axes,
+            mesh_axes=self.mesh_axes(op.groups),
             strategy=op.strategy,
             seconds=self.transfers[op].seconds,
             exposed_seconds=self.tally.exposed.get(op, 0.0),
@@ -146,26 +148,24 @@ class Bill:
     @cached_property
     def doubts(self) -> dict[str, bool]:
         """Each guess that the step rests on, and whether it leaves the step without a limit."""
-        items, (taken, trips, _) = list(walk(self.program.body)), self.choices
-        work = [item for item in items if isinstance(item, Work)]
+        work = [item for item in walk(self.program.body) if isinstance(item, Work)]
 
-        def located(items: Iterator[Loop | Branch]) -> list[str]:
+        def located(kind: type) -> list[str]:
+            items = (item for item in self.untold if isinstance(item, kind))
             return [f"{i.name} ({basename(i.source)})" if i.source else i.name for i in items]
 
-        loops = (i for i in items if isinstance(i, Loop) and trips.get(i.name, i.trips) is None)
-        branches = (i for i in items if isinstance(i, Branch) and i.name not in taken)
         unlimited = {
             "What {} sends is not known, and is left out.": [u.name for u in self.program.unpriced],
             "The cost of {} is unknown, so only its memory traffic counts.": [
                 *dict.fromkeys(each.unknown for each in work if each.unknown)
             ],
             "The length of {} is unknown, and taken as one trip; say it with --trips or trips=.": (
-                located(loops)
+                located(Loop)
             ),
         }
         limited = {
             "The slowest branch of {} is taken; say how often with --taken or taken=.": (
-                located(branches)
+                located(Branch)
             ),
             "What {} sends depends on the data, and is taken to be spread evenly.": [
                 op.name for op in self.program.collectives if op.ragged
@@ -271,3 +271,7 @@ class Bill:
                 f"On {topology}, each device is priced as a whole chip, though a tpu7x chip is "
                 "two devices."
             )
+
+
+def _started(block: Block) -> set[Collective]:
+    return {item.op for item in walk(block) if isinstance(item, Start)}

@@ -95,6 +95,11 @@ class Choices(NamedTuple):
     trips: Mapping[str, int]
     least: bool = False
 
+    def leave_open(self, item: Loop | Branch) -> bool:
+        if isinstance(item, Loop):
+            return self.trips.get(item.name, item.trips) is None
+        return item.name not in self.taken
+
 
 class Span(NamedTuple):
     """On the core if `axes` is None, and else on the links along them."""
@@ -108,24 +113,22 @@ class Span(NamedTuple):
 
 @dataclass
 class Tally:
-    """Means over the branches. `guessed` has what runs inside a construct of unknown count."""
+    """Means over the branches."""
 
     compute: float = 0.0
     exposed: dict[Collective, float] = field(default_factory=lambda: defaultdict(float))
     runs: dict[Collective, float] = field(default_factory=lambda: defaultdict(int))
-    guessed: set[Collective] = field(default_factory=set)
 
     @property
     def seconds(self) -> float:
         return self.compute + sum(self.exposed.values())
 
-    def add(self, other: Tally, times: float, *, guessed: bool = False) -> None:
+    def add(self, other: Tally, times: float) -> None:
         self.compute += other.compute * times
         for op, runs in other.runs.items():
             self.runs[op] += runs * times
         for op, seconds in other.exposed.items():
             self.exposed[op] += seconds * times
-        self.guessed.update(other.runs if guessed else other.guessed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +232,7 @@ class Player:
             skips = left if settled and not (drawn and trip.runs) else 0
             runs = int(max(trip.runs.values(), default=0) * skips)
             limits.enforce("runs of an op", runs, MOST_RUNS)
-            tally.add(trip, 1 + skips, guessed=trips is None)
+            tally.add(trip, 1 + skips)
             if skips:
                 self._shift(own, rest := skips * after[0])
                 kind = "other" if trip.runs else "compute"
@@ -261,7 +264,7 @@ class Player:
             one, share = pick(ways, key=lambda way: way.seconds), 1 if shares is None else shares
             shares = [share if way is one else (1 - share) / (len(ways) - 1) for way in ways]
         for way, share in zip(ways, shares, strict=True):
-            tally.add(way, share, guessed=branch.name not in self.choices.taken)
+            tally.add(way, share)
         likeliest = forks[max(range(len(forks)), key=shares.__getitem__)]
         self.now, self.started = likeliest.now, likeliest.started
         self.open, self.latest = likeliest.open, likeliest.latest

@@ -215,6 +215,12 @@ def test_a_loop_of_unknown_length_has_no_limit_until_its_trips_are_given():
     assert told.step.most == pytest.approx(5, rel=1e-3) and told.collectives[0].count == 5
 
 
+def test_a_loop_that_is_told_to_make_no_trips_sends_nothing():
+    line, computations = loop("l", None, blocking("a"))
+    result = priced(line, computations=computations, trips=0)
+    assert (result.seconds, result.collectives[0].count) == (0, 0)
+
+
 def test_a_ragged_all_to_all_lies_between_its_best_and_its_worst_case():
     line = f"%a = f32[4096] ragged-all-to-all(%x), replica_groups={ALONG['y']}, {GLOBAL}"
     even, full = (line.replace("ragged-", "").replace("4096", n) for n in ("1024", "4096"))
