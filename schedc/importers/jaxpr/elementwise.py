@@ -269,7 +269,7 @@ def _dot(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | No
     return [reader.record(steps.Fold("sum", lengths), operands, made.shape, made.dtype)]
 
 
-@rule("prng_seed prng_random_bits", "shape")
+@rule("prng_seed prng_random_bits rng_uniform", "shape")
 def _random(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     return [reader.opaque(aval, "random bits are drawn") for aval in equation.made]
 

@@ -143,6 +143,8 @@ def rule(primitives: str, parameters: str = "") -> Callable[[Rule], Rule]:
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 _PYTHON = sysconfig.get_path("stdlib")
+_VARYING = ("program_id", "num_programs", "shard_map", "empty", "empty2", "rng_uniform")
+"""JAX lists no effect for these, and yet their operands do not fix their results."""
 
 
 class Equation:
@@ -176,12 +178,10 @@ class Equation:
     @cached_property
     def is_pure(self) -> bool:
         """Whether its results depend on nothing but its operands, and it does nothing else."""
-        knows_its_place = any(
-            "axis_name" in eqn.params or eqn.primitive.name in ("program_id", "shard_map")
-            for eqn in within(self.eqn)
-        )
+        inner = within(self.eqn)
+        varies = any("axis_name" in e.params or e.primitive.name in _VARYING for e in inner)
         has_effects = self.eqn.effects or has_refs(self.eqn) or any(map(is_ref, self.made))
-        return not (knows_its_place or has_effects)
+        return not (varies or has_effects)
 
     @cached_property
     def source(self) -> str:

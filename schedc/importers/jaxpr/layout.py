@@ -240,7 +240,7 @@ def _roll(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | N
     return [read(reader, twice, Window.box(shape, starts, made.shape), made.shape)]
 
 
-@rule("empty", "dtype shape")
+@rule("empty empty2", "dtype shape memory_space")
 def _empty(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     blank = reader.record(steps.Blank(), (), equation.made[0].shape, equation.made[0].dtype)
     return [blank._replace(unwritten=f"the array made at {reader.source}")]

@@ -316,7 +316,8 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
         new = None if name == "get" else _Operand(1)
         leaf, transforms = _Operand(0), _tree(equation, 1 if new is None else 2)
     if reader.kernel is None:
-        return _access_outside(reader, equation, given)
+        is_plain = all(type(transform).__name__ == "NDIndexer" for transform in transforms)
+        return _access_outside(reader, equation, given) if is_plain else None
     if name == "get" and (word := _word(reader, transforms, given)) is not None:
         return [word]
     if mask is not None and new is None:
@@ -367,14 +368,19 @@ def _access_outside(reader: Reader, equation: Equation, given: list[Any]) -> lis
 
 
 def _load(reader: Reader, view: _View, shape: Shape) -> Any:
-    ref = view.ref
+    ref, in_smem = view.ref, view.ref.buffer.space == "smem"
     if view.dtype != ref.dtype:
         window = view.window
         loaded = reader.record(steps.Load(ref.buffer, window), (), (window.size,), ref.dtype)
-        return repacked(reader, loaded, shape, view.dtype)
-    if not view.dimensions and ref.buffer.space == "smem":
+        loaded = repacked(reader, loaded, shape, view.dtype)
+    elif in_smem and not view.dimensions:
         return ref.scalar(reader, view.start)
-    return ref.load(reader, view.window, shape)
+    else:
+        loaded = ref.load(reader, view.window, shape)
+    lacks_stores = in_smem and ref.was_written and not reader.kernel.watches_smem
+    if lacks_stores and isinstance(loaded, Data):
+        return reader.opaque(loaded, "SMEM that the kernel wrote is not read word by word")
+    return loaded
 
 
 def _place(reader: Reader, given: list[Any], leaf: Any, writes: bool = False) -> _View:

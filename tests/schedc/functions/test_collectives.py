@@ -315,6 +315,16 @@ def test_importing_schedc_imports_neither_jax_nor_z3():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_a_proof_without_kernels_needs_neither_pallas_nor_a_backend():
+    code = """import sys, jax, schedc
+mesh = jax.sharding.AbstractMesh((8,), ("x",))
+assert schedc.verify_function(lambda x: jax.lax.psum(x, "x"), schedc.AllReduce((4,)), mesh)
+assert "jax.experimental.pallas" not in sys.modules
+jax.config.update("jax_num_cpu_devices", 3)  # Too late, once there is a backend.
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_sum_may_not_be_narrowed_before_it_is_divided():
     spec = AllReduce((1,), "float16", op="mean", accumulate="float32")
     assert verify_function(

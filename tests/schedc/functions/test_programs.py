@@ -44,6 +44,10 @@ def layer_by_tiles(x, w):
     return sum(hidden)
 
 
+def noise():
+    return lax.rng_uniform(0.0, 1.0, ())
+
+
 def bf16(x):
     return x.astype("bfloat16").astype("float32")
 
@@ -100,10 +104,29 @@ def test_what_differs_from_the_reference_is_named(function, words):
         (jnp.sort, lambda x: jnp.sort(-x)),
         (lambda x: x, bf16),
         (lambda x: lax.dynamic_slice(x, (jnp.int32(3), 0), x.shape), lambda x: x),
+        (lambda x: jax.new_ref(x).bitcast("int32")[...].astype("float32"), lambda x: x),
+        (lambda x: x + noise() - noise(), lambda x: x),
+        (lambda x: lax.cond(x[0, 0] > 0, noise, noise),) * 2,
     ],
 )
 def test_what_only_looks_different_or_alike_is_unknown(function, reference):
     assert verify_equivalent(function, reference, X).status == "unknown"
+
+
+def test_an_empty_array_is_not_hidden_by_a_branch_on_data():
+    def function(x):
+        return lax.cond(x[0, 0] > 0, lambda: lax.empty(x.shape, x.dtype), lambda: x)
+
+    assert schedc.verify_safe(function, X).status == "unknown"
+
+
+def test_a_known_number_that_is_stored_over_data_in_smem_counts():
+    def kernel(x_ref, y_ref):
+        x_ref[0] = 3.0
+        y_ref[...] = x_ref[...]
+
+    call = pl.pallas_call(kernel, like(2), in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)])
+    assert not verify_equivalent(call, lambda x: x, like(2))
 
 
 def test_whole_numbers_wrap():
