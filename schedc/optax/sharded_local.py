@@ -105,7 +105,7 @@ def diloco(
         steps, rows = _on_each_replica(plan.replicas, alone, extra, updates, state.inner, own)
         drift = jax.tree.map(lambda x, step: x + step.astype(x.dtype), state.drift, steps)
         # A basis for other shards starts afresh, and both branches have to say so.
-        kept = ReplicaMeanState(**plan.filled(plan.read(state.mean)).stored(params))
+        kept = ReplicaMeanState(**plan.pinned(plan.read(state.mean, params)).stored(params))
         state = DiLoCoState(state.local_steps + 1, drift, rows, state.outer, kept)
         state = _pinned_state(plan, state)
 

@@ -127,57 +127,48 @@ class ShardedMean(RowMean):
     exact: frozenset[int] = frozenset()
     """The numbers of the leaves that the user keeps from the codec."""
 
+    @functools.partial(jax.jit, static_argnums=0)
     def init(self, params: Any) -> ReplicaMeanState:
-        return ReplicaMeanState(**self._fresh(jax.tree.leaves(params)).stored(params))
+        """Each shard is made on its own chip. An enclosing `jit` may know the devices only from
+        the parameters, and forgets arguments that nothing reads."""
+        step, _ = lax.optimization_barrier((jnp.int32(0), jax.tree.leaves(params)[:1]))
+        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._types)
+        fresh = self.pinned(Kept(step, jnp.uint32(self.mean.seed), zeros))
+        return ReplicaMeanState(**fresh.stored(params))
 
     def update(self, rows: Any, state: Any, weights: Any) -> tuple[Any, ReplicaMeanState]:
         leaves, structure = jax.tree.flatten(rows)
-        means, kept = self._averaged(leaves, self.read(state), self.checked(weights))
+        means, kept = self._averaged(leaves, self.read(state, rows), self.checked(weights))
         return jax.tree.unflatten(structure, means), ReplicaMeanState(**kept.stored(rows))
 
-    def read(self, state: Any) -> Kept:
-        """A basis is only a first guess, and belongs to shards: on another mesh it is left out."""
+    def read(self, state: Any, params: Any) -> Kept:
+        """A basis is only a first guess, and belongs to shards: on another mesh it starts anew."""
         states.require(state, ReplicaMeanState)
-        shapes = [{kind: like.shape for kind, like in own.items()} for own in self._types]
+        shapes = jax.tree.map(lambda like: like.shape, self._types)
         found, codec = list(map(jnp.shape, jax.tree.leaves(state.basis))), self.exchange.codec
         is_basis = isinstance(codec, LowRank) and all(s[2:] == (codec.rank,) for s in found)
-        if is_basis and found != [own["basis"] for own in shapes if "basis" in own]:
-            state = state._replace(basis=None)
-            for own in shapes:
-                own.pop("basis", None)
-        paths = (leaf.path for leaf in self.parameters)
-        return Kept.of(state, dict(zip(paths, shapes, strict=True)), rows=True)
+        if is_basis and found != [own["basis"] for own in shapes.values() if "basis" in own]:
+            state = state._replace(basis=self.init(params).basis)
+        return Kept.of(state, {self.parameters[i].path: shapes[i] for i in shapes}, rows=True)
 
-    def filled(self, kept: Kept) -> Kept:
-        """The state where it belongs, with zeros for the arrays that it lacks."""
-        pinned = self.replicas.pinned
-
-        def array(i: int, kind: str, like: Parameter) -> Any:
-            x = kept.arrays.get(i, {}).get(kind)
-            return pinned(jnp.zeros(like.shape, like.dtype) if x is None else x, like.spec)
-
-        return Kept(pinned(kept.step, P()), pinned(kept.seed, P()), self._each(array))
-
-    def _each(self, function: Any) -> dict[int, dict[str, Any]]:
-        """`function(i, kind, like)` for each array of state."""
-        return {
-            i: {kind: function(i, kind, like) for kind, like in own.items()}
-            for i, own in enumerate(self._types)
-        }
+    def pinned(self, kept: Kept) -> Kept:
+        """The state where it belongs between steps."""
+        specs = Kept(P(), P(), jax.tree.map(lambda like: like.spec, self._types))
+        return jax.tree.map(self.replicas.pinned, kept, specs)
 
     @functools.cached_property
-    def _types(self) -> list[dict[str, Parameter]]:
+    def _types(self) -> dict[int, dict[str, Parameter]]:
         """Each leaf's state, by kind. Leaves that travel dense have residuals too, so that these
         do not change with the mesh."""
-        replicas, codec, types = self.replicas, self.exchange.codec, []
-        for leaf, view in zip(self.parameters, self._views, strict=True):
+        replicas, codec, types = self.replicas, self.exchange.codec, {}
+        for i, (leaf, view) in enumerate(zip(self.parameters, self._views, strict=True)):
             shape, dtype = (replicas.count, *leaf.shape), dtypes.widened(leaf.dtype.name)
             rows = Parameter(leaf.path, shape, dtype, replicas.rows(leaf.spec))
-            types.append({kind: rows for kind in self.mean.kinds if self.exchange.compresses(leaf)})
+            types[i] = {kind: rows for kind in self.mean.kinds if self.exchange.compresses(leaf)}
             if view and isinstance(codec, LowRank):
                 split = axes.named_in(*leaf.spec)
                 shape = replicas.size(split), min(view), codec.rank
-                types[-1]["basis"] = replace(rows, shape=shape, spec=P(split))
+                types[i]["basis"] = replace(rows, shape=shape, spec=P(split))
         return types
 
     @functools.cached_property
@@ -193,21 +184,15 @@ class ShardedMean(RowMean):
         return list(map(view, self.parameters, self.specs))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _fresh(self, params: list[Any]) -> Kept:
-        """Each shard is made on its own chip. An enclosing `jit` may know the devices only from
-        the parameters, and forgets arguments that nothing reads."""
-        step, _ = lax.optimization_barrier((jnp.int32(0), params[:1]))
-        return self.filled(Kept(step, jnp.uint32(self.mean.seed), {}))
-
-    @functools.partial(jax.jit, static_argnums=0)
     def _averaged(self, rows: list[Any], kept: Kept, weights: Any) -> tuple[list[Any], Kept]:
-        def spec(i: int, kind: str, like: Parameter) -> P:
+        def spec(path: Any, like: Parameter) -> P:
             """Inside the exchange, a chip may have only a part of its shard."""
+            i, kind = (entry.key for entry in path)
             return like.spec if kind == "basis" else self.replicas.rows(self.specs[i])
 
-        specs = Kept(P(), P(), self._each(spec))
-        means, kept = self.run(self._on_chip, rows, weights, self.filled(kept), specs)
-        return means, self.filled(kept)
+        specs = Kept(P(), P(), jax.tree.map_with_path(spec, self._types))
+        means, kept = self.run(self._on_chip, rows, weights, self.pinned(kept), specs)
+        return means, self.pinned(kept)
 
     def _on_chip(self, shards: list[Any], before: Kept) -> tuple[list[Any], Kept]:
         xs, given, wide = dict(enumerate(shards)), {}, set()
@@ -228,14 +213,9 @@ class ShardedMean(RowMean):
                 fresh = arithmetic.initial_basis(jnp, before.seed, i, basis.size)
                 given[i]["basis"] = jnp.where(basis.any(), basis, fresh)
         means, after = self.mean.advance(xs, before._replace(arrays=given))
-
-        def restored(i: int, x: Any, old: Any) -> Any:
-            return (x.T if i in wide else x).reshape(old.shape)
-
-        def following(i: int, kind: str, like: Parameter) -> Any:
-            old = before.arrays[i][kind]
-            return restored(i, after.arrays[i][kind], old) if i in given else jnp.zeros_like(old)
-
-        found = [restored(i, means[i], shard) for i, shard in enumerate(shards)]
-        kept = after._replace(arrays=self._each(following))
+        for i in wide:
+            means[i], after.arrays[i] = jax.tree.map(jnp.transpose, (means[i], after.arrays[i]))
+        arrays = optax.tree.zeros_like(before.arrays) | after.arrays
+        results = [means[i] for i in xs], after._replace(arrays=arrays)
+        found, kept = jax.tree.map(lambda x, old: x.reshape(old.shape), results, (shards, before))
         return found, states.if_finite(found, kept, before, self.replicas.others)
