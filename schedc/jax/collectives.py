@@ -12,7 +12,7 @@ from schedc.backends.ppermute import mesh_artifact
 from schedc.ir.codec import Compressor
 from schedc.jax.axes import AxisName
 from schedc.jax.exchange import SMALL, Exchange, IndexGroups, Options, Transport
-from schedc.jax.trees import apply
+from schedc.jax.schedules import apply
 from schedc.support.errors import SchedcError, unknown
 from schedc.topology.devices import as_list
 from schedc.topology.topology import Topology, as_topology

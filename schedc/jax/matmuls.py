@@ -20,7 +20,7 @@ from schedc.ir import dtypes
 from schedc.ir.codec import Compressor
 from schedc.ir.device.fused import RINGS, Job
 from schedc.ir.specs import AllGatherMatmul, Fused, MatmulReduceScatter
-from schedc.jax import axes, collectives, schedules, trees
+from schedc.jax import axes, collectives, schedules
 from schedc.jax.axes import AxisName
 from schedc.jax.exchange import Exchange, IndexGroups, Options, Transport, one_thread_at_a_time
 from schedc.jax.placement import Placement
@@ -96,7 +96,7 @@ class _Call:
 
     def unfused(self, x: Any, w: Any) -> Any:
         """By schedc's plain collective, which has every codec, algorithm and kind of group."""
-        return self.in_turn(functools.partial(trees.apply, self.exchange), x, w)
+        return self.in_turn(functools.partial(schedules.apply, self.exchange), x, w)
 
 
 def _apply(call: _Call, x: Any, w: Any) -> Any:

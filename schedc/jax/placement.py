@@ -40,9 +40,6 @@ class Placement:
     extents: tuple[tuple[str, Axes], ...] = ()
     """For each mesh axis that the user named, the axes of the topology that it runs along."""
 
-    def doubted(self, doubt: str) -> Placement:
-        return replace(self, doubt=doubt)
-
     def topology_axes(self, names: Axes | None) -> Axes | None:
         """Axes of the topology or of the mesh, as the former. A name of both is the topology's."""
         if names is None:
@@ -63,7 +60,7 @@ def place(
                 whole, chips = locate(list(devices.flat))
             except SchedcError as error:
                 doubt = f"the mesh's shape stands in for the topology, because {error}"
-                return _assumed(along, shape).doubted(doubt)
+                return _assumed(along, shape, doubt)
             return _among(along, shape, whole, chips)
         first_group = devices[tuple(slice(None) if axis in along else 0 for axis in shape)]
         for members in topology, hardware.by_cores(topology):
@@ -124,9 +121,8 @@ def _among(along: Names, shape: Shape, whole: Topology, chips: np.ndarray) -> Pl
     chips = chips.reshape(tuple(shape.values()))
     groups, span = _groups(chips, shape, along), tuple(_only(shape, along))
     indices = _ranking(_groups(chips, shape, span)[0])
-    placement = Placement(whole, span, indices, _ranking(groups[0]))
     extents = ((str(axis), _extent(whole, _groups(chips, shape, (axis,))[0])) for axis in along)
-    placement = replace(placement, extents=tuple(extents))
+    placement = Placement(whole, span, indices, _ranking(groups[0]), extents=tuple(extents))
     if groups.shape[1] == len(whole.chips):
         return placement
     points = np.stack(np.unravel_index(groups, whole.dims), axis=-1)
@@ -146,10 +142,10 @@ def _among(along: Names, shape: Shape, whole: Topology, chips: np.ndarray) -> Pl
         "so some messages take several hops; make the mesh with schedc.jax.make_mesh"
     )
     if box is None:
-        return _assumed(along, shape).doubted(misplaced)
+        return _assumed(along, shape, misplaced)
     offsets = points - points.min(axis=1, keepdims=True)
-    placement = replace(placement, topology=box)
-    return placement.doubted(misplaced) if (offsets != offsets[0]).any() else placement
+    doubt = misplaced if (offsets != offsets[0]).any() else None
+    return replace(placement, topology=box, doubt=doubt)
 
 
 def _extent(topology: Topology, chips: np.ndarray) -> Axes:
@@ -158,10 +154,10 @@ def _extent(topology: Topology, chips: np.ndarray) -> Axes:
     return tuple(name for name, line in zip(topology.names, lines, strict=True) if np.ptp(line))
 
 
-def _assumed(along: Names, shape: Shape) -> Placement:
+def _assumed(along: Names, shape: Shape, doubt: str | None = None) -> Placement:
     own = _only(shape, along)
     torus = Topology.torus(tuple(own.values()), names=[str(axis) for axis in own])
-    return replace(_among(along, own, torus, np.arange(torus.size)), assumed=True)
+    return replace(_among(along, own, torus, np.arange(torus.size)), assumed=True, doubt=doubt)
 
 
 def _only(shape: Shape, axes: Names) -> Shape:

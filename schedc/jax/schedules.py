@@ -1,6 +1,7 @@
-"""Running a list of arrays through a schedule, which is compiled and proved on first use.
+"""Running a tree's leaves through schedules, which are compiled and proved on first use.
 
-A long list goes in buckets, each of which can leave as soon as its own arrays exist.
+Leaves that are alike share their messages. A long list of them goes in buckets, each of which can
+leave as soon as its own arrays exist.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import bisect
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +28,7 @@ from schedc.codecs.state import State
 from schedc.cost import permutes, xla
 from schedc.driver.request import make_request
 from schedc.driver.targets import Backend
+from schedc.ir import dtypes
 from schedc.ir.module import Module
 from schedc.ir.specs import Spec
 from schedc.jax import axes
@@ -37,9 +40,182 @@ from schedc.support.errors import SchedcError, warn
 from schedc.topology.topology import Topology
 
 CACHED_SCHEDULES = 256
+Leaves = dict[int, Any]
+"""Some leaves of a tree, by their numbers."""
 
 
-def run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
+def apply(exchange: Exchange, tree: Any) -> Any:
+    """The exchange on every leaf."""
+    leaves, structure = jax.tree.flatten(tree)
+    is_alone = exchange.stateless().members() == 1
+    payloads = {i: x for i, x in enumerate(leaves) if _is_payload(x) and not is_alone}
+    results: Leaves = {}
+    for own, alike in together(exchange, axes.as_varying(payloads, exchange.span())):
+        xs = list(alike.values())
+        inexact = _both_ways if exchange.backward else _floats
+        function = inexact if jnp.issubdtype(xs[0].dtype, jnp.inexact) else _integers
+        results |= zip(alike, function(own, xs), strict=True)
+    found = [results[i] if i in results else exchange.by_xla(x) for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(structure, found)
+
+
+def _is_payload(x: Any) -> bool:
+    """Constants stay constants, as in `psum(1, "x")`, and XLA has the types that schedc lacks."""
+    if not isinstance(x, jax.core.Tracer):
+        return False
+    kind = jax.typeof(x)
+    return kind.size > 0 and kind.dtype.name in dtypes.NAMES and not kind.manual_axis_type.unreduced
+
+
+def together(exchange: Exchange, leaves: Leaves) -> list[tuple[Exchange, Leaves]]:
+    """The leaves in the lists that share their messages, each with its own exchange."""
+    alike: dict[Any, Leaves] = defaultdict(dict)
+    for i, x in leaves.items():
+        # In one bucket, a leaf would come to vary along every axis that another varies along.
+        varying = axes.varies(x).union(exchange.span(), axes.named_in(*axes.typed_spec(x)))
+        alike[exchange.compresses(x), jnp.issubdtype(x.dtype, jnp.inexact), varying][i] = x
+    kinds = ((exchange if key[0] else exchange.dense(), xs) for key, xs in alike.items())
+    parts = [(own, part) for own, xs in kinds for part in _parts(own, xs)]
+    largest = max((_nbytes(part.values()) for own, part in parts if own.compression), default=0)
+    if largest:
+        warn_if_gathered(jax.sharding.get_abstract_mesh().auto_axes)
+    return [(replace(own, minor=_nbytes(part.values()) < largest), part) for own, part in parts]
+
+
+def _parts(exchange: Exchange, xs: Leaves) -> Iterable[Leaves]:
+    """Past `bucket_bytes`, arrays that can be cut go by dtype, into flat buckets. Others fill lists
+    of that size, in the order of their shapes, so that most lists share a schedule."""
+    if _nbytes(xs.values()) <= exchange.bucket_bytes:
+        return [xs]
+    parts: dict[Any, Leaves] = defaultdict(dict)
+    if exchange.cuts_arrays:
+        for i, x in xs.items():
+            parts[x.dtype][i] = x
+        return parts.values()
+    number = room = 0
+    for i, x in sorted(xs.items(), key=lambda pair: pair[1].shape):
+        if x.nbytes > room:
+            number, room = number + 1, exchange.bucket_bytes
+        parts[number][i], room = x, room - x.nbytes
+    return parts.values()
+
+
+def warn_if_gathered(sharding: Iterable[Any]) -> None:
+    """Of these axes, which may shard an array that has to be whole to be compressed."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and (free := {axis for axis in sharding if mesh.shape[axis] > 1}):
+        warn(
+            f"this shard_map leaves {axes.listed(free)} to XLA, which gathers any array that is "
+            "sharded there before it is compressed, and so may send more than without "
+            "compression; for sharded parameters use schedc.jax.value_and_grad or "
+            "schedc.optax.replica_mean under plain jit"
+        )
+
+
+def _nbytes(xs: Iterable[Any]) -> int:
+    return sum(x.nbytes for x in xs)
+
+
+class Buckets:
+    """A list of arrays as lists of the same `types`, so that one schedule serves them all.
+
+    A short list is its own bucket. A long one of one dtype lies end to end in flat buckets,
+    each array from a multiple of the codec's block, so that no block spans two. Where the exchange
+    cuts dimension 0 into `rows`, row r of a bucket holds part of row r of some arrays.
+    """
+
+    def __init__(self, exchange: Exchange, xs: Sequence[Any]) -> None:
+        self.types = self.arrays = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs)
+        is_long = len(xs) > 1 and _nbytes(xs) > exchange.bucket_bytes
+        self.is_flat = is_long and exchange.cuts_arrays and len({x.dtype for x in xs}) == 1
+        if not self.is_flat:
+            return
+        self.rows = exchange.members() if exchange.kind in ("reduce_scatter", "all_to_all") else 1
+        block = getattr(exchange.codec, "alignment", 1)
+        lengths = (math.ceil(x.size / self.rows / block) * block for x in xs)
+        *self.starts, total = itertools.accumulate(lengths, initial=0)
+        # An array exists all at once, so more buckets than arrays would overlap nothing more.
+        needed = math.ceil(total * self.rows * xs[0].dtype.itemsize / exchange.bucket_bytes)
+        self.length = math.ceil(total / min(len(xs), needed) / block) * block
+        self.bounds = range(0, total + self.length, self.length)
+        self.starts.append(self.bounds[-1])
+        self.types = (jax.ShapeDtypeStruct((self.rows * self.length,), xs[0].dtype),)
+
+    def pack(self, xs: Sequence[Any]) -> list[list[Any]]:
+        """The buckets, from the arrays or from others of the same shapes."""
+        if not self.is_flat:
+            return [list(xs)]
+        parts = [
+            jnp.pad(x.reshape(self.rows, -1), ((0, 0), (0, end - start - x.size // self.rows)))
+            for x, (start, end) in zip(xs, itertools.pairwise(self.starts), strict=True)
+        ]
+        spans = itertools.pairwise(self.bounds)
+        return [[_columns(parts, self.starts, *span).reshape(-1)] for span in spans]
+
+    def unpack(self, buckets: Iterable[list[Any]]) -> list[Any]:
+        """Each array's result, which may have another number of rows."""
+        if not self.is_flat:
+            return next(iter(buckets))
+        parts, results = [bucket.reshape(-1, self.length) for (bucket,) in buckets], []
+        for x, start in zip(self.arrays, self.starts, strict=False):
+            y = _columns(parts, self.bounds, start, start + x.size // self.rows)
+            results.append(y.reshape(x.shape if y.size == x.size else (-1, *x.shape[1:])))
+        return results
+
+
+def _columns(parts: Sequence[Any], starts: Sequence[int], start: int, stop: int) -> Any:
+    """Columns [start:stop] of the parts side by side, read from those parts alone."""
+    touched = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+    pieces = [parts[i][:, max(0, start - starts[i]) : stop - starts[i]] for i in touched]
+    return jnp.concatenate(pieces, axis=1)
+
+
+def _batchable(exchange: Exchange, xs: list[Any]) -> list[Any]:
+    """Under `vmap`, dense examples share a kernel. Compressed ones must not share scales."""
+
+    def as_last_dimension(size: int, batched: list[list[bool]], arrays: list[Any]) -> Any:
+        def moved(source: int, target: int, ys: list[Any]) -> list[Any]:
+            pairs = zip(ys, batched[0], strict=True)
+            return [jnp.moveaxis(y, source, target) if has_batch else y for y, has_batch in pairs]
+
+        return moved(-1, 0, _batchable(exchange, moved(0, -1, arrays))), batched[0]
+
+    if exchange.backend != "pallas" or not axes.are_manual(exchange.along):
+        return _run(exchange, xs)
+    rule = None if exchange.compression else as_last_dimension
+    return axes.call_kernel(functools.partial(_run, exchange), xs, rule)
+
+
+def _integers(exchange: Exchange, xs: list[Any]) -> list[Any]:
+    """They are added in their own type, as XLA adds them."""
+    if exchange.kind != "mean" or len(exchange.group_sizes) > 1:
+        return _batchable(exchange, xs)
+    return [total / exchange.members() for total in _batchable(replace(exchange, kind="sum"), xs)]
+
+
+_floats = jax.custom_jvp(_batchable, nondiff_argnums=(0,))
+
+
+@_floats.defjvp
+def _floats_jvp(exchange: Exchange, primals: Any, tangents: Any) -> Any:
+    """Tangents go exactly, through XLA. The transpose of a sum then costs no traffic at all."""
+    if exchange.kind in ("max", "min"):
+        raise SchedcError(
+            f"p{exchange.kind} has no derivative, as in jax.lax; put jax.lax.stop_gradient round "
+            "its argument"
+        )
+    changes = list(map(exchange.by_xla, axes.as_varying(tangents[0], exchange.span())))
+    return _floats(exchange, *primals), changes
+
+
+_both_ways = jax.custom_vjp(_batchable, nondiff_argnums=(0,))
+_both_ways.defvjp(
+    lambda exchange, xs: (_both_ways(exchange, xs), None),
+    lambda exchange, _, cotangents: (apply(exchange.transposed(), cotangents),),
+)
+
+
+def _run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
     """The results for arrays that vary along `exchange.span()`, typed as `jax.lax`'s are."""
     is_shared = _is_shared(exchange)
 
@@ -127,64 +303,6 @@ def _on_shards(exchange: Exchange, function: Callable[..., Any], xs: Sequence[An
     )(*map(jax.sharding.reshard, xs, layout))
 
 
-def nbytes(xs: Iterable[Any]) -> int:
-    return sum(x.nbytes for x in xs)
-
-
-class Buckets:
-    """A list of arrays as lists of the same `types`, so that one schedule serves them all.
-
-    A short list is its own bucket. A long one of one dtype lies end to end in flat buckets,
-    each array from a multiple of the codec's block, so that no block spans two. Where the exchange
-    cuts dimension 0 into `rows`, row r of a bucket holds part of row r of some arrays.
-    """
-
-    def __init__(self, exchange: Exchange, xs: Sequence[Any]) -> None:
-        self.types = self.arrays = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs)
-        is_long = len(xs) > 1 and nbytes(xs) > exchange.bucket_bytes
-        self.is_flat = is_long and exchange.cuts_arrays and len({x.dtype for x in xs}) == 1
-        if not self.is_flat:
-            return
-        self.rows = exchange.members() if exchange.kind in ("reduce_scatter", "all_to_all") else 1
-        block = getattr(exchange.codec, "alignment", 1)
-        lengths = (math.ceil(x.size / self.rows / block) * block for x in xs)
-        *self.starts, total = itertools.accumulate(lengths, initial=0)
-        # An array exists all at once, so more buckets than arrays would overlap nothing more.
-        needed = math.ceil(total * self.rows * xs[0].dtype.itemsize / exchange.bucket_bytes)
-        self.length = math.ceil(total / min(len(xs), needed) / block) * block
-        self.bounds = range(0, total + self.length, self.length)
-        self.starts.append(self.bounds[-1])
-        self.types = (jax.ShapeDtypeStruct((self.rows * self.length,), xs[0].dtype),)
-
-    def pack(self, xs: Sequence[Any]) -> list[list[Any]]:
-        """The buckets, from the arrays or from others of the same shapes."""
-        if not self.is_flat:
-            return [list(xs)]
-        parts = [
-            jnp.pad(x.reshape(self.rows, -1), ((0, 0), (0, end - start - x.size // self.rows)))
-            for x, (start, end) in zip(xs, itertools.pairwise(self.starts), strict=True)
-        ]
-        spans = itertools.pairwise(self.bounds)
-        return [[_columns(parts, self.starts, *span).reshape(-1)] for span in spans]
-
-    def unpack(self, buckets: Iterable[list[Any]]) -> list[Any]:
-        """Each array's result, which may have another number of rows."""
-        if not self.is_flat:
-            return next(iter(buckets))
-        parts, results = [bucket.reshape(-1, self.length) for (bucket,) in buckets], []
-        for x, start in zip(self.arrays, self.starts, strict=False):
-            y = _columns(parts, self.bounds, start, start + x.size // self.rows)
-            results.append(y.reshape(x.shape if y.size == x.size else (-1, *x.shape[1:])))
-        return results
-
-
-def _columns(parts: Sequence[Any], starts: Sequence[int], start: int, stop: int) -> Any:
-    """Columns [start:stop] of the parts side by side, read from those parts alone."""
-    touched = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
-    pieces = [parts[i][:, max(0, start - starts[i]) : stop - starts[i]] for i in touched]
-    return jnp.concatenate(pieces, axis=1)
-
-
 def placement_of(exchange: Exchange, mesh: Mesh | None) -> Placement:
     shape: dict[Any, int] = dict(jax.sharding.get_abstract_mesh().shape)
     described = exchange.topology.names if exchange.topology else ()
@@ -194,10 +312,11 @@ def placement_of(exchange: Exchange, mesh: Mesh | None) -> Placement:
         return in_groups(exchange.along, shape, exchange.groups)
     placement = place(exchange.along, shape, exchange.topology, mesh.devices if mesh else None)
     if mesh is None and placement.assumed and axes.on_tpu() and axes.are_manual(exchange.along):
-        return placement.doubted(
+        doubt = (
             "the mesh is abstract, so the chips' places are unknown and its shape stands in for "
             "the topology; give shard_map a Mesh, use jax.set_mesh, or pass topology="
         )
+        return replace(placement, doubt=doubt)
     return placement
 
 

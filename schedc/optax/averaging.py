@@ -14,7 +14,7 @@ from schedc.codecs import PowerSGD, arithmetic
 from schedc.codecs.state import State, checked_seed
 from schedc.ir import dtypes
 from schedc.ir.codec import Compressor, LowRank
-from schedc.jax import axes, schedules, trees
+from schedc.jax import axes, schedules
 from schedc.jax.exchange import Exchange, Options
 from schedc.jax.gradients.replicas import axis_names, by_path, unboxed
 from schedc.optax import misuse, states
@@ -71,7 +71,7 @@ def all_reduce(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         misuse.check_in_shard_map("all_reduce", updates, along, extra)
         if not mean.keeps_state:
-            return whole_for_integers(trees.apply(mean.exchange, updates), params), state
+            return whole_for_integers(schedules.apply(mean.exchange, updates), params), state
         rows = states.Rows(state, AllReduceState, along)
         if jax.tree.leaves((state.residual, state.momentum, state.basis)):
             own, foreign = rows.take(mesh, may_gather=True)
@@ -157,15 +157,15 @@ class Mean:
         following = state._replace(**kept.stored(tree))
         return jax.tree.unflatten(jax.tree.structure(tree), map(means.get, xs)), following
 
-    def advance(self, xs: trees.Leaves, kept: Kept) -> tuple[trees.Leaves, Kept]:
+    def advance(self, xs: schedules.Leaves, kept: Kept) -> tuple[schedules.Leaves, Kept]:
         """The means and the next state. Leaves that `kept` does not list go through no codec."""
         narrow = {i: xs[i] for i in kept.arrays if self.exchange.compresses(xs[i])}
-        means = trees.apply(self.exchange.dense(), {i: xs[i] for i in xs if i not in narrow})
+        means = schedules.apply(self.exchange.dense(), {i: xs[i] for i in xs if i not in narrow})
         following = Kept(optax.safe_increment(kept.step), kept.seed, dict(kept.arrays))
         if not self.keeps_state:
-            return means | trees.apply(self.exchange, narrow), following
-        trees.warn_if_gathered(axes.named_in([[*axes.typed_spec(x)] for x in narrow.values()]))
-        for number, (exchange, alike) in enumerate(trees.together(self.exchange, narrow)):
+            return means | schedules.apply(self.exchange, narrow), following
+        schedules.warn_if_gathered(axes.named_in([[*axes.typed_spec(x)] for x in narrow.values()]))
+        for number, (exchange, alike) in enumerate(schedules.together(self.exchange, narrow)):
             # Each schedule numbers its random streams from 0, so each needs a seed of its own.
             seed = kept.seed ^ arithmetic.mix(jnp, jnp.uint32(number))
             before = list(alike.values()), _for_schedule(alike, kept._replace(seed=seed))
@@ -180,7 +180,7 @@ class Mean:
         return means, following
 
 
-def _for_schedule(xs: trees.Leaves, kept: Kept) -> State:
+def _for_schedule(xs: schedules.Leaves, kept: Kept) -> State:
     """The state of these leaves. A schedule takes residuals also without error feedback."""
     state = State([], kept.step, kept.seed, {})
     for place, (i, x) in enumerate(xs.items()):

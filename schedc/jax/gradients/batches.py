@@ -16,8 +16,7 @@ from jax.tree_util import keystr
 
 from schedc.jax.axes import named_in, typed_spec
 from schedc.jax.gradients.programs import Program, Replay, Step, Value, user_line
-from schedc.jax.gradients.replicas import Replicas, without
-from schedc.jax.gradients.row_means import scaled_by, shares_of, widened
+from schedc.jax.gradients.replicas import Replicas, scaled_by, shares_of, widened, without
 from schedc.support.errors import SchedcError
 
 _DRAWS = "random_bits", "random_split"
