@@ -17,11 +17,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from schedc import compiler
+from schedc.backends.pysource.codec_source import KernelSource
 from schedc.driver.request import make_compression, make_request
 from schedc.ir import dtypes, specs
 from schedc.ir.codec import Codec, Compressor
 from schedc.ir.module import Compression, Module
 from schedc.jax import axes
+from schedc.planners import REGISTERED
 from schedc.support.errors import SchedcError, nearest, sequence, unknown, whole_number
 from schedc.topology.topology import Topology, as_topology
 
@@ -148,6 +150,14 @@ class Exchange:
         if isinstance(codec := self.codec, Codec):
             return not (codec.per_tensor or codec.momentum_decay)
         return codec is None
+
+    @one_thread_at_a_time()
+    def code(self) -> object:
+        """For the keys of caches: a notebook may define a codec's helpers or an algorithm anew."""
+        source, codec = KernelSource(), self.codec
+        if isinstance(codec, Codec) and not codec.__module__.startswith("schedc."):
+            source.codec(codec)
+        return source.text(), *REGISTERED.values()
 
     def on_one_chip(self) -> Module:
         """A request that shows which state the codec keeps."""

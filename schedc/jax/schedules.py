@@ -22,8 +22,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from schedc import compiler
-from schedc.backends.pysource.codec_source import KernelSource
-from schedc.codecs import Codec, arithmetic
+from schedc.codecs import arithmetic
 from schedc.codecs.state import State
 from schedc.cost import permutes, xla
 from schedc.driver.request import make_request
@@ -34,7 +33,6 @@ from schedc.ir.specs import Spec
 from schedc.jax import axes
 from schedc.jax.exchange import REDUCTIONS, SMALL, Exchange, one_thread_at_a_time
 from schedc.jax.placement import Placement, in_groups, place
-from schedc.planners import REGISTERED
 from schedc.reports.advice import advise, without_kernels
 from schedc.support.errors import SchedcError, warn
 from schedc.topology.topology import Topology
@@ -326,12 +324,7 @@ def _function(exchange: Exchange, mesh: Mesh | None, types: Any, *, optional: bo
     placement, compression = placement_of(exchange, mesh), exchange.compression
     if optional and compression and placement.topology_axes(compression.axes) == ():
         exchange = exchange.dense()  # The mesh axes to compress along have length 1.
-    # A notebook may define a codec's helpers or an algorithm anew, so their code is in the key.
-    source = KernelSource()
-    if isinstance(codec := exchange.codec, Codec) and not codec.__module__.startswith("schedc."):
-        source.codec(codec)
-    code = source.text(), *REGISTERED.values()
-    function, advice, loss = _compiled(exchange, placement, types, code)
+    function, advice, loss = _compiled(exchange, placement, types, exchange.code())
     is_slight = exchange.minor and all(x.size < SMALL for x in types)
     if function is None or (optional and is_slight and advice):
         return None

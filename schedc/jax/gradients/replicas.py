@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import jax
@@ -218,6 +218,11 @@ class RowMean:
     exchange: Exchange
     replicas: Replicas
     parameters: tuple[Parameter, ...]
+    code: object = field(init=False)
+    """`jit` keeps the traces of its methods by these fields."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "code", self.exchange.code())
 
     @functools.cached_property
     def specs(self) -> list[P]:

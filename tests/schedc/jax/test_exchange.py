@@ -3,6 +3,7 @@
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -16,6 +17,7 @@ from sweeps import sweep
 import schedc
 from schedc import AllReduce, SchedcError, Topology
 from schedc.cost import xla
+from schedc.ir.codec import REGISTRY
 from schedc.jax import all_gather, local_grad, local_value_and_grad, psum, psum_scatter
 
 PERMUTES = {"collective-permute"}
@@ -88,6 +90,42 @@ def test_a_schedule_is_compiled_once(monkeypatch):
         twice = on_rows(lambda x: psum(psum(x, "x", None, "ring"), "x", None, "ring"), mesh_of(x=2))
         twice.lower(normal(2, 1237))
     assert len(compiled) == 1
+
+
+def unit():
+    return 1.0
+
+
+@dataclass(frozen=True)
+class Rounded(schedc.codecs.Codec):
+    name = "rounded"
+
+    def encode(self, xp, x, noise):
+        return xp.rint(x / unit()).astype("uint8")
+
+    def decode(self, xp, payload, length):
+        return payload.astype("float32") * unit()
+
+
+def test_a_codecs_helper_may_be_defined_anew(monkeypatch):
+    monkeypatch.setitem(REGISTRY, "rounded", Rounded)
+    mesh, x = mesh_of(x=2), np.full((2, 2048), 1.25, "float32")
+
+    def means():
+        options = {"compression": Rounded(), "mesh": mesh}
+        tx = schedc.optax.replica_mean("x", **options)
+        return [
+            on_rows(lambda v: schedc.jax.pmean(v, "x", compression=Rounded()), mesh, P())(x),
+            schedc.jax.replica_mean(x, "x", **options),
+            tx.update(x, tx.init(x[0]))[0],
+        ]
+
+    def quarter():
+        return 0.25
+
+    np.testing.assert_array_equal(means(), 1)
+    monkeypatch.setitem(globals(), "unit", quarter)
+    np.testing.assert_array_equal(means(), 1.25)
 
 
 @pytest.mark.parametrize(
