@@ -244,22 +244,25 @@ def _is_shared(exchange: Exchange) -> bool:
 
 
 def step(exchange: Exchange, xs: list[Any], state: State) -> tuple[list[Any], State]:
-    """A mean with state. Its arrays, like `xs`, vary along `exchange.span()`."""
-    given, structure = jax.tree.flatten((xs, state))
+    """The means of alike arrays, and the state with its next residuals and memory."""
+    varying = axes.varies(xs[0]).union(exchange.span())
+    given, structure = jax.tree.flatten(axes.as_varying((xs, state), varying))
 
     def placed(mesh: Mesh | None, *arrays: Any) -> list[Any]:
         xs, state = jax.tree.unflatten(structure, arrays)
         buckets, means, residuals = Buckets(exchange, xs), [], []
         function = _function(exchange, mesh, buckets.types, optional=False)
+        memory = jax.tree.map(jnp.ravel, state.memory)
         pairs = zip(buckets.pack(xs), buckets.pack(state.residual), strict=True)
         for number, (bucket, residual) in enumerate(pairs):
             # Each call of a schedule numbers its random streams from 0.
             seed = state.seed + arithmetic.mix(jnp, jnp.uint32(number << 16))
-            mean, after = function(bucket, state._replace(residual=residual, seed=seed))
+            mean, after = function(bucket, State(residual, state.step, seed, memory))
             means.append(mean)
             residuals.append(after.residual)
         same = [axes.as_replicated(mean, exchange.along) for mean in buckets.unpack(means)]
-        following = State(buckets.unpack(residuals), after.step, state.seed, after.memory)
+        memory = {key: after.memory[key].reshape(old.shape) for key, old in state.memory.items()}
+        following = state._replace(residual=buckets.unpack(residuals), memory=memory)
         return jax.tree.leaves((same, following))
 
     def model(*arrays: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from schedc.codecs import PowerSGD, arithmetic
-from schedc.codecs.state import State, checked_seed
+from schedc.codecs.state import State, checked_seed, stored
 from schedc.ir import dtypes
 from schedc.ir.codec import Compressor, LowRank
 from schedc.jax import axes, schedules
@@ -148,9 +148,9 @@ class Mean:
         """The mean, and `state` after it."""
         leaves = {path: jnp.asarray(x) for path, x in by_path(tree).items()}
         # A state that was stored with PowerSGD's "first" view keeps it.
-        first, stored = self.viewed("square", "first"), jax.tree.leaves(state.basis)
+        first, held = self.viewed("square", "first"), jax.tree.leaves(state.basis)
         bases = [own["basis"] for own in map(first.shapes, leaves.values()) if "basis" in own]
-        mean = first if bases == list(map(jnp.shape, stored)) else self
+        mean = first if bases == list(map(jnp.shape, held)) else self
         kept = Kept.of(state, {path: mean.shapes(x) for path, x in leaves.items()})
         xs = dict(enumerate(leaves.values()))
         means, kept = mean.advance(xs, kept)
@@ -168,15 +168,11 @@ class Mean:
         for number, (exchange, alike) in enumerate(schedules.together(self.exchange, narrow)):
             # Each schedule numbers its random streams from 0, so each needs a seed of its own.
             seed = kept.seed ^ arithmetic.mix(jnp, jnp.uint32(number))
-            before = list(alike.values()), _for_schedule(alike, kept._replace(seed=seed))
-            varying = axes.varies(before[0][0]).union(exchange.span())
-            found, after = schedules.step(exchange, *axes.as_varying(before, varying))
+            before = _for_schedule(alike, kept._replace(seed=seed))
+            found, after = schedules.step(exchange, list(alike.values()), before)
             for place, i in enumerate(alike):
-                means[i], residual = found[place], after.residual[place]
-                following.arrays[i] = {
-                    kind: after.memory.get(f"{kind}{place}", residual).reshape(old.shape)
-                    for kind, old in kept.arrays[i].items()
-                }
+                means[i] = found[place]
+                following.arrays[i] = {kind: stored(after, kind, place) for kind in kept.arrays[i]}
         return means, following
 
 
@@ -186,5 +182,5 @@ def _for_schedule(xs: schedules.Leaves, kept: Kept) -> State:
     for place, (i, x) in enumerate(xs.items()):
         own, wide = dict(kept.arrays[i]), dtypes.widened(x.dtype.name)
         state.residual.append(own.pop("residual") if "residual" in own else jnp.zeros_like(x, wide))
-        state.memory.update({f"{kind}{place}": y.reshape(-1) for kind, y in own.items()})
+        state.memory.update({f"{kind}{place}": y for kind, y in own.items()})
     return state

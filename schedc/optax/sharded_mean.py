@@ -92,13 +92,24 @@ def replica_mean(
         misuse.check_under_jit("replica_mean", updates)
         replicas = Replicas.of(axis_name, mesh, (updates, state))
         leaves = of_rows(replicas, updates, param_specs, params)
-        mask = jax.tree.broadcast(exact(updates) if callable(exact) else exact, updates)
-        marked = frozenset(i for i, is_exact in enumerate(jax.tree.leaves(mask)) if is_exact)
-        sharded = ShardedMean(mean.exchange, replicas, leaves, mean, marked)
+        sharded = ShardedMean(mean.exchange, replicas, leaves, mean, _marked(exact, updates))
         means, state = sharded.update(updates, state, weights)
         return whole_for_integers(means, params), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _marked(exact: Any, rows: Any) -> frozenset[int]:
+    """The numbers of the leaves for which a mask is true."""
+    mask = exact(rows) if callable(exact) else exact
+    try:
+        flags = jax.tree.leaves(jax.tree.broadcast(mask, rows))
+    except ValueError as error:
+        raise SchedcError(
+            f"exact must be a tree like the parameters, with a bool for each leaf or subtree, not "
+            f"{mask!r:.80}"
+        ) from error
+    return frozenset(i for i, is_exact in enumerate(flags) if is_exact)
 
 
 def specs_for(tree: Any, specs: Any, replicas: Replicas, row: int = 0) -> Any:

@@ -60,19 +60,17 @@ def value_and_grad(
     """
     micro = _checked(fun, weights, micro_batches)
     exact = Exact(axis_name, param_specs, compression, rows, mesh, options)
-    places = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(fun)
     def gradients(*given: Any, **kwargs: Any) -> Any:
-        if not all(0 <= place < len(given) for place in places):
-            raise SchedcError(f"argnums is {argnums}, but {len(given)} arguments are positional")
-        params = given[argnums] if isinstance(argnums, int) else tuple(given[i] for i in places)
+        places, is_one = _places(argnums, len(given)), not isinstance(argnums, Sequence)
+        params = given[places[0]] if is_one else tuple(given[i] for i in places)
         args = tuple(x for place, x in enumerate(given) if place not in places)
         replicas = Replicas.of(axis_name, mesh, given)
 
         def loss(arrays: Any, *args: Any, **kwargs: Any) -> Any:
             own = jax.tree.map(lambda old, new: old if new is None else new, params, arrays)
-            chosen = dict(zip(places, [own] if isinstance(argnums, int) else own, strict=True))
+            chosen = dict(zip(places, [own] if is_one else own, strict=True))
             others = iter(args)
             merged = (chosen[i] if i in chosen else next(others) for i in range(len(given)))
             return fun(*merged, **kwargs)
@@ -140,6 +138,17 @@ def _checked(fun: Any, weights: Any, micro_batches: int) -> int:
             f"not {weights!r:.80}"
         )
     return whole_number("micro_batches", micro_batches, 1)
+
+
+def _places(argnums: Any, count: int) -> list[int]:
+    """Of the differentiated arguments, counted from the first."""
+    chosen = argnums if isinstance(argnums, Sequence) else [argnums]
+    places = [i % count for i in chosen if i in range(-count, count)]
+    if len(set(places)) < len(chosen):
+        raise SchedcError(
+            f"argnums is {argnums}, but {count} arguments are positional; name some, each once"
+        )
+    return places
 
 
 def _differentiable(params: Any) -> Any:
@@ -240,15 +249,12 @@ def local_value_and_grad(
 ) -> Callable[..., Any]:
     """As `jax.value_and_grad`, with each chip's own value and the gradients of `local_grad`."""
     along, differentiated = axes.names(axis_name), jax.value_and_grad(fun, argnums, **options)
-    chosen = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 
     @functools.wraps(fun)
     def local(*args: Any, **kwargs: Any) -> Any:
         axes.size(along)
-        cast = [
-            axes.as_varying(arg, along) if i in chosen or i - len(args) in chosen else arg
-            for i, arg in enumerate(args)
-        ]
+        places = _places(argnums, len(args))
+        cast = [axes.as_varying(arg, along) if i in places else arg for i, arg in enumerate(args)]
         with jax.named_scope(LOCAL):
             value, gradients = differentiated(*cast, **kwargs)
         varying = axes.varies(value[0] if options.get("has_aux") else value)

@@ -132,13 +132,14 @@ def test_any_arguments_serve_as_they_do_in_jax():
     assert_equal(found, jax.value_and_grad(loss)(*given, y=y))
 
 
-def test_argnums_chooses_what_is_differentiated():
+@pytest.mark.parametrize("argnums", [(2, 1), -1], ids=str)
+def test_argnums_chooses_what_is_differentiated(argnums):
     def loss(x, w, v):
         return jnp.tanh(x @ w @ v).sum()
 
     given = BATCH["x"], PARAMS["w"], PARAMS["v"]
-    found = value_and_grad(loss, "data", argnums=(2, 1), mesh=mesh_of(data=4))(*given)
-    assert_equal(found, jax.value_and_grad(loss, (2, 1))(*given))
+    found = value_and_grad(loss, "data", argnums=argnums, mesh=mesh_of(data=4))(*given)
+    assert_equal(found, jax.value_and_grad(loss, argnums)(*given))
 
 
 def test_rows_of_float16_hold_a_gradient_near_its_largest_value():

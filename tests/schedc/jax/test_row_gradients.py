@@ -267,6 +267,8 @@ def test_specs_that_would_gather_the_parameters_warn(mesh):
         ({"axis_name": "dta"}, "not in the mesh.*did you mean 'data'"),
         ({"batch": BATCH | {"mask": MASK[8:]}}, r"batch\['mask'\].*dimension 0 16, as elsewhere"),
         ({"rows": True, "compression": "int8"}, "give compression there"),
+        ({"argnums": 2}, "2 arguments are positional"),
+        ({"argnums": (0, -2)}, "each once"),
         ({"batch": 3}, "no array to split"),
         ({"micro_batches": 3}, r"batch\['mask'\].*a multiple of 6"),
         ({"compression": "sign"}, "schedc.optax.replica_mean"),

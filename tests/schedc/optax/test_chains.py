@@ -82,6 +82,8 @@ def test_fp8_state_and_exact_leaves_go_through_no_codec():
     np.testing.assert_array_equal(means["_overwrite_with_gradient"]["amax"], history[0])
     np.testing.assert_array_equal(means["mine"], history[0])
     assert not np.array_equal(means["w"], history[0])
+    with pytest.raises(SchedcError, match="exact must be a tree like the parameters"):
+        tx.update({"w": history}, tx.init({"w": history[0]}))
 
 
 def descent(specs, **options):

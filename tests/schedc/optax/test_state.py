@@ -113,6 +113,16 @@ def test_gradients_that_an_explicit_axis_shards_keep_their_sharding():
     np.testing.assert_allclose(updates, expected_after(1), atol=1e-6)
 
 
+def test_a_momentum_that_an_explicit_axis_shards_keeps_its_sharding():
+    tx, rows = all_reduce("data", "topk(k=20, momentum=0.5)"), P("data", None, "model")
+    layout = {"in_specs": P("data"), "out_specs": (P(), P("data")), "axis_names": {"data"}}
+    with jax.set_mesh(mesh_of((jax.sharding.AxisType.Explicit,) * 2, data=4, model=2)):
+        state = tx.init(ZERO)._replace(momentum=jax.device_put(START, rows))
+        gradients = jax.device_put(TARGETS.reshape(-1, 20), P("data", "model"))
+        _, state = jax.eval_shape(jax.shard_map(tx.update, **layout), gradients, state)
+    assert state.momentum.sharding.spec == rows
+
+
 def whole_run(targets):
     tx = top_k()
 
