@@ -13,7 +13,7 @@ from schedc.ir.codec import Compressor
 from schedc.jax.axes import AxisName
 from schedc.jax.exchange import SMALL, Exchange, IndexGroups, Options, Transport
 from schedc.jax.schedules import apply
-from schedc.support.errors import SchedcError, unknown
+from schedc.support.errors import SchedcError, one_of
 from schedc.topology.devices import as_list
 from schedc.topology.topology import Topology, as_topology
 
@@ -139,8 +139,7 @@ def all_gather(
     exchange = Exchange.of(
         "all_gather", axis_name, compression, options, axis_index_groups, backward_compression
     )
-    if to not in ("varying", "invarying"):
-        raise unknown("value of to", to, ("varying", "invarying"))
+    one_of("value of to", to, ("varying", "invarying"))
     if to == "invarying":
         if exchange.groups:
             raise SchedcError("each of axis_index_groups has a result of its own; use to='varying'")

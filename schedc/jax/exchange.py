@@ -24,7 +24,7 @@ from schedc.ir.codec import Codec, Compressor
 from schedc.ir.module import Compression, Module
 from schedc.jax import axes
 from schedc.planners import REGISTERED
-from schedc.support.errors import SchedcError, nearest, sequence, unknown, whole_number
+from schedc.support.errors import SchedcError, nearest, one_of, sequence, whole_number
 from schedc.topology.topology import Topology, as_topology
 
 Backend = Literal["auto", "ppermute", "pallas", "xla"]
@@ -116,10 +116,8 @@ class Exchange:
         return Exchange(kind, along, forth, back, _checked_groups(groups, along), **given)
 
     def __post_init__(self) -> None:
-        if self.algorithm not in compiler.algorithms():
-            raise unknown("algorithm", self.algorithm, compiler.algorithms())
-        if self.backend not in get_args(Backend):
-            raise unknown("backend", self.backend, get_args(Backend))
+        one_of("algorithm", self.algorithm, compiler.algorithms())
+        one_of("backend", self.backend, get_args(Backend))
         whole_number("bucket_bytes", self.bucket_bytes, 1)
         compressed = self.compression or self.backward
         if self.backend == "xla" and (compressed or self.algorithm != "auto"):

@@ -7,10 +7,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
+from jax.experimental import topologies
+
 
 def slice_devices(name: str, slices: int) -> list[Any]:
-    from jax.experimental import topologies
-
     options: dict[str, Any] = {"num_slices": slices} if slices > 1 else {}
     if name.startswith("v4"):
         options["chip_config_name"] = "megacore"
@@ -22,8 +23,6 @@ def slice_devices(name: str, slices: int) -> list[Any]:
 
 
 def compiled(request: dict[str, Any]) -> dict[str, Any]:
-    import jax
-
     emitted: dict[str, Any] = {"__name__": "emitted"}
     exec(compile(request["source"], "<emitted>", "exec"), emitted)
     mesh = emitted["make_mesh"](slice_devices(request["name"], request["slices"]))
