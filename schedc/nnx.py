@@ -10,9 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from schedc.ir.codec import Compressor
-from schedc.jax.exchange import Options
-from schedc.jax.gradients import Exact
-from schedc.jax.gradients.replicas import Replicas
+from schedc.jax import Options, gradients
 from schedc.support.errors import SchedcError
 
 try:
@@ -47,38 +45,33 @@ def value_and_grad(
     chosen = nnx.DiffState(argnums, nnx.Param) if isinstance(argnums, int) else argnums
     if isinstance(param_specs, nnx.Module | nnx.State):
         param_specs = _filtered(param_specs, chosen.filter)
-    exact = Exact(axis_name, param_specs, compression, rows, mesh, options)
-    plain = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
+
+    def pure(params: Any, given: Any) -> Any:
+        """The loss of copies of the arguments, with its `aux` and the variables it wrote."""
+        leaves, structure = jax.tree.flatten(given, is_leaf=_has_state)
+        copies = nnx.clone(list(filter(_has_state, leaves)))
+        own = iter(copies)
+        args, kwargs = structure.unflatten(next(own) if _has_state(x) else x for x in leaves)
+        nnx.update(args[chosen.argnum], params)
+        before = _arrays(nnx.state(copies))
+        outputs = fun(*args, **kwargs)
+        value, aux = outputs if has_aux else (outputs, None)
+        variables = nnx.to_flat_state(nnx.state(copies))
+        written = [(path, x) for path, x in variables if _arrays(x).keys() - before.keys()]
+        return value, (aux, nnx.from_flat_state(written))
+
+    how: dict[str, Any] = {"compression": compression, "rows": rows, "mesh": mesh, **options}
+    exact = gradients.value_and_grad(pure, axis_name, param_specs, has_aux=True, **how)
 
     @functools.wraps(fun)
-    def gradients(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
-        objects = [x for x in leaves if _has_state(x)]
-        graph, state = nnx.split(objects)
-
-        def pure(params: Any) -> Any:
-            copies = nnx.merge(graph, state, copy=True)
-            own = iter(copies)
-            args, kwargs = jax.tree.unflatten(
-                structure, [next(own) if _has_state(x) else x for x in leaves]
-            )
-            nnx.update(args[chosen.argnum], params)
-            before = _arrays(nnx.state(copies))
-            outputs, found = plain(*args, **kwargs)
-            written = [
-                (path, variable)
-                for path, variable in nnx.to_flat_state(nnx.state(copies))
-                if _arrays(variable).keys() - before.keys()
-            ]
-            return (outputs, nnx.from_flat_state(written)), found
-
+    def advancing(*args: Any, **kwargs: Any) -> Any:
         params = nnx.state(args[chosen.argnum], chosen.filter)
-        replicas = Replicas.of(axis_name, mesh, (params, args))
-        (outputs, written), found = exact(pure, params, replicas)
-        nnx.update(objects, written)
-        return outputs, found
+        (value, (aux, written)), found = exact(params, (args, kwargs))
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=_has_state)
+        nnx.update(list(filter(_has_state, leaves)), written)
+        return (value, aux) if has_aux else value, found
 
-    return gradients
+    return advancing
 
 
 def _has_state(x: Any) -> bool:

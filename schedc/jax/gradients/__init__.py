@@ -59,7 +59,12 @@ def value_and_grad(
         options: As for `psum`.
     """
     micro = _checked(fun, weights, micro_batches)
-    exact = Exact(axis_name, param_specs, compression, rows, mesh, options)
+    if rows and compression is not None:
+        raise SchedcError(
+            "rows=True leaves the exchange to schedc.optax.replica_mean; give compression there"
+        )
+    along = axis_names(axis_name, mesh)
+    exchange = Exchange.of("sum", along, compression, options).stateless("replica_mean")
 
     @functools.wraps(fun)
     def gradients(*given: Any, **kwargs: Any) -> Any:
@@ -82,7 +87,9 @@ def value_and_grad(
             call = batches.Call(loss, batch, args[1:], kwargs, has_aux, replicas, micro, weights)
             return batches.accumulated(call.checked(), arrays)
 
-        return exact(plain, _differentiable(params), replicas)
+        arrays = _differentiable(params)
+        leaves = replicas.parameters(arrays, param_specs)
+        return _exactly(Plan(Program(plain, arrays), replicas), arrays, leaves, exchange, rows)
 
     return gradients
 
@@ -164,45 +171,34 @@ def _differentiable(params: Any) -> Any:
     return jax.tree.map(lambda x: x if is_array(x) else None, params)
 
 
-class Exact:
-    """Runs a function that gives outputs and gradients, with the gradients' sums cut into rows."""
+def _exactly(
+    plan: Plan, params: Any, leaves: Sequence[Parameter], exchange: Exchange, as_rows: bool
+) -> Any:
+    """The outputs and the gradients of the plan's program, whose sums are cut into rows."""
+    replicas = plan.replicas
+    if (as_rows or exchange.compression) and replicas.count > 1:
+        _warn_of_dense(plan, leaves)
 
-    def __init__(
-        self, axis_name: Any, specs: Any, codec: Any, rows: bool, mesh: Any, options: Options
-    ) -> None:
-        if rows and codec is not None:
-            raise SchedcError(
-                "rows=True leaves the exchange to schedc.optax.replica_mean; give compression there"
-            )
-        exchange = Exchange.of("sum", axis_names(axis_name, mesh), codec, options)
-        self.exchange, self.specs, self.as_rows = exchange.stateless("replica_mean"), specs, rows
+    def rows(x: Any, value: Value, leaf: Parameter) -> Any:
+        # A row is as large as the sum of all, or larger, which float16 may not hold.
+        x = x.astype("float32") if x.dtype == jnp.float16 else x
+        if value not in plan.rows:
+            return replicas.spread(x, leaf.spec)
+        return replicas.pinned(x * replicas.count, replicas.rows(leaf.spec))
 
-    def __call__(self, function: Callable[[Any], Any], params: Any, replicas: Replicas) -> Any:
-        leaves = replicas.parameters(params, self.specs)
-        plan = Plan(Program(function, params), replicas)
-        if (self.as_rows or self.exchange.compression) and replicas.count > 1:
-            _warn_of_dense(plan, leaves)
+    def sums(found: list[Any]) -> list[Any]:
+        cut = [i for i, value in enumerate(plan.gradients) if value in plan.rows]
+        crossing = RowMean(exchange, replicas, tuple(leaves[i] for i in cut))
+        totals = dict(zip(cut, crossing.stateless([found[i] for i in cut]), strict=True))
+        return [replicas.pinned(totals.get(i, x), leaves[i].spec) for i, x in enumerate(found)]
 
-        def rows(x: Any, value: Value, leaf: Parameter) -> Any:
-            # A row is as large as the sum of all, or larger, which float16 may not hold.
-            x = x.astype("float32") if x.dtype == jnp.float16 else x
-            if value not in plan.rows:
-                return replicas.spread(x, leaf.spec)
-            return replicas.pinned(x * replicas.count, replicas.rows(leaf.spec))
+    def run(params: Any) -> Any:
+        outputs, gradients = PartialSums(plan)(params)
+        found, structure = jax.tree.flatten(gradients)
+        results = map(rows, found, plan.gradients, leaves) if as_rows else sums(found)
+        return outputs, jax.tree.unflatten(structure, results)
 
-        def sums(found: list[Any]) -> list[Any]:
-            cut = [i for i, value in enumerate(plan.gradients) if value in plan.rows]
-            crossing = RowMean(self.exchange, replicas, tuple(leaves[i] for i in cut))
-            totals = dict(zip(cut, crossing.stateless([found[i] for i in cut]), strict=True))
-            return [replicas.pinned(totals.get(i, x), leaves[i].spec) for i, x in enumerate(found)]
-
-        def run(params: Any) -> Any:
-            outputs, gradients = PartialSums(plan)(params)
-            found, structure = jax.tree.flatten(gradients)
-            results = map(rows, found, plan.gradients, leaves) if self.as_rows else sums(found)
-            return outputs, jax.tree.unflatten(structure, results)
-
-        return jax.jit(run)(params)
+    return jax.jit(run)(params)
 
 
 def _warn_of_dense(plan: Plan, leaves: Sequence[Parameter]) -> None:
