@@ -173,7 +173,7 @@ def _listing(graph: Any) -> Listing:
     return Listing(_by_label(nodes.items()), links)
 
 
-def _by_label(nodes: Iterable[tuple[Any, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+def _by_label(nodes: Iterable[tuple[Any, Mapping[str, Any]]]) -> dict[str, Mapping[str, Any]]:
     found = {}
     for node, attributes in nodes:
         if (name := label(node)) in found:
