@@ -121,7 +121,7 @@ def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
             raise reader.unreadable("a number is divided by zero")
         tables[1] = tables[1] + (tables[1] == 0)  # For the chips that do not get here.
     made = function(*tables)
-    if equation.may_round and not (reader.trusts_floats or _is_exact(equation, tables, made)):
+    if not (reader.trusts_floats or _is_exact(equation, tables, made)):
         return None
     if equation.may_round and divides and made.dtype.kind != "c":
         # XLA may multiply by the reciprocal, which must not lead to another index.
@@ -132,7 +132,15 @@ def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
 
 
 def _is_exact(equation: Equation, tables: list[np.ndarray], made: np.ndarray) -> bool:
-    """Whether nothing was rounded, even if a division is a product with the reciprocal."""
+    """Whether nothing was rounded, even if a division is a product with the reciprocal. XLA also
+    flushes subnormal numbers to zero, and may give a zero either sign."""
+    sees_bits = equation.name == "bitcast_convert_type"
+    for floats in (table for table in (*tables, made) if not is_whole(table.dtype)):
+        tiny = np.finfo(np.float64 if floats.real.itemsize == 8 else np.float32).tiny
+        if ((abs(floats) < tiny) & (sees_bits or floats != 0)).any():
+            return False
+    if not equation.may_round:
+        return True
     dtype = np.clongdouble if made.dtype.kind == "c" else np.longdouble
     wide = [table.astype(dtype) for table in tables]
     if equation.name == "convert_element_type":

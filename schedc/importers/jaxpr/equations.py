@@ -153,7 +153,7 @@ class Equation:
 
     `function` is what it does to known numbers. If that `may_round`, XLA fuses, reorders and widens
     it, so only what is exact is sure. `on_scalars` is the function, if the equation is on scalars
-    and does not round, as the bulk of a kernel's are.
+    that are whole, as the bulk of a kernel's are.
     """
 
     def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], is_used: bool) -> None:
@@ -168,6 +168,7 @@ class Equation:
         self.function = None if self.unknown else _function_of(eqn)
         self.may_round = self.name in _ROUNDING and not is_whole(self.made[0].dtype)
         is_quick = self.function and not (self.may_round or self.made[0].shape)
+        is_quick = is_quick and is_whole(eqn.invars[-1].aval.dtype)
         self.on_scalars = self.function if is_quick else None
         self.parsed: Any = None
 

@@ -386,6 +386,21 @@ def test_what_xla_rounds_wraps_or_clamps_otherwise_is_not_proved(function, spec)
     assert not verify_function(function, spec, line(4))
 
 
+@pytest.mark.parametrize(
+    "holds_in_numpy",
+    [
+        lambda me: (me + 1) * 2.0**-140 > 0,
+        lambda me: (me + 1) * 2.0**-100 * 2.0**-40 > 0,
+        lambda me: jnp.sign(me * -0.0).view("int32") == 0,
+    ],
+)
+def test_nothing_is_steered_by_a_subnormal_number_or_the_sign_of_a_zero(holds_in_numpy):
+    def function(x):
+        return jnp.where(holds_in_numpy(lax.axis_index("x")), total(x), 0)
+
+    assert verify_function(function, AllReduce((4,)), line(4)).status == "unknown"
+
+
 def test_the_proof_holds_with_and_without_check_vma():
     def gradient(x):
         return jax.grad(lambda w: lax.pmean((w * x).sum(), "x"))(jnp.zeros(8))
