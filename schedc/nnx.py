@@ -51,7 +51,8 @@ def value_and_grad(
         leaves, structure = jax.tree.flatten(given, is_leaf=_has_state)
         copies = nnx.clone(list(filter(_has_state, leaves)))
         own = iter(copies)
-        args, kwargs = structure.unflatten(next(own) if _has_state(x) else x for x in leaves)
+        leaves = [next(own) if _has_state(x) else x for x in leaves]
+        args, kwargs = jax.tree.unflatten(structure, leaves)
         nnx.update(args[chosen.argnum], params)
         before = _arrays(nnx.state(copies))
         outputs = fun(*args, **kwargs)
