@@ -196,7 +196,8 @@ class Walk:
         for arg, start, stop in reached:
             alone = len(reached) == 1 and start <= low and high < stop
             if inside := case if alone else space.given(case, Within(column, start, stop)):
-                index = space.join(row, stop - start, column - start)
+                at, length = column - start, stop - start
+                index = space.join(row, length, at if alone else space.named(inside, at, length))
                 yield from self.leaves(arg, replace(path, case=inside, index=index))
 
     def transposed(self, op: ops.Transpose, size: int, path: Path) -> Path:

@@ -149,6 +149,17 @@ class Space:
             else:
                 return form
 
+    def named(self, case: Case, form: Form, size: int) -> Form:
+        """A form that runs from 0 to size - 1 in this case, as one variable.
+
+        Divisions take a sum apart, and would forget what is known of the whole of it.
+        """
+        if len(form.terms) < 2:
+            return form
+        quotient, remainder = self._defined(case, form, size)
+        self.demand(case, Within(quotient))
+        return remainder
+
     def premises(self, renamed: Mapping[str, str] | None = None) -> Iterator[str]:
         """Declarations and definitions; with `renamed`, of a second copy of those variables."""
         names = renamed or {name: name for name in self.ranges}

@@ -150,3 +150,16 @@ def test_no_mutant_that_misbehaves_is_proved(recompress, axes):
         verdict = schedc.verify(mutant)
         assert verdict.status != "unknown"
         assert not verdict or behaves(mutant), str(mutant)
+
+
+@pytest.mark.parametrize(
+    ("dims", "spec"),
+    [
+        ((2, 3, 4, 5), schedc.ReduceScatter((120, 2268), axes=("z", "w", "y", "x"))),
+        ((2, 4, 4, 4), schedc.ReduceScatter((128, 6144), axes=("z", "x", "w", "y"))),
+    ],
+    ids=str,
+)
+def test_colours_that_cut_across_the_shards_of_a_compressed_axis_are_proved_quickly(dims, spec):
+    options = {"algorithm": "torus", "compression": "sign", "compress_axes": "x", "timeout": 20}
+    assert schedc.verify(schedc.compile(spec, Topology.torus(dims), **options), 20).approximate
