@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import textwrap
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
@@ -16,7 +14,7 @@ import numpy as np
 from schedc.backends.pysource.artifact import Callee, Supplement
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import definitions_in, literal
-from schedc.backends.pysource.lines import INDENT, WIDTH, block, call
+from schedc.backends.pysource.lines import INDENT, WIDTH, block, call, deflated
 from schedc.ir.codec import Codec
 from schedc.ir.device import kernel as device
 from schedc.ir.device.kernel import (
@@ -261,7 +259,7 @@ def array_lines(key: str, array: np.ndarray) -> list[str]:
     plain = f'{INDENT}{key}=np.array({array.tolist() if array.size < 30 else ""}, "int32"),'
     if array.size < 30 and len(plain) <= WIDTH:
         return [plain]
-    text = base64.b85encode(zlib.compress(array.astype("<i4").tobytes())).decode()
+    text = deflated(array)
     room = WIDTH - 2 * len(INDENT) - 3
     lines = [f'{INDENT * 2}"{text[at : at + room]}"' for at in range(0, len(text), room)]
     lines[-1] += ","

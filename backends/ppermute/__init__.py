@@ -63,7 +63,7 @@ def emit(module: Module, supplement: Supplement = _ALONE) -> str:
     bodies = [_body(title, Scope(stage, top, callee)) for title, stage, callee in stages]
     entries = [_per_device(module, names), _BUILD, *[_INIT_STATE] * module.stateful]
     own, tables = [*entries, *bodies, _check_arguments(module)], top.tables()
-    runtime = needed_by("\n".join([*own, *tables, "make_mesh"]), *RUNTIME)
+    runtime = needed_by("\n".join([*own, *tables, *supplement.definitions, "make_mesh"]), *RUNTIME)
     named = assignments({"NAME": name, **constants})
     usage = "y = build(make_mesh())(x)  # x and y have one row for each chip"
     if module.stateful:

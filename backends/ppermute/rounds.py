@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from schedc.backends.ppermute.scope import Scope
-from schedc.backends.pysource.lines import call, comment, identifier, indented
+from schedc.backends.pysource.lines import call, comment, deflated, identifier, indented
 from schedc.ir import dtypes, ops
 from schedc.ir.device.channels import MoveTable
 from schedc.ir.device.permutes import Chunk, PermuteBody, Run, Span, Tabled, Travelling
@@ -20,8 +19,6 @@ from schedc.support import limits
 MOST_SHOWN = 24
 MOST_PLACES = 2**27
 """The runtime's index of the moves has an entry for each round, member and channel."""
-_BASE, _ZERO = 57, ord("#")
-"""The digits run from "#" to "[", which leaves out the quote and the backslash."""
 _Held = dict[tuple[int, int], tuple[str, Chunk]]
 """For a (member, slot), the variable with its latest value, and all that this variable holds."""
 
@@ -114,7 +111,7 @@ class _RunText:
         scope, shifts, axes = self.scope, self.program.shifts, self.op.axes
         if shifts is None:
             return scope.group(scope.module.topology.names if self.program.mesh else axes)
-        order = shifts.order and scope.top.table("ring_order", _number_list(shifts.order))
+        order = shifts.order and scope.top.table("ring_order", _array(np.array(shifts.order)))
         dims = shifts.dims if len(shifts.dims) > 1 else ()
         ring = call("Ring", scope.group(axes), dims=dims, twist=shifts.twist, order=order)
         return scope.declare(f"ring_{identifier('_'.join(axes))}", ring)
@@ -277,40 +274,17 @@ class _TravellingText(_RunText):
         return point - shifts.size if back_is_shorter else point
 
 
-def _number_list(values: ArrayLike) -> str:
-    flat = np.ravel(values)
-    return str(flat.tolist()) if len(flat) <= MOST_SHOWN else call("numbers", _digits(flat))
+def _array(values: np.ndarray) -> str:
+    if len(values) <= MOST_SHOWN:
+        return str(values.tolist())
+    # A table deflates better column by column.
+    columns = call("inflated", values.T.shape, f'"{deflated(values.T)}"')
+    return f"{columns}.T" if values.ndim > 1 else columns
 
 
 def _plan(table: MoveTable) -> str:
     """A call of the runtime's `Plan`."""
     places = table.rounds * (table.members or 1) * int(table.widths.max())
     limits.enforce("rounds times chips times channels", places, MOST_PLACES, "use fewer rounds")
-    moves = table.moves
-    if len(moves.round) > MOST_SHOWN:
-        rounds = np.column_stack(np.unique(moves.round, return_counts=True))
-        routes = np.column_stack([moves.src, moves.dst, moves.channel])
-        ranges = np.column_stack([moves.start, moves.to, moves.length, moves.flags])
-        text = call("unpacked", *map(_digits, (rounds, *_distinct(routes), *_distinct(ranges))))
-    else:
-        text = str(list(map(tuple, np.column_stack(moves).tolist())))
-    shapes = _number_list(table.shapes)
-    return call("Plan", slots=table.slots, members=table.members, shapes=shapes, moves=text)
-
-
-def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique(rows, axis=0, return_inverse=True)`, which is ten times slower."""
-    order = np.lexsort(rows.T[::-1])
-    fresh = np.append(True, np.diff(rows[order], axis=0).any(axis=1))
-    choices = np.empty(len(rows), np.int64)
-    choices[order] = fresh.cumsum() - 1
-    return rows[order][fresh], choices
-
-
-def _digits(values: np.ndarray) -> str:
-    """What the runtime's `numbers` reads."""
-    width = 1
-    while _BASE**width <= values.max():
-        width += 1
-    digits = values.reshape(-1, 1) // _BASE ** np.arange(width) % _BASE
-    return f'"{(np.append(width, digits) + _ZERO).astype("uint8").tobytes().decode()}"'
+    shapes, moves = _array(table.shapes), _array(np.column_stack(table.moves))
+    return call("Plan", slots=table.slots, members=table.members, shapes=shapes, moves=moves)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import re
 import textwrap
+import zlib
 from collections.abc import Iterable
+
+import numpy as np
 
 from schedc.ir.module import Module
 
@@ -43,6 +47,11 @@ def call(function: str, /, *arguments: object, **keywords: object) -> str:
     """A call, less the keywords whose values are empty."""
     named = [f"{key}={value}" for key, value in keywords.items() if value]
     return f"{function}({', '.join([*map(str, arguments), *named])})"
+
+
+def deflated(array: np.ndarray) -> str:
+    """What the runtime's `inflated` reads. The default level takes four times as long."""
+    return base64.b64encode(zlib.compress(array.astype("<i4").tobytes(), level=4)).decode()
 
 
 def indented(lines: Iterable[str]) -> list[str]:

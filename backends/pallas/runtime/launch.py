@@ -1,6 +1,5 @@
 """What any kernel needs round its `pallas_call`: a barrier of its own, and a place to run."""
 
-import base64
 import os
 import zlib
 from typing import Any
@@ -101,8 +100,3 @@ class Refusal(str):
 
     def __bool__(self) -> bool:
         raise ValueError(f"off a TPU, a kernel runs in JAX's interpreter. Before 0.12, that {self}")
-
-
-def inflated(shape: Any, text: str) -> Any:
-    """An array of int32, from its bytes deflated and in base 85."""
-    return np.frombuffer(zlib.decompress(base64.b85decode(text)), "<i4").reshape(shape)

@@ -1,5 +1,7 @@
 """A step program as tables, carried out one round at a time. The round may be a loop's counter."""
 
+import base64
+import zlib
 from typing import Any
 
 import jax
@@ -19,7 +21,7 @@ class Plan:
     """
 
     def __init__(self, slots: int, shapes: Any, moves: Any, members: Any = None) -> None:
-        number, src, dst, channel, start, to, length, flags = np.array(moves).T
+        number, src, dst, channel, start, to, length, flags = np.array(moves, "int64").T
         self.numbers, step = np.unique(number, return_inverse=True)
         self.slots, self.shapes, self.shifted = slots, np.array(shapes), members is None
         self.members, self.width = members or 1, int(channel.max()) + 1
@@ -59,21 +61,9 @@ def sorted_by(keys: Any, count: int) -> Any:
     return order, np.searchsorted(keys[order], np.arange(count + 1))
 
 
-def numbers(text: str) -> Any:
-    """Whole numbers in base 57, with "#" as 0. The first digit says how many digits each has."""
-    digits = np.frombuffer(text.encode(), "uint8").astype("int64") - ord("#")
-    return digits[1:].reshape(-1, digits[0]) @ 57 ** np.arange(digits[0], dtype="int64")
-
-
-def unpacked(rounds: str, routes: str, route: str, ranges: str, range_of: str) -> Any:
-    """Moves from (round, count) pairs, the distinct routes and ranges, and each move's choices."""
-    return np.column_stack(
-        [
-            np.repeat(*numbers(rounds).reshape(-1, 2).T),
-            numbers(routes).reshape(-1, 3)[numbers(route)],
-            numbers(ranges).reshape(-1, 4)[numbers(range_of)],
-        ]
-    )
+def inflated(shape: Any, text: str) -> Any:
+    """An array of int32, from its bytes deflated and in base 64."""
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i4").reshape(shape)
 
 
 class Exchange:

@@ -5,6 +5,8 @@ Written by schedc. Variable vN is the value of op N of the schedule's IR.
     y = build(make_mesh())(x)  # x and y have one row for each chip
 """
 
+import base64
+import zlib
 from typing import Any
 
 import jax
