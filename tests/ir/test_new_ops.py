@@ -22,7 +22,7 @@ class Scan(_Collective, opcode="scan"):
 """
 EVERY_OP = {
     "ir/inference.py",
-    "backends/interpreter/evaluator.py",
+    "backends/interpreter/plan.py",
     "backends/ppermute/scope.py",
     "verifier/symbolic/element_paths.py",
 }
