@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schedc.importers.hlo import text
 from schedc.importers.hlo.text import Array, Instruction, NotUnderstoodError, in_hbm, nbytes
 
 REMOTE = "remote_bytes_transferred"
@@ -100,13 +101,28 @@ def _fused(fusion: Instruction, apart: Container[Instruction]) -> Work | None:
     if only_moves and not parts and any(each in apart for each in rest):
         return None  # Nothing but a collective, whose price has its memory traffic.
     moved = sum(map(_written, body.root.inputs if body.root.opcode == "tuple" else [body.root]))
-    for parameter in body.parameters:
-        read = in_hbm(parameter.arrays)
-        if not opcodes.isdisjoint(_TOUCHES_A_PART):
-            read = min(read, sum(_read(parameter, user) for user in parameter.users))
-        moved += read
+    used = {} if opcodes.isdisjoint(_TOUCHES_A_PART) else _shares_used(body)
+    moved += sum(round(in_hbm(each.arrays) * used.get(each, 1)) for each in body.parameters)
     unknown = next((part.unknown for part in parts if part.unknown), "")
     return Work(fusion.name, moved, sum(part.flops for part in parts), unknown=unknown)
+
+
+def _shares_used(body: text.Computation) -> dict[Instruction, float]:
+    """How much of each value a fusion needs. It computes only that, so a slice also spares the
+    reading of what lies behind reshapes and arithmetic."""
+    used: dict[Instruction, float] = {}
+
+    def share(value: Instruction, user: Instruction) -> float:
+        if user.opcode in _TOUCHES_A_PART and value.name == user.operands[0]:
+            if user.opcode in _READS_A_PART:
+                return used.get(user, 1) * nbytes(user.arrays) / max(nbytes(value.arrays), 1)
+            return value.opcode not in _FREE  # Only what lies in memory is updated in place.
+        return used.get(user, 1) if user.opcode in _PLAIN else 1
+
+    for value in reversed(list(body)):
+        if value is not body.root:
+            used[value] = min(1, sum(share(value, user) for user in value.users))
+    return used
 
 
 def _label(instruction: Instruction) -> str:
@@ -130,12 +146,23 @@ def _read(operand: Instruction, user: Instruction) -> int:
 
 def _flops(matmul: Instruction) -> int | None:
     """Of a dot, a GPU library's call, or a convolution, as a TPU's matmuls are written."""
-    is_dot = matmul.opcode in ("dot", "ragged-dot") or "lhs_contracting_dim" in matmul.rest
-    if not is_dot and matmul.opcode != "convolution":
+    label = _label(matmul)
+    is_dot = label in ("dot", "ragged-dot") or "lhs_contracting_dim" in matmul.rest
+    if not is_dot and not label.startswith(("convolution", "__cudnn$conv")):
         return None
     result, left, right = (each.arrays[0].shape for each in (matmul, *matmul.inputs[:2]))
+    if label.startswith("__cudnn$fmha"):
+        # Attention is two products for each score, and its gradient five. A causal mask skips half.
+        scores = math.prod(matmul.numbers("intermediate_tensor_shape.{0,80}?dimensions"))
+        products = 5 if "Backward" in label else 2
+        return products * scores * result[-1] * (1 if 'CAUSAL"' in matmul.rest else 2)
     if is_dot:
         return 2 * math.prod(result) * math.prod(left[d] for d in _summed(matmul, 0))
+    # A gradient has the labels and the window of its forward convolution.
+    if label.endswith("BackwardInput"):
+        result, left = left, result
+    elif label.endswith("BackwardFilter"):
+        result, right = right, result
     inputs, kernel, outputs = _labels(matmul)
     window = dict(re.findall(r"(\w+)=([\d_x-]+)", matmul.bare.partition("window={")[2]))
     flops = 2 * result[outputs.index("b")] * result[outputs.index("f")] * right[kernel.index("i")]

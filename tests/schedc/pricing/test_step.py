@@ -165,15 +165,53 @@ def test_cycles_that_the_compiler_puts_on_a_collective_are_not_compute():
     assert times(blocking("a") + cycles) == (0, 1)
 
 
-def test_a_fusion_moves_only_the_part_that_it_slices():
+@pytest.mark.parametrize(
+    ("between", "kilobytes"),
+    [
+        ([], 8),
+        (["%flat = f32[64000] bitcast(%given)", "%all = f32[64,1000] bitcast(%flat)"], 8),
+        (["%half = bf16[64,1000] convert(%given)", "%all = f32[64,1000] convert(%half)"], 8),
+        (["%all = f32[64,1000] sort(%given), dimensions={0}"], 256 + 4),
+    ],
+)
+def test_a_fusion_moves_only_the_part_that_it_slices(between, kilobytes):
     body = computation(
         "f",
-        "%all = f32[64,1000] parameter(0)",
+        f"%{'given' if between else 'all'} = f32[64,1000] parameter(0)",
+        *between,
         "%row = f32[1,1000] dynamic-slice(%all, %i, %j), dynamic_slice_sizes={1,1000}",
         "ROOT %e = f32[1,1000] exponential(%row)",
     )
     line, chips = "%y = f32[1,1000] fusion(%x), calls=%f", Topology.torus((8,), hbm=1e3)
-    assert priced(line, computations=body, topology=chips).step.seconds == pytest.approx(8)
+    assert priced(line, computations=body, topology=chips).step.seconds == pytest.approx(kilobytes)
+
+
+IMAGES, FILTER, FEATURES = "bf16[2,10,10,4]", "bf16[6,3,3,4]", "bf16[2,8,8,6]"
+WINDOW = "window={size=3x3}, dim_labels=b01f_o01i->b01f"
+QUERIES, ATTENDED = "bf16[2,100,3,16]", "bf16[2,3,100,16]"
+SCORES = (
+    'backend_config={"bmm1_dot_dimension_numbers":{"lhs_contracting_dimensions":["3"]},'
+    '"intermediate_tensor_shape":{"dimensions":["2","3","100","100"]},"mask_type":"%s"}'
+)
+CONVOLVED, SCORED = 2 * (2 * 8 * 8 * 6) * (3 * 3 * 4), 2 * (2 * 3 * 100 * 100) * 16
+
+
+@pytest.mark.parametrize(
+    ("target", "result", "left", "right", "settings", "flops"),
+    [
+        ("convForward", FEATURES, IMAGES, FILTER, WINDOW, CONVOLVED),
+        ("convBackwardInput", IMAGES, FEATURES, FILTER, WINDOW, CONVOLVED),
+        ("convBackwardFilter", FILTER, IMAGES, FEATURES, WINDOW, CONVOLVED),
+        ("fmhaSoftmax", ATTENDED, QUERIES, QUERIES, SCORES % "NO_MASK", 2 * SCORED),
+        ("fmhaSoftmax", ATTENDED, QUERIES, QUERIES, SCORES % "CAUSAL", SCORED),
+        ("fmhaSoftmaxBackward", ATTENDED, QUERIES, QUERIES, SCORES % "NO_MASK", 5 * SCORED),
+    ],
+)
+def test_the_flops_of_cudnn_count(target, result, left, right, settings, flops):
+    call = f'custom-call(%a, %b), custom_call_target="__cudnn${target}", {settings}'
+    lines = f"%a = {left} parameter(1)\n%b = {right} parameter(2)\n%y = ({result}, u8[9]) {call}"
+    step = priced(lines, topology=Topology.torus((8,), flops=1.0)).step
+    assert step.seconds == step.most == pytest.approx(flops)
 
 
 def switch(**keywords):
