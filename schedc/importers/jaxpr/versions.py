@@ -23,7 +23,8 @@ _CHIPS = {"v4": "TPU_V4", "v5e": "TPU_V5E", "v5p": "TPU_V5P", "v6e": "TPU_V6E", 
 _HOMES = "jax._src.tpu_info", "jax._src.pallas.mosaic.tpu_info"
 _INFO: Any = importlib.import_module(next(filter(importlib.util.find_spec, _HOMES)))
 """Pallas's table of chips. To import the rest of Pallas takes longer than most proofs do."""
-_REGISTRY = _INFO.registry
+_REGISTRIES: dict[object, Any] = {None: _INFO.registry}
+"""Pallas's own, and one for each proof under way: tracing a function may compile and prove more."""
 
 
 def unknown_settings(settings: Any) -> list[str]:
@@ -80,12 +81,18 @@ class _AnyDevice(defaultdict[str, Any]):
 def as_for_a_tpu(generation: str) -> Iterator[None]:
     """Lets Pallas, which asks the mesh's devices for their tiles, trace on any devices."""
     chip = partial(_INFO.get_tpu_info_for_chip, getattr(_INFO.ChipVersion, _CHIPS[generation]), 1)
-    _INFO.registry = _AnyDevice(lambda: chip, _REGISTRY)
+    _REGISTRIES[chip] = _AnyDevice(lambda: chip, _REGISTRIES[None])
+    _use_latest_registry()
     try:
         yield
     finally:
-        _INFO.registry = _REGISTRY
-        _INFO.get_tpu_info.cache_clear()
+        del _REGISTRIES[chip]
+        _use_latest_registry()
+
+
+def _use_latest_registry() -> None:
+    *_, _INFO.registry = _REGISTRIES.values()
+    _INFO.get_tpu_info.cache_clear()
 
 
 def vmem_of(mesh: Any) -> tuple[str, int]:
