@@ -279,7 +279,7 @@ def overlaps(number: Any, size: int, cuts: Any) -> Any:
     for start, stop in itertools.pairwise(cuts):
         inside, ways = range(-(-start // size), stop // size), []
         if inside:
-            there = pl.ds(pl.multiple_of(number * size - start, 128), size)
+            there = pl.ds(pl.multiple_of(number * size - start, int(np.gcd(size, start))), size)
             ways.append(((inside.start <= number) & (number < inside.stop), there, slice(None)))
         for part in sorted({start // size, (stop - 1) // size}.difference(inside)):
             low, high = max(start, part * size), min(stop, (part + 1) * size)

@@ -137,9 +137,10 @@ class Job:
         rows, width, band = tiling.rows, tiling.width, self.band(tiling)
 
         def array(given: Shape, padded: Shape, block: int, rows_fit: bool = True) -> Array:
-            kept = [n if n == p else n - n % LANES for n, p in zip(given, padded, strict=True)]
+            sides = zip(given, padded, (2 * SUBLANES, LANES), strict=True)  # A bfloat16 register.
+            kept = tuple(n if n == whole else n - n % unit for n, whole, unit in sides)
             pays = rows_fit and all(kept) and block * self.itemsize >= EDGE_BYTES
-            return Array(given, tuple(kept) if pays or given == padded else (0, 0), padded)
+            return Array(given, kept if pays or given == padded else (0, 0), padded)
 
         fit, chips = tokens == self.tokens, self.members
         order = 1 if self.spec.gathers != self.spec.transposed else -1

@@ -55,7 +55,7 @@ LONG = 6000
 """The order of more instructions than this is improved only twice."""
 INSTRUCTION_BYTES = 16
 """Of SMEM, with room to spare in a long table, where most instructions recur."""
-STARTS, MOST_SLOTS = 6, 64
+STARTS, FINALISTS, MOST_SLOTS = 6, 3, 64
 SURCHARGE = 5e-6
 """The share of a kernel's time that the search pays for one instruction fewer on each chip. Long
 tables take long to prove, and finding an instruction's code costs cycles that the model lacks."""
@@ -250,9 +250,14 @@ class _Search:
                     for near in self.guessed(self.neighbours(point), seconds / self.guess(tiling)):
                         heapq.heappush(queue, near)
                 timed[tiling], effort = seconds, effort - instructions
-        best = min(timed, key=timed.__getitem__)
-        for lead in math.ceil(best.slots / 4), best.slots, 2 * best.slots:
-            timed[replace(best, lead=lead)], _ = self.sampled(replace(best, lead=lead))
+        # The lead can change the ranking, so the effort that is left goes to the runners-up.
+        for good in sorted(timed, key=timed.__getitem__)[:FINALISTS]:
+            for share in 0.125, 0.25, 1, 2:
+                if (tiling := replace(good, lead=math.ceil(share * good.slots))) not in timed:
+                    timed[tiling], instructions = self.sampled(tiling)
+                    effort -= instructions
+            if effort <= 0:
+                break
         best = min(timed, key=timed.__getitem__)
         return replace(best, passes=6 if _instructions(self.job, self.group, best) < LONG else 2)
 

@@ -94,7 +94,7 @@ def test_a_ragged_side_is_padded_to_whole_tiles_for_the_dmas(gathers, narrow, tr
 
 @pytest.mark.slow
 @KINDS
-@pytest.mark.parametrize(("narrow", "wide", "transposed"), [(400, 406, False), (384, 520, True)])
+@pytest.mark.parametrize(("narrow", "wide", "transposed"), [(400, 406, False), (384, 432, True)])
 def test_only_the_edges_of_large_arrays_are_padded(gathers, narrow, wide, transposed):
     pair, spec = Topology.torus((2,)), spec_of(gathers, 2, 64, narrow, wide, transposed=transposed)
     schedule = with_tiling(spec, pair, f"rows=32 width=256 slots=2 tiles=2 bands={1 + gathers}")
@@ -104,7 +104,15 @@ def test_only_the_edges_of_large_arrays_are_padded(gathers, narrow, wide, transp
     function = schedule.to_jax(jax.sharding.AbstractMesh(pair.dims, pair.names))
     text = jax.export.export(function, platforms=["tpu"])(*inputs).mlir_module()
     padded = re.findall(r"stablehlo.pad.*-> tensor<(\d+)x(\d+)x", text)
-    assert {min(map(int, shape)) for shape in padded} <= {64, 128, 256} and padded
+    assert max(min(map(int, shape)) for shape in padded) <= 128
+
+
+@pytest.mark.slow
+@KINDS
+def test_a_ragged_layer_takes_little_more_than_reading_its_weights(gathers):
+    spec = spec_of(gathers, 4, 16, 2880, 7392, "bfloat16")
+    seconds = schedc.compile(spec, "v5e:2x2", backend="pallas").estimate().seconds
+    assert 1 < seconds / (2 * 2880 * 7392 / 819e9) < 1.3
 
 
 @KINDS
