@@ -54,6 +54,10 @@ class Body:
         return (*self.outputs, *(keep.value for keep in self.keeps))
 
     @cached_property
+    def leaving(self) -> frozenset[str]:
+        return frozenset(self.results)
+
+    @cached_property
     def kept(self) -> dict[tuple[str, int], str]:
         """The value that is kept for each kind of state and each spec."""
         return {(kind, index): value for kind, index, value in self.keeps}
@@ -84,7 +88,7 @@ class Body:
     def sole_user(self, value: str) -> Op | None:
         """The op that reads a value, if nothing else does and the value stays in the body."""
         users = self.users[value]
-        return users[0] if len(users) == 1 and value not in self.results else None
+        return users[0] if len(users) == 1 and value not in self.leaving else None
 
     def errors(self, value: str) -> list[Op]:
         """The ops that take what the op of this value loses."""

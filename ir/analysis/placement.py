@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -81,13 +82,15 @@ class Places:
         self.entry: dict[str, Place] = {}
         self.shared: set[str] = set()
         """The views whose memory other values than their own views will read."""
+        # Each tensor of a bucket asks about the whole bucket.
+        self.may_overwrite, is_cut_up = cache(self._may_overwrite), cache(self._is_cut_up)
         for op in module.body.ops:
             if isinstance(op, ops.Collective):
                 self.places[op.name] = self.collective(op)
             elif view := self.view(op):
                 self.places[op.name] = view
                 self.views.add(op.name)
-                if not (all(map(self.may_overwrite, op.args)) or self.is_sole_slice(op)):
+                if not (all(map(self.may_overwrite, op.args)) or is_cut_up(op.args[0])):
                     self.shared.add(op.name)
             else:
                 self.places[op.name] = self.allocate(module.types[op.name])
@@ -149,7 +152,7 @@ class Places:
         local = [op for op in direct if not isinstance(op, ops.Collective)]
         return [*direct, *(error for op in local for error in body.errors(op.name))]
 
-    def may_overwrite(self, value: str) -> bool:
+    def _may_overwrite(self, value: str) -> bool:
         """Whether the value's one reader is free to destroy it."""
         readers = self.readers(value)
         if isinstance(self.module.body[value], ops.Collective):
@@ -157,12 +160,12 @@ class Places:
         return len(readers) == 1 and self.is_private(value)
 
     def is_private(self, value: str) -> bool:
-        return value not in self.shared and value not in self.module.body.results
+        return value not in self.shared and value not in self.module.body.leaving
 
-    def is_sole_slice(self, op: ops.Op) -> bool:
-        """Whether `op` is one of several slices that are the only readers and do not overlap."""
-        readers = self.readers(op.args[0])
+    def _is_cut_up(self, value: str) -> bool:
+        """Whether its only readers are slices, which do not overlap."""
+        readers = self.readers(value)
         slices = [r for r in readers if isinstance(r, ops.Slice) and r.rows == 1]
         spans = sorted((each.start, each.stop) for each in slices)
         apart = len(slices) == len(readers) and all(a[1] <= b[0] for a, b in pairwise(spans))
-        return apart and self.is_private(op.args[0])
+        return apart and self.is_private(value)
