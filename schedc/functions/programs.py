@@ -74,6 +74,12 @@ def _traced(trace: Callable[[], T], what: str, given: str) -> T:
         raise SchedcError(f"{what} fails on {given}: {type(error).__name__}: {error}") from error
 
 
+# CPython keeps frames in blocks of 16 KiB, and maps and unmaps one whenever calls cross the edge of
+# the last. That can take a third of the time of a deep trace. A frame this large gets one block,
+# with room to spare for all that it calls.
+_traced.__code__ = _traced.__code__.replace(co_stacksize=2**16)
+
+
 def _chip_names(mesh: Any, topology: Topology | None) -> tuple[int, ...]:
     chips = mesh.size if mesh else 1
     if mesh and topology and len(topology.chips) != chips:

@@ -16,8 +16,7 @@ from schedc.verifier.functions.events import Events, Turns
 from schedc.verifier.functions.terms import IS_FINITE, SELECT, UNWRITTEN, Arrays, Runs, Term, zipped
 from schedc.verifier.precision import is_whole
 
-_PIECES = 256
-"""In a collective, unknown ops on an array of more runs than this give just one unknown term."""
+_EFFECTS = steps.Store | steps.Copy | steps.Leave | steps.Exchange
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,22 +31,21 @@ class Dataflow:
 
     def __init__(self, events: Events, arrays: Arrays, bit_for_bit: bool = False) -> None:
         self.trace = trace = events.trace
-        self.check_clock, self._bit_for_bit = events.check_clock, bit_for_bit
-        self.arrays, self.terms = arrays, arrays.terms
+        self.check_clock, self.arrays, self.terms = events.check_clock, arrays, arrays.terms
         self._values: list[dict[int, Runs]] = [{} for _ in trace.names]
         self._memory: list[dict[Buffer, Runs]] = [{} for _ in trace.names]
         self._payloads: dict[Hashable, _Payload] = {}
         self._products = _products(trace) if bit_for_bit else set()
-        idle = steps.Signal | steps.Wait | steps.Enter | steps.Barrier
-        self._takers = np.array(trace.takers, bool).reshape(-1, trace.chips).T.copy()
-        self._takers[:, [at for at, s in enumerate(trace.steps) if isinstance(s, idle)]] = False
-        self._last_uses: list[tuple[int, ...]] = []
-        """For each step, the values that no later one reads."""
+        self._takers = np.zeros((trace.chips, len(trace.steps)), bool)
+        """Nobody takes a step that no result can depend on, such as those of a codec's noise."""
+        self._last_uses: dict[int, tuple[int, ...]] = {}
+        """For each step that is taken, the values that no later one reads."""
         needed = set(trace.results)
-        for operands in reversed(trace.operands):
-            self._last_uses.append(tuple(set(operands) - needed))
-            needed.update(operands)
-        self._last_uses.reverse()
+        for at in reversed(range(len(trace.steps))):
+            if at in needed or isinstance(trace.steps[at], _EFFECTS):
+                self._takers[:, at] = trace.takers[at]
+                self._last_uses[at] = tuple(set(trace.operands[at]) - needed)
+                needed.update(trace.operands[at])
 
     def results(self, turns: Turns) -> list[list[Runs]]:
         """For each result of the function, what each chip holds."""
@@ -189,10 +187,6 @@ class Dataflow:
             case "select":
                 return zipped(terms.selected, *given)
             case Primitive() as primitive:
-                is_noise = primitive != IS_FINITE and any(len(x.starts) > _PIECES for x in given)
-                if self._bit_for_bit and is_noise:  # No collective holds such an op.
-                    reason = f"at {terms.source}, an op is neither a move nor a reduction"
-                    return Runs.of(first.size, self._leaf("opaque", dtype, reason))
                 return zipped(partial(terms.applied, primitive, dtype), *given)
             case _:
                 assert_never(step.operation)
