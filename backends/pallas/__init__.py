@@ -17,21 +17,7 @@ from schedc.backends.pysource.function_text import definitions_in, literal
 from schedc.backends.pysource.lines import INDENT, WIDTH, block, call, deflated
 from schedc.ir.codec import Codec
 from schedc.ir.device import kernel as device
-from schedc.ir.device.kernel import (
-    ARRIVED,
-    CREDIT,
-    INBOX,
-    LOADED,
-    OUTBOX,
-    POSTS,
-    SENT,
-    STORED,
-    Expression,
-    Formula,
-    Kernel,
-    Place,
-    Step,
-)
+from schedc.ir.device.kernel import INBOX, OUTBOX, POSTS, Expression, Formula, Kernel, Place, Step
 from schedc.ir.device.wire import SPILL_BYTES, TileCodec
 from schedc.ir.module import Module
 
@@ -106,15 +92,17 @@ def _coded(kernel: Kernel, stage: Any, instruction: Any) -> tuple[int, list[int]
             reads, writes, _ = kernel.formulas[stage]
             return lag, list(map(address, (*reads, *writes), (*operands, *targets)))
         case device.Take(shift, count, behind):
-            return behind, _words("take", credit=frame(CREDIT, shift), count=count)
+            return behind, _words("take", credit=frame(device.CREDIT, shift), count=count)
         case device.Send(port, source, target, counts, sent, arrived):
             ends = {"source": address(OUTBOX, source), "target": address(INBOX, target)}
-            posts = {"sent": frame(SENT, sent), "arrived": frame(ARRIVED, arrived)}
+            posts = {"sent": frame(device.SENT, sent), "arrived": frame(device.ARRIVED, arrived)}
             return 0, _words("send", rows(INBOX, counts), port=port, **ends, **posts)
         case device.Signal(port, shift, ahead):
-            return kernel.lags - ahead, _words("signal", port=port, credit=frame(CREDIT, shift))
+            return kernel.lags - ahead, _words(
+                "signal", port=port, credit=frame(device.CREDIT, shift)
+            )
     lag, cell, place, done = instruction
-    semaphore = LOADED if stage == "loads" else STORED
+    semaphore = device.LOADED if stage == "loads" else device.STORED
     place, done = address(POSTS[semaphore], place), frame(semaphore, done)
     return lag, _words("copy", lag=lag, cell=cell, place=place, done=done)
 
@@ -211,7 +199,7 @@ def _buffers(kernel: Kernel) -> Iterator[str]:
     codec = kernel.codec if isinstance(kernel.codec, TileCodec) else None
     tile = codec.tile_height(rows) if codec else rows
     for name, (ring, cells, _, dtype) in kernel.buffers.items():
-        encoded = bool(codec) and name in (device.INBOX, device.OUTBOX, device.HELD_PAYLOAD)
+        encoded = bool(codec) and name in (INBOX, OUTBOX, device.HELD_PAYLOAD)
         parts = codec.tile_parts(tile) if codec and encoded else (tile,)
         buffer = call("Buffer", *ring, cells, rows // tile, parts, literal(dtype), encoded)
         yield f"{literal(name)}: {buffer}"

@@ -57,8 +57,9 @@ class _Framer:
         self.meets = 1 if tuning.unrolled else self.flight
         """The step of the first sends."""
         self.step: dict[Any, int] = {t: at + self.meets for t, at in timed(work, tuning).items()}
+        self.flat = self.flat_buffers()
         if tuning.unrolled:
-            self.steps = max(self.step.values()) + 1 + (1 if self.is_flat(OUTPUT) else self.flight)
+            self.steps = max(self.step.values()) + 1 + (1 if OUTPUT in self.flat else self.flight)
         self.made: dict[tuple[int, int], dict[str, list[Any]]] = defaultdict(
             lambda: defaultdict(list)
         )
@@ -80,13 +81,24 @@ class _Framer:
     def add(self, role: int, step: int, field: str, instruction: Any) -> None:
         self.made[role, step % self.steps][field].append(instruction)
 
-    def is_flat(self, buffer: str) -> bool:
-        """Whether it is one frame, with a place for every cell of an unrolled kernel."""
-        return self.tuning.unrolled == 1 or (self.tuning.unrolled == 2 and buffer == INBOX)
+    def flat_buffers(self) -> set[str]:
+        """Those that are one frame, with a place for every cell of an unrolled kernel. A ring is as
+        long as its longest life and as wide as its fullest step, so it may be the larger."""
+        if not self.tuning.unrolled:
+            return set()
+        held = {task: self.step[task] for task in self.work.tasks if _is_held(task)}
+        names = {f"held_{task.dtype}" for task in held}
+        if self.tuning.unrolled == 1:
+            return {INPUT, OUTPUT, INBOX, OUTBOX, *names}
+        life = max(
+            (self.step[r] - at for task, at in held.items() for r in task.readers), default=0
+        )
+        ring = (life + 1) * _most((task.role, at) for task, at in held.items())
+        return {INBOX, *names} if _most(task.role for task in held) < ring else {INBOX}
 
     def shift(self, buffer: str, filled: int, step: int) -> int:
         """In `step`, the frame of a buffer that step `filled` fills."""
-        return 0 if self.is_flat(buffer) else step % self.steps - (step - filled)
+        return 0 if buffer in self.flat else step % self.steps - (step - filled)
 
     def take_cells(self, buffer: str, role: int, step: int, count: int) -> Place:
         key = buffer, role, self.shift(buffer, step, step)
@@ -178,7 +190,7 @@ class _Framer:
             for offset, task in enumerate(cells):
                 self.written[task] = Place(source.shift, source.cell + offset)
                 self.landed[task] = target.cell + offset
-                if self.is_flat(OUTBOX) and task.expression == 0 and _is_held(task.operands[0]):
+                if OUTBOX in self.flat and task.expression == 0 and _is_held(task.operands[0]):
                     self.made_in_outbox.setdefault(task.operands[0], task)
                 sent = self.posted(SENT, role, self.step[task])
                 arrived = self.posted(ARRIVED, receiver, self.step[task])
@@ -295,7 +307,7 @@ class _Framer:
             cells[name] = max(cells[name], count)
         return {
             name: Buffer(
-                Ring(1, 1) if self.is_flat(name) else Ring(frames[name], self.steps),
+                Ring(1, 1) if name in self.flat else Ring(frames[name], self.steps),
                 cells[name],
                 *cell_format(self.work.found.codec, dtypes[name], self.tuning.rows),
             )
@@ -309,3 +321,7 @@ def _is_held(task: Task | int) -> bool:
 
 def _counts(lags: Iterable[int]) -> device.Counts:
     return tuple(sorted(Counter(lags).items()))
+
+
+def _most(keys: Iterable[object]) -> int:
+    return max(Counter(keys).values(), default=0)

@@ -101,6 +101,12 @@ def test_an_unrolled_kernel_that_reuses_its_frames_needs_less_vmem():
     assert only_kernel(ringed)[1].vmem_bytes < 0.9 * only_kernel(flat)[1].vmem_bytes
 
 
+@pytest.mark.slow
+def test_a_few_long_lived_sums_do_not_push_an_unrolled_kernel_out_of_vmem():
+    schedule = schedc.compile(AllReduce((2**20,)), "v4:2x4x4", backend="pallas")
+    assert only_kernel(schedule)[1].is_unrolled
+
+
 def test_a_file_that_unrolls_several_stripes_is_refuted():
     text = str(tuned(AllReduce((2**15,)), Topology.torus((2,)), SHORT))
     verdict = schedc.verify(
