@@ -1,4 +1,9 @@
-"""The time of a kernel: its device program played in time, its fixed cost and its padding."""
+"""The time of a kernel: its device program played in time, its fixed cost and its padding.
+
+A chip has one core, which runs its instructions in order. A link carries one DMA at a time, for
+bytes / bandwidth; the data is there a latency later, as is a signal. A chip's HBM serves one copy
+at a time. Chips of one role move in step, so each role is played once.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +22,6 @@ from schedc.ir.device.wire import tile_rows
 from schedc.ir.region import LANES
 from schedc.topology.topology import Topology
 
-# Playing a device program in time.
-#
-# A chip has one core, which runs its instructions in order. A link carries one DMA at a time, for
-# bytes / bandwidth; the data is there a latency later, as is a signal. A chip's HBM serves one copy
-# at a time. Chips of one role move in step, so each role is played once.
-
-
 STEADY_STEPS = 36
 """About how many steps are played with the pipeline full. The rest repeat them."""
 
@@ -33,9 +31,9 @@ def played_stripes(kernel: Kernel) -> int:
 
 
 @lru_cache(maxsize=2)
-def simulate(kernel: Kernel, topology: Topology, core: Core, *, whole: bool = False) -> Estimate:
-    """The kernel alone, without the cost of launching it. With `whole`, every tick is played."""
-    played = kernel.stripes if whole else played_stripes(kernel)
+def simulate(kernel: Kernel, topology: Topology, core: Core) -> Estimate:
+    """The kernel alone, without the cost of launching it."""
+    played = played_stripes(kernel)
     player = _Player(kernel, topology, core.unrolled if kernel.is_unrolled else core, played)
     seconds = player.run()
     rates = {limit: max(seconds.values()) for limit, seconds in player.busy.items()}

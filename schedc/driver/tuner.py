@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
@@ -82,14 +82,13 @@ def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Mo
     demands: list[tuple[Module, Demand]] = []
     reason = "its tables need more VMEM, SMEM or semaphores than a core has"
     core = cores.core_of(job.topology)
-    for pattern in patterns:
+    for pattern in dict.fromkeys(patterns):
         try:
             module = alone(job, pattern, Tuning(row_multiple(job.codec, job.dtypes)))
             demands.append((pattern, Demand(tasks(striping(module, module.body.kernels[0])), core)))
         except SchedcError as error:
             reason = str(error)
-    kinds = Demand.lone_guesses, Demand.long_guesses, Demand.short_guesses
-    guesses = sorted(guess for kind in kinds for guess in _guesses(demands, kind))
+    guesses = sorted(_guesses(demands))
     trials = list(dict.fromkeys(guess.trial for guess in guesses))
 
     def spent() -> int:
@@ -131,17 +130,13 @@ class _Guess:
     trial: _Trial = field(compare=False)
 
 
-def _guesses(
-    demands: list[tuple[Module, Demand]], kind: Callable[[Demand], list[Guess]]
-) -> list[_Guess]:
-    ranked = [(_Trial(pattern, demand), kind(demand)) for pattern, demand in demands]
-    least = min([sys.float_info.max, *(some[0][0] for _, some in ranked if some)])
-    guesses = (
-        _Guess(seconds / least > HOPELESS, rank > 0, seconds / least, tuning, trial)
-        for trial, some in ranked
-        for rank, (seconds, tuning) in enumerate(some)
-    )
-    return sorted(guesses)[: 8 * GUESSES]
+def _guesses(demands: list[tuple[Module, Demand]]) -> Iterator[_Guess]:
+    for kind in Demand.lone_guesses, Demand.long_guesses, Demand.short_guesses:
+        ranked = {_Trial(pattern, demand): kind(demand) for pattern, demand in demands}
+        least = min([sys.float_info.max, *(some[0][0] for some in ranked.values() if some)])
+        for trial, some in ranked.items():
+            for rank, (seconds, tuning) in enumerate(some[: 8 * GUESSES]):
+                yield _Guess(seconds / least > HOPELESS, rank > 0, seconds / least, tuning, trial)
 
 
 def misfit(kernel: Kernel, core: cores.Core) -> str | None:

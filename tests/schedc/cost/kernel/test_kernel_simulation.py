@@ -12,9 +12,9 @@ CORE = CORES["v5p"]
 INSTANT = replace(CORE, clock=1e30)
 
 
-def timed(spec, topology, tuning, core=CORE, compression=None, **options):
+def timed(spec, topology, tuning, core=CORE, compression=None):
     kernel = only_kernel(tuned(spec, topology, tuning, compression))[1]
-    return simulate(kernel, topology, core, **options)
+    return simulate(kernel, topology, core)
 
 
 def test_without_overlap_each_stripe_pays_the_latency():
@@ -28,10 +28,11 @@ def test_without_overlap_each_stripe_pays_the_latency():
 
 
 @pytest.mark.parametrize("tuning", [Tuning(32, 1, 2), Tuning(64, 3, 3, 0, 3), Tuning(8, 2, 1)])
-def test_repeating_the_full_ticks_agrees_with_playing_them_all(tuning):
+def test_repeating_the_full_ticks_agrees_with_playing_them_all(tuning, monkeypatch):
     spec, grid = AllReduce((2**23,)), Topology.tpu("v5e:2x4")
-    played = timed(spec, grid, tuning, whole=True).seconds
-    assert timed(spec, grid, tuning).seconds == pytest.approx(played, rel=0.01)
+    repeated = timed(spec, grid, tuning).seconds
+    monkeypatch.setattr("schedc.cost.kernel.STEADY_STEPS", 10**9)
+    assert timed(spec, grid, tuning).seconds == pytest.approx(repeated, rel=0.01)
 
 
 def test_slow_memory_and_a_slow_core_are_named():
