@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -327,27 +327,15 @@ class Collective:
             return
         codec, (rows, length) = self.codec, shape
         if isinstance(codec, TileCodec) and length == 128 and codec.alignment in (1, rows * 128):
-            yield _by_tiles(codec)
+            from jax.experimental.pallas.tpu import bitcast
+
+            tile = (partial(f, jnp, bitcast) for f in (codec.encode_tile, codec.decode_tile))
+            yield Coding(f"{codec.name} tile", 1, *tile)
         chunks = [codec.for_chunk(length, spec.size) for spec in self.specs if spec.size]
         for variant in dict.fromkeys(replace(c, recompress=False) for c in [*chunks, codec]):
-            yield _by_rows(variant, rows, length)
-
-
-@lru_cache
-def _by_tiles(codec: Any) -> Coding:
-    """JAX traces a function once, if it is handed the same one each time."""
-    from jax.experimental.pallas.tpu import bitcast
-
-    encode, decode = (partial(f, jnp, bitcast) for f in (codec.encode_tile, codec.decode_tile))
-    return Coding(f"{codec.name} tile", 1, encode, decode)
-
-
-@lru_cache
-def _by_rows(codec: Any, rows: int, length: int) -> Coding:
-    def encode(x: Any, noise: Any = None) -> Any:
-        return codec.encode(jnp, x, noise)
-
-    return Coding(codec, rows, encode, lambda x: codec.decode(jnp, x, length))
+            encode = partial(lambda c, x, noise=None: c.encode(jnp, x, noise), variant)
+            decode = partial(lambda c, x: c.decode(jnp, x, length), variant)
+            yield Coding(variant, rows, encode, decode)
 
 
 def _like(shape: tuple[int, ...], dtype: str) -> Any:
