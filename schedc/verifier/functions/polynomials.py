@@ -292,6 +292,10 @@ class Expansion:
                 else:
                     for monomial, times in self._formula(leaf, at, found).items():
                         found.counts[monomial] += weight * count * times
+        gone = {n for key, count in found.counts.items() if not count for n in key.factors}
+        if any(self.factors[n][0] in ("inf", "-inf", "nan") for n in gone):
+            why = "an infinity or a NaN is multiplied by zero or cancelled, which gives NaN"
+            found.flaws.add(Flaw("doubt", why))
         return found._replace(counts={key: count for key, count in found.counts.items() if count})
 
     def difference(self, found: Polynomial, wanted: Polynomial, at: Index) -> Polynomial:
@@ -411,7 +415,8 @@ class Expansion:
         if len(left) * len(right) > FACTORS:
             raise UndecidedError(f"a product has more than the limit of {FACTORS:,} terms")
         total: Polynomial = defaultdict(int)
-        for (a, times), (b, count) in product(left.items(), right.items()):
+        zero = {Monomial((), ()): 0}  # What it multiplies is still listed, and may be infinite.
+        for (a, times), (b, count) in product((left or zero).items(), (right or zero).items()):
             indices = [index + (0,) * len(b.counts) for index in a.indices]
             indices += [i[: 1 + rank] + (0,) * len(a.counts) + i[1 + rank :] for i in b.indices]
             parts = sorted(self.parts(Monomial(a.factors + b.factors, tuple(indices))))

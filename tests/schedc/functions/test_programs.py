@@ -129,6 +129,24 @@ def test_a_known_number_that_is_stored_over_data_in_smem_counts():
     assert not verify_equivalent(call, lambda x: x, like(2))
 
 
+def test_zero_times_infinity_is_not_zero():
+    def status(function, reference):
+        return verify_equivalent(function, reference, like(8, 8)).status
+
+    def masked(x):
+        return x + jnp.where(jnp.tri(8) > 0, 0, -jnp.inf)
+
+    def padded(x, fill):
+        left = jnp.pad(x, ((0, 0), (0, 4)), constant_values=fill)
+        return left @ jnp.pad(x, ((0, 4), (0, 0)))
+
+    assert status(lambda x: x + jnp.triu(jnp.full((8, 8), -jnp.inf), 1), masked) == "proved"
+    assert status(lambda x: x + (1 - jnp.tri(8)) * -jnp.inf, masked) == "unknown"
+    assert status(lambda x: x + jnp.inf - jnp.inf, lambda x: x) == "unknown"
+    assert status(partial(padded, fill=5), lambda x: x @ x) == "proved"
+    assert status(partial(padded, fill=jnp.nan), lambda x: x @ x) == "unknown"
+
+
 def test_whole_numbers_wrap():
     x = like(4, 8, dtype="int8")
     assert verify_equivalent(lambda x: x + x + x, lambda x: 3 * x, x)
