@@ -101,7 +101,8 @@ class _Blocks:
     """An operand or a result, of which the kernel sees one block at a time.
 
     Pallas fetches a block when its index changes, and writes back the block that it replaces.
-    `visits` has, for each block so far, the point along the grid's parallel axes at which it was.
+    `owners` has, for each block so far, the point along the grid's parallel axes at which it was.
+    An operand shares that with its `alias`. `visits` are the blocks of a result that were written.
     """
 
     def __init__(self, reader: Reader, ref: Ref, mapping: Any, value: Any) -> None:
@@ -114,7 +115,8 @@ class _Blocks:
         if ref.buffer.space not in ("vmem", "smem"):
             raise reader.unreadable(f"{ref.buffer.name} is cut into blocks")
         self.windows: tuple[Window, Window] | None = None
-        self.visits: dict[tuple[int, int], Any] = {}
+        self.owners: dict[tuple[int, int], Any] = {}
+        self.visits: set[tuple[int, int]] = set()
         self.parts: list[tuple[Window, Any]] = []
         self.alias: _Blocks | None = None
         ref.is_pipelined = True
@@ -135,19 +137,22 @@ class _Blocks:
         if moved.any() and not moved.all():
             raise reader.unreadable(f"only some chips go on to another block of {name}")
         places = list(enumerate(np.ravel(reader.everyone * window.start).tolist()))
-        if is_result and any(self.visits.setdefault(place, share) != share for place in places):
+        is_written = is_result or self.alias
+        if is_written and any(self.owners.setdefault(place, share) != share for place in places):
             raise reader.unreadable(f"cores that share the grid may write one block of {name}")
         if not moved.any():
             return
-        if self.alias and not self.alias.visits.keys().isdisjoint(places):
+        if self.alias and not self.alias.visits.isdisjoint(places):
             raise reader.unreadable(f"{name} is fetched where its alias may have been written")
         if is_result:
             self.write_back()
+            self.visits.update(places)
         self.windows = window, Window.box(self.counts, [0] * len(inside), inside)
         if is_result or inside != self.counts:
             ref.forget(reader, None)
         if not is_result:
             ref.store(reader, self.windows[1], read(reader, self.value, window, (window.size,)))
+            ref.was_written = False  # Not by the kernel.
 
     def write_back(self) -> None:
         if self.windows is not None:
@@ -230,6 +235,7 @@ class _Call:
                 if self.blocks[operand].counts != self.blocks[result].counts:
                     raise reader.unreadable("an alias joins arrays that are not moved alike")
                 self.blocks[operand].alias = self.blocks[result]
+                self.blocks[operand].owners = self.blocks[result].owners
 
     def run(self, kernel: _Kernel, parallel: list[int]) -> None:
         reader, body = self.reader, self.reader.body(self.equation.params["jaxpr"])
@@ -247,6 +253,8 @@ class _Call:
                 blocks.move([*kernel.point, *tables], share, index >= self.operands)
             reader.run(body, self.refs)
             last_share = share
+            if parallel and any(ref.was_written for ref in self.refs[: self.operands]):
+                raise reader.unreadable("cores that share the grid write to an operand's block")
             if any(table.was_written for table in steering):
                 raise reader.unreadable(
                     "the kernel writes a table that an index map reads, and Pallas picks blocks "
@@ -256,10 +264,9 @@ class _Call:
     def _change_cores(self, reader: Reader) -> None:
         """The next point may fall to another core, which has memory of its own."""
         for number, ref in enumerate(self.refs):
-            is_written = ref.was_written or self.operands <= number < self.scratch
             if number >= self.scratch and ref.buffer.space != "semaphore":
                 ref.forget(reader, "another core may have run the grid's earlier points")
-            elif is_written and number not in self.blocks:
+            elif self.operands <= number < self.scratch and number not in self.blocks:
                 raise reader.unreadable(f"cores that share the grid may write {ref.buffer.name}")
 
     def results(self) -> list[Any]:

@@ -384,6 +384,40 @@ def test_an_alias_keeps_the_blocks_that_are_not_visited():
     assert outcome(verify_safe(call(), like(32, 128))) == "unwritten scratch"
 
 
+def _moved_up(x, **options):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = x_ref[...]
+
+    below, here = (pl.BlockSpec((8, 128), lambda i, n=n: (i + n, 0)) for n in (1, 0))
+    options.update(in_specs=[below], out_specs=here, input_output_aliases={0: 0})
+    return pl.pallas_call(kernel, like(32, 128), grid=(3,), **options)(x)
+
+
+def _doubled_in_place(x, **options):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = x_ref[...] = 2 * x_ref[...]
+
+    first, each = (pl.BlockSpec((8, 128), lambda i, n=n: (i * n, 0)) for n in (0, 1))
+    options.update(in_specs=[first], out_specs=each)
+    return pl.pallas_call(kernel, like(16, 128), grid=(2,), **options)(x)
+
+
+@pytest.mark.parametrize(
+    ("semantics", "status"), [("arbitrary", "proved"), ("parallel", "unknown")]
+)
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [
+        (_moved_up, lambda x: x.at[:24].set(x[8:])),
+        (_doubled_in_place, lambda x: jnp.concatenate([2 * x[:8], 4 * x[:8]])),
+    ],
+)
+def test_no_operand_links_the_points_of_a_parallel_axis(function, reference, semantics, status):
+    settings = pltpu.CompilerParams(dimension_semantics=[semantics])
+    function = partial(function, compiler_params=settings)
+    assert verify_equivalent(function, reference, like(32, 128)).status == status
+
+
 def _transposing(x_ref, y_ref, cursor, other, done):
     pltpu.sync_copy(x_ref, other)
 
