@@ -7,7 +7,7 @@ import dataclasses
 import os
 import sysconfig
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -143,8 +143,29 @@ def rule(primitives: str, parameters: str = "") -> Callable[[Rule], Rule]:
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 _PYTHON = sysconfig.get_path("stdlib")
-_VARYING = ("program_id", "num_programs", "shard_map", "empty", "empty2", "rng_uniform")
+_VARYING = {"program_id", "num_programs", "shard_map", "empty", "empty2"}
+_VARYING |= {"rng_uniform", "prng_random_bits", "pallas_call", "mpmd_map"}
 """JAX lists no effect for these, and yet their operands do not fix their results."""
+_SEALED = ("call_exported", "custom_partitioning", "tpu_custom_call")
+"""These run code that is in no jaxpr."""
+
+
+def _is_pure(eqn: Any) -> bool:
+    varies = any("axis_name" in e.params or e.primitive.name in _VARYING for e in within(eqn))
+    has_effects = eqn.effects or has_refs(eqn) or any(is_ref(v.aval) for v in eqn.outvars)
+    return not (varies or has_effects or any(map(_may_hide_a_kernel, within(eqn))))
+
+
+def _may_hide_a_kernel(eqn: Any) -> bool:
+    """A primitive of hijax only shows what it does when it is expanded."""
+    if not eqn.primitive.name.startswith("call_hi_primitive"):
+        return eqn.primitive.name in _SEALED
+    try:
+        with eqn.ctx.manager:
+            expand = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))
+            return not all(map(_is_pure, expand(*(v.aval for v in eqn.invars)).eqns))
+    except Exception:  # It needs the axes or the grid that it stands in.
+        return True
 
 
 class Equation:
@@ -179,10 +200,7 @@ class Equation:
     @cached_property
     def is_pure(self) -> bool:
         """Whether its results depend on nothing but its operands, and it does nothing else."""
-        inner = within(self.eqn)
-        varies = any("axis_name" in e.params or e.primitive.name in _VARYING for e in inner)
-        has_effects = self.eqn.effects or has_refs(self.eqn) or any(map(is_ref, self.made))
-        return not (varies or has_effects)
+        return _is_pure(self.eqn)
 
     @cached_property
     def source(self) -> str:

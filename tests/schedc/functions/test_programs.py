@@ -13,7 +13,9 @@ import random_programs
 import z3
 from fused_mutants import Slips, gather_matmul, matmul_scatter
 from jax import lax
+from jax.experimental import hijax
 from jax.experimental import pallas as pl
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.pallas import tpu as pltpu
 from shell import ok, run
 
@@ -118,6 +120,36 @@ def test_an_empty_array_is_not_hidden_by_a_branch_on_data():
         return lax.cond(x[0, 0] > 0, lambda: lax.empty(x.shape, x.dtype), lambda: x)
 
     assert schedc.verify_safe(function, X).status == "unknown"
+
+
+def test_a_kernel_is_not_hidden_by_a_primitive_that_is_lowered_to_it():
+    broken = pl.pallas_call(lambda x_ref, y_ref: None, X)
+
+    class Wrapped(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+        def __init__(self, aval, inner):
+            self.in_avals, self.out_aval, self.params = (aval,), aval, {"inner": inner}
+            super().__init__()
+
+        def expand(self, x):
+            return self.params["inner"](x)
+
+    partitioned = custom_partitioning(lambda x: x)
+    partitioned.def_partition(
+        lambda mesh, given, made: (mesh, broken, made.sharding, (given[0].sharding,)),
+        sharding_rule="i j -> i j",
+    )
+    assert schedc.verify_safe(lambda x: Wrapped(jax.typeof(x), jnp.sin)(x), X)
+    assert schedc.verify_safe(lambda x: Wrapped(jax.typeof(x), broken)(x), X).status == "unknown"
+    assert schedc.verify_safe(partitioned, X).status == "unknown"
+
+
+def test_two_draws_of_bits_in_a_branch_on_data_are_not_equal():
+    def kernel(x_ref, y_ref):
+        bits = partial(pltpu.prng_random_bits, X.shape)
+        first, second = (lax.cond(x_ref[0, 0] > 0, bits, lambda: ~bits()) for _ in range(2))
+        y_ref[...] = first.astype("float32") - second.astype("float32")
+
+    assert verify_equivalent(pl.pallas_call(kernel, X), jnp.zeros_like, X).status == "unknown"
 
 
 def test_a_known_number_that_is_stored_over_data_in_smem_counts():
