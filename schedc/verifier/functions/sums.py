@@ -180,7 +180,7 @@ class Sums:
             yield Flaw("unwritten scratch", why)
 
     def _roundings(self, term: Term) -> Iterator[Rounding]:
-        if term.kind in _ROUNDED and term.dtype and not (term.fixed or is_whole(term.dtype)):
+        if term.kind in _ROUNDED and term.dtype and not is_whole(term.dtype):
             is_cast = term.kind == "cast"
             is_kept = is_cast and keeps(term.dtype, uncast(term).dtype)
             is_wide = not is_whole(self.result) and keeps(term.dtype, self.result)

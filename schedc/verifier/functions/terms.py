@@ -216,7 +216,8 @@ def factor_of(constant: Term, *, snap: bool) -> int | Fraction | None:
     """A constant as a ratio. With `snap`, the nearest float to 1 / n counts as 1 / n."""
     if constant.kind in ("scale", "cast") and constant.fixed and not is_whole(constant.dtype):
         inner = constant.parts[0][0]
-        if is_whole(inner.dtype) or (factor := factor_of(inner, snap=snap)) is None:
+        is_rounded = inner.kind != "constant" and not keeps(inner.dtype, constant.dtype)
+        if is_whole(inner.dtype) or is_rounded or (factor := factor_of(inner, snap=snap)) is None:
             return None
         return factor * constant.detail if constant.kind == "scale" else factor
     if constant.kind != "constant":

@@ -401,6 +401,16 @@ def test_nothing_is_steered_by_a_subnormal_number_or_the_sign_of_a_zero(holds_in
     assert verify_function(function, AllReduce((4,)), line(4)).status == "unknown"
 
 
+def test_the_share_of_a_mean_is_not_rounded_on_its_way():
+    def mean(x, dtype):
+        share = 1 / (lax.axis_index("x") * 0 + 3).astype("float32")
+        return total(x) * share.astype(dtype).astype("float32")
+
+    spec = AllReduce((4,), op="mean")
+    assert verify_function(partial(mean, dtype="float32"), spec, line(3))
+    assert not verify_function(partial(mean, dtype="bfloat16"), spec, line(3))
+
+
 def test_the_proof_holds_with_and_without_check_vma():
     def gradient(x):
         return jax.grad(lambda w: lax.pmean((w * x).sum(), "x"))(jnp.zeros(8))

@@ -179,6 +179,14 @@ def test_zero_times_infinity_is_not_zero():
     assert status(partial(padded, fill=jnp.nan), lambda x: x @ x) == "unknown"
 
 
+@pytest.mark.parametrize("op", [jnp.multiply, jnp.add])
+def test_the_rounding_of_constants_counts(op):
+    steps = np.float32([1.1, 2.3])
+    rounded = lambda x: op(x, bf16(jnp.asarray(steps)))  # noqa: E731
+    assert verify_equivalent(rounded, lambda x: rounded(x), like(2))
+    assert "rounded to bfloat16" in str(verify_equivalent(rounded, lambda x: op(x, steps), like(2)))
+
+
 def test_whole_numbers_wrap():
     x = like(4, 8, dtype="int8")
     assert verify_equivalent(lambda x: x + x + x, lambda x: 3 * x, x)
