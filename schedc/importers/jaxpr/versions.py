@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 _SETTINGS = (
     "dimension_semantics collective_id skip_device_barrier has_side_effects allow_input_fusion "
@@ -84,7 +85,8 @@ def as_for_a_tpu(generation: str) -> Iterator[None]:
     _REGISTRIES[chip] = _AnyDevice(lambda: chip, _REGISTRIES[None])
     _use_latest_registry()
     try:
-        yield
+        with set_xla_metadata(traced_for=generation):  # JAX keeps traces apart by this.
+            yield
     finally:
         del _REGISTRIES[chip]
         _use_latest_registry()

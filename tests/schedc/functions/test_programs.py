@@ -274,6 +274,15 @@ def test_a_compiler_setting_that_is_not_known_is_not_passed_over():
         assert equations.Equation(changed, [], [], None).unknown == unknown
 
 
+def test_a_function_is_traced_again_for_another_generation():
+    def function(x):
+        return x * pltpu.get_tpu_info().generation
+
+    for generation in 5, 6:
+        reference = partial(jnp.multiply, generation)
+        assert verify_equivalent(function, reference, X, topology=f"v{generation}e:2x2")
+
+
 def test_a_proof_may_be_asked_for_while_jax_is_tracing():
     def step(x):
         assert verify_equivalent(tiled, jnp.matmul, X, W)
