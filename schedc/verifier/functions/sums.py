@@ -132,6 +132,7 @@ class Sums:
         heap = [(-root.number, 0, later, root)]
         weights: dict[Any, Count] = {heap[0]: 1}
         names, flaws, roundings, definitions = {heap[0]: "x0"}, set[Flaw](), set[Rounding](), []
+        cancels = False
         while heap:
             _, shift, later, term = node = heapq.heappop(heap)
             flaws.update(self._flaws(term, later))
@@ -149,8 +150,11 @@ class Sums:
                     if not is_given:
                         heapq.heappush(heap, inner)
                 weights[inner] += weight * factor
+                cancels |= not weights[inner] and bool(weight * factor)
                 addends.append(_times(factor, names[inner]))
             definitions.append(f"(let (({names[node]} {total(addends)})) ")
+        for cast in (rounding for rounding in roundings if cancels and rounding.is_cast):
+            flaws.add(Flaw("caveat", f"terms cancel, but for the rounding at {cast.source}"))
         self._nodes += len(names)
         if self._nodes > NODES:
             raise UndecidedError(f"the results take more than the limit of {NODES:,} operations")

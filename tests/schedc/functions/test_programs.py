@@ -105,6 +105,7 @@ def test_what_differs_from_the_reference_is_named(function, words):
         (jax.nn.sigmoid, lambda x: 1 / (1 + jnp.exp(-x))),
         (jnp.sort, lambda x: jnp.sort(-x)),
         (lambda x: x, bf16),
+        (lambda x: x - bf16(x), lambda x: bf16(x) - x),
         (lambda x: lax.dynamic_slice(x, (jnp.int32(3), 0), x.shape), lambda x: x),
         (lambda x: jax.new_ref(x).bitcast("int32")[...].astype("float32"), lambda x: x),
         (lambda x: x + noise() - noise(), lambda x: x),
