@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jax.dtypes import itemsize_bits
+from jax.dtypes import issubdtype, itemsize_bits
 
 from schedc.importers.jaxpr.equations import NUMPY_HAS, Equation, is_whole, rule
 from schedc.importers.jaxpr.layout import UFUNCS, permuted, read, reshaped, stretched
@@ -271,7 +271,8 @@ def _dot(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | No
     orders = (*batch, *rows, *inner), (*other_batch, *other_inner, *columns)
     for operand, order in zip(map(reader.data, given), orders, strict=True):
         narrows = itemsize_bits(made.dtype) < itemsize_bits(operand.dtype)
-        if operand.dtype != made.dtype and (narrows or made.dtype.kind in "iu"):
+        wraps = issubdtype(operand.dtype, np.integer)
+        if operand.dtype != made.dtype and (narrows or wraps):
             operand = reader.record(steps.Apply("cast"), [operand], dtype=made.dtype)
         operands.append(permuted(reader, operand, operand.shape, order))
     return [reader.record(steps.Fold("sum", lengths), operands, made.shape, made.dtype)]

@@ -108,9 +108,10 @@ class Ref:
 
     def store(self, reader: Reader, window: Window, value: Any) -> None:
         is_scalar = not shape_of(value) and self.buffer.space == "smem"
-        if not (is_scalar and is_table(value)) or reader.kernel.watches_smem:
+        follows = self._follows(reader, self._is_worth_following(value))
+        if not (follows and is_scalar and is_table(value)) or reader.kernel.watches_smem:
             reader.record(steps.Store(self.buffer, window), [value])
-        if self._follows(reader, self._is_worth_following(value)):
+        if follows:
             table, chips = flat_table(value), np.flatnonzero(reader.active)
             if is_scalar:
                 cells: Any = chips, (window.start * reader.everyone)[chips]

@@ -78,6 +78,8 @@ def value_of(root: Element, inputs: Callable[[Element], Any]) -> Any:
 
 def _value(term: Term, given: list[Any]) -> Any:
     if term.kind == "constant":
+        if isinstance(term.detail, tuple) or term.detail.imag:
+            raise UndecidedError("a constant is no real number")
         value = term.detail.real
         value = Fraction(value) if math.isfinite(value) else value
     elif term.kind in COMBINERS:
@@ -165,7 +167,7 @@ class Comparison(NamedTuple):
             self.expansion.sums.solver.check_clock()
             try:
                 a, b = (value_of(x.at(element), partial(self._input, seed)) for x in self.arrays)
-            except (ArithmeticError, ValueError):
+            except (ArithmeticError, TypeError, ValueError):  # The second, of complex numbers.
                 continue
             except UndecidedError as error:
                 return "doubt", f"the result may differ from the reference's: {error}", element

@@ -449,8 +449,9 @@ class Expansion:
 
 
 def _typed(name: Hashable, term: Term) -> Hashable:
-    """An op with the types that matter: those of whole numbers, which wrap, and of bits."""
+    """An op with the types that matter: those of whole numbers, which wrap, and of bits. Of floats,
+    only whether they are complex."""
     sees_bits = getattr(name, "name", None) in ("bitcast", "pack", "unpack", "nextafter")
     parts = () if term.kind in terms.COMBINERS else term.parts
     types = [term.dtype, *(part.dtype for part, _ in parts)]
-    return name, *(dtype if sees_bits or is_whole(dtype) else None for dtype in types)
+    return name, *(dtype if sees_bits or is_whole(dtype) else "complex" in dtype for dtype in types)

@@ -220,7 +220,7 @@ def factor_of(constant: Term, *, snap: bool) -> int | Fraction | None:
         if is_whole(inner.dtype) or is_rounded or (factor := factor_of(inner, snap=snap)) is None:
             return None
         return factor * constant.detail if constant.kind == "scale" else factor
-    if constant.kind != "constant":
+    if constant.kind != "constant" or isinstance(constant.detail, tuple):  # That is of float0.
         return None
     number = constant.detail
     if number.imag or not math.isfinite(number.real):

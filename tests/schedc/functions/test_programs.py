@@ -21,7 +21,7 @@ from shell import ok, run
 
 import schedc
 from schedc import testing, verify_equivalent
-from schedc.importers.jaxpr import equations
+from schedc.importers.jaxpr import equations, refs
 
 
 def like(*shape, dtype="float32"):
@@ -186,6 +186,37 @@ def test_the_rounding_of_constants_counts(op):
     rounded = lambda x: op(x, bf16(jnp.asarray(steps)))  # noqa: E731
     assert verify_equivalent(rounded, lambda x: rounded(x), like(2))
     assert "rounded to bfloat16" in str(verify_equivalent(rounded, lambda x: op(x, steps), like(2)))
+
+
+def test_complex_numbers_are_not_taken_for_real_ones():
+    wide = partial(lax.convert_element_type, new_dtype="complex64")
+    assert not verify_equivalent(lambda x: jnp.sqrt(wide(x)), lambda x: wide(jnp.sqrt(x)), X)
+    z = np.complex64([1j, 2])
+    assert (
+        verify_equivalent(lambda z: z * 1j * 1j, jnp.negative, like(2, dtype=z.dtype)).status
+        != "refuted"
+    )
+    assert not verify_equivalent(jnp.exp, lambda z: jnp.exp(z)[::-1], z)
+
+
+def test_the_gradient_of_whole_numbers_is_a_result_like_any_other():
+    gradient = jax.grad(lambda n: n.sum() * 1.0, allow_int=True)
+    assert verify_equivalent(gradient, gradient, like(4, dtype="int32"))
+
+
+def test_four_bits_wrap_before_a_matmul():
+    dot, q = partial(lax.dot, preferred_element_type="float32"), like(8, 256, dtype="int4")
+    assert not verify_equivalent(lambda q, x: dot(q + q, x), lambda q, x: 2 * dot(q, x), q, X)
+
+
+def test_a_store_counts_in_smem_that_is_too_large_to_follow(monkeypatch):
+    def kernel(x_ref, y_ref):
+        x_ref[0] = 3.0
+        y_ref[...] = jnp.full(1, x_ref[0])
+
+    monkeypatch.setattr(refs, "TABLE_ELEMENTS", 1)
+    call = pl.pallas_call(kernel, like(1), in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)])
+    assert not verify_equivalent(call, lambda x: x[:1], like(2))
 
 
 def test_whole_numbers_wrap():
