@@ -277,6 +277,11 @@ class _Blocks:
             raise reader.unreadable(f"`{equation.name}` goes out of bounds")
         self.starts = inside @ np.array(strides_of(shape), np.int64)[axes]
         self.block = Window.box(shape, [0] * len(counts), counts)
+        in_one_row = len(axes) == 1 and len(shape_of(indices)) == 2
+        if equation.params["indices_are_sorted"] and in_one_row:
+            falls = (np.diff(points, axis=1) < 0).any(axis=(1, 2))
+            if reader.first_with(falls) is not None:
+                raise reader.unreadable(f"the indices of `{equation.name}` are not sorted, as told")
 
     def elements(self) -> np.ndarray:
         """Each chip's, block after block. Those that are dropped are -1."""
@@ -351,6 +356,7 @@ def _scatter(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] 
             ]
     # Blocks that are combined may overlap: XLA's order only matters to the rounding.
     in_any_order = combiner and reader.purpose != "collective"
+    in_any_order = in_any_order and not equation.params["unique_indices"]
     if blocks.count > BLOCKS or (not in_any_order and blocks.may_collide()):
         what = "a scatter has too many blocks, or ones that overlap and so have no fixed order"
         return reader.not_followed(equation, given, what)

@@ -219,6 +219,15 @@ def test_a_store_counts_in_smem_that_is_too_large_to_follow(monkeypatch):
     assert not verify_equivalent(call, lambda x: x[:1], like(2))
 
 
+@pytest.mark.parametrize("promise", ["indices_are_sorted", "unique_indices"])
+@pytest.mark.parametrize(("rows", "status"), [([0, 2, 3], "proved"), ([3, 0, 0], "unknown")])
+def test_what_is_promised_of_indices_must_be_true(promise, rows, status):
+    def added(x, **promises):
+        return x.at[np.array(rows)].add(x[:3], **promises)
+
+    assert verify_equivalent(partial(added, **{promise: True}), added, X).status == status
+
+
 def test_whole_numbers_wrap():
     x = like(4, 8, dtype="int8")
     assert verify_equivalent(lambda x: x + x + x, lambda x: 3 * x, x)
