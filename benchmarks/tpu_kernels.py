@@ -83,6 +83,8 @@ def fused_cases(chips: int) -> Iterator[tuple[schedc.Spec, str | None]]:
         options = {"dtype": "bfloat16", "transposed": transposed}
         yield schedc.AllGatherMatmul((tokens, 8192), columns=part, **options), codec
         yield schedc.MatmulReduceScatter((chips * tokens, part), columns=8192, **options), codec
+    yield schedc.AllGatherMatmul((128, 2880), "bfloat16", columns=720), None  # With ragged edges.
+    yield schedc.MatmulReduceScatter((chips * 128, 720), "bfloat16", columns=2880), None
 
 
 def main() -> int:

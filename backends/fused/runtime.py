@@ -277,7 +277,8 @@ def overlaps(number: Any, size: int, cuts: Any) -> Any:
         yield [(True, pl.ds(pl.multiple_of(number * size, size), size), slice(None))]
         return
     for start, stop in itertools.pairwise(cuts):
-        inside, ways = range(-(-start // size), stop // size), []
+        inside = range(-(-start // size), stop // size)
+        ways: list[Any] = []
         if inside:
             there = pl.ds(pl.multiple_of(number * size - start, int(np.gcd(size, start))), size)
             ways.append(((inside.start <= number) & (number < inside.stop), there, slice(None)))
