@@ -9,8 +9,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 LIBRARIES = {"run_all", "slow_link", "yardstick"}
-ONLY_BY_NAME = {"price_check", "real_kernels", "tpu_check", "tpu_kernels", "tpu_training"}
-"""These need environments of their own, which `make tpu-check` and `make real-kernels` set up."""
+ONLY_BY_NAME = {"gpu", "price_check", "real_kernels", "tpu_check", "tpu_kernels", "tpu_training"}
+"""These need a GPU, or an environment that `make tpu-check` or `make real-kernels` sets up."""
 
 
 def main(wanted: list[str]) -> None:

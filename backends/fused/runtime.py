@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from schedc.backends.pallas.runtime.launch import device_at, launch
-from schedc.backends.ppermute.runtime.groups import lookup, varying
+from schedc.backends.ppermute.runtime.groups import blank, lookup, varying
 
 
 class FusedKernel(SimpleNamespace):
@@ -293,6 +293,14 @@ def gather_and_multiply(chips: Any, x: Any, w: Any, rings: Any) -> Any:
     """`rings` has stretches of a block's rows, each with the axes that it goes round, and which
     way. `chips` is `OneChip` or `AllChips`."""
     tokens = x.shape[-2]
+    y = chips.blank(x, len(chips.blocks) * tokens, w.shape[-1])
+
+    def in_step(piece: Any) -> Any:
+        """Left alone, XLA sends on far ahead of the products, or merges them into one that waits
+        for every piece. Either way little overlaps."""
+        nonlocal y, w
+        piece, y, w = chips.together((piece, y, w))
+        return piece
 
     def arrivals(start: int, stop: int, laps: Any) -> Any:
         held = x[..., start:stop, :]
@@ -300,11 +308,10 @@ def gather_and_multiply(chips: Any, x: Any, w: Any, rings: Any) -> Any:
         for senders, owners in visits(chips, laps):
             pieces = [held]
             for blocks in owners[1:]:
-                pieces.append(chips.shift(pieces[-1], senders))
+                pieces.append(in_step(chips.shift(pieces[-1], senders)))
                 yield pieces[-1], blocks * tokens + start
             held = chips.xp.concatenate(pieces, axis=-2)
 
-    y = chips.zeros(x, len(chips.blocks) * tokens, w.shape[-1])
     for step in itertools.zip_longest(*(arrivals(*ring) for ring in rings)):
         for piece, starts in filter(None, step):
             y = chips.put(y, starts, chips.dot(piece, w).astype(x.dtype))
@@ -317,6 +324,8 @@ def multiply_and_scatter(chips: Any, x: Any, w: Any, rings: Any) -> Any:
     for start, stop, laps in rings:
 
         def product(blocks: Any, start: int = start, rows: int = stop - start) -> Any:
+            nonlocal w
+            (w,) = chips.together((w,))  # Or XLA may merge the products, and send only afterwards.
             return chips.dot(chips.take(x, blocks * tokens + start, rows), w)
 
         received: list[Any] = []
@@ -346,7 +355,7 @@ def visits(chips: Any, laps: Any) -> Any:
 class OneChip:
     """Inside `shard_map`. Chip c is device `devices[c]` along `axes`, and owns `blocks[c]`."""
 
-    xp = jnp
+    xp, together = jnp, staticmethod(lax.optimization_barrier)
 
     def __init__(self, shape: Any, axes: Any, devices: Any, blocks: Any) -> None:
         self.shape, self.axes, self.devices, self.blocks = shape, axes, devices, blocks
@@ -362,8 +371,8 @@ class OneChip:
     def dot(self, x: Any, w: Any) -> Any:
         return jnp.dot(x, w, preferred_element_type=jnp.promote_types(x.dtype, "float32"))
 
-    def zeros(self, like: Any, rows: int, columns: int) -> Any:
-        return varying(jnp.zeros((rows, columns), like.dtype), like)
+    def blank(self, like: Any, rows: int, columns: int) -> Any:
+        return blank(rows * columns, like).reshape(rows, columns)
 
     def take(self, x: Any, starts: Any, rows: int) -> Any:
         return jnp.concatenate([lax.dynamic_slice_in_dim(x, at, rows) for at in self.own(starts)])
@@ -377,7 +386,7 @@ class OneChip:
 class AllChips:
     """In numpy, where an array has a row for each chip. `wire` may change what is sent."""
 
-    xp = np
+    xp, together = np, tuple
 
     def __init__(self, shape: Any, blocks: Any, wire: Any) -> None:
         self.shape, self.blocks, self.wire = shape, blocks, wire
@@ -389,7 +398,7 @@ class AllChips:
         wide = "float64" if x.dtype == "float64" else "float32"
         return x.astype(wide) @ w.astype(wide)
 
-    def zeros(self, like: Any, rows: int, columns: int) -> Any:
+    def blank(self, like: Any, rows: int, columns: int) -> Any:
         return np.zeros((len(like), rows, columns), like.dtype)
 
     def rows(self, starts: Any, count: int) -> Any:

@@ -70,9 +70,13 @@ def of_rings(job: Job, algorithm: str) -> Estimate:
             products += [_product(job, rows)] * steps
             rows, hbm_bytes = rows * (steps + 1), hbm_bytes + 2 * steps * nbytes
         chains.append(chain)
-    hbm_bytes += sum(nbytes for _, nbytes in products)
+    # What a TPU does within a product takes a GPU passes of their own: to copy each block of the
+    # wide side, and in a scatter to add float32 to what has arrived.
+    columns = 0 if topology.generation else 2 * job.wide + 4 * job.narrow * (not job.spec.gathers)
+    passes = job.members * job.tokens * columns * job.itemsize
+    hbm_bytes += passes + sum(nbytes for _, nbytes in products)
     busy: dict[Limit, float] = {
-        "arithmetic": sum(seconds for seconds, _ in products),
+        "arithmetic": sum(seconds for seconds, _ in products) + _in_memory(topology, passes),
         "memory": _in_memory(topology, hbm_bytes),
         "links": max(on_links.values(), default=0.0),
         "latency": max(chains),

@@ -24,6 +24,7 @@ from schedc.jax import axes, collectives, schedules
 from schedc.jax.axes import AxisName
 from schedc.jax.exchange import Exchange, IndexGroups, Options, Transport, one_thread_at_a_time
 from schedc.jax.placement import Placement
+from schedc.reports.advice import MARGIN
 from schedc.support.errors import SchedcError, warn
 from schedc.topology.topology import Topology
 
@@ -155,7 +156,7 @@ def _compiled(exchange: Exchange, placement: Placement, spec: Fused) -> Callable
     elif exchange.backend == algorithm == "auto":
         job = Job(spec, topology)
         fastest = min(cost.of_rings(job, name).seconds for name in RINGS)
-        if placement.assumed or fastest >= cost.of_xla(job).seconds:
+        if placement.assumed or fastest * MARGIN >= cost.of_xla(job).seconds:
             return None
     schedule = compiler.compile(spec, topology, algorithm=algorithm, **options)
     per_device = schedule._artifact().per_device

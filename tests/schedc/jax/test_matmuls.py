@@ -1,6 +1,7 @@
 """`all_gather_matmul` and `matmul_psum_scatter` against the two operations of `jax.lax`."""
 
 import functools
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -52,6 +53,24 @@ def test_ppermute_code_has_jaxs_values_and_gradients(fused, along):
     mesh, shapes = mesh_of(a=2, b=3), ((6, 2, 5), (5, 7))
     assert_same(with_gradients(ours), with_gradients(plain(fused, along)), mesh, *shapes)
     assert opcodes(on_rows(ours, mesh), *whole_numbers(mesh, *shapes)) == {"collective-permute"}
+
+
+@KINDS
+def test_no_two_products_share_weights_that_would_let_xla_merge_them(fused):
+    mesh = mesh_of(a=4)
+    ours = functools.partial(fused, axis_name="a", backend="ppermute", algorithm="ring")
+    text = on_rows(ours, mesh).lower(*whole_numbers(mesh, (8, 5), (5, 7))).as_text()
+    weights = re.findall(r"dot_general %\S+, (%\S+),", text)
+    assert len(weights) == len(set(weights)) == 4
+
+
+@pytest.mark.parametrize(("tokens", "has_rings"), [(256, False), (2048, True)])
+def test_auto_takes_rings_on_gpus_only_where_they_clearly_win(tokens, has_rings):
+    ours = functools.partial(all_gather_matmul, axis_name="gpu", topology="dgx-h100")
+    shapes = (8, tokens, 8192), (8, 8192, 4096)
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+    text = on_rows(ours, mesh_of(gpu=8)).lower(x, w).as_text()
+    assert ("collective_permute" in text) == has_rings
 
 
 @pytest.mark.slow
