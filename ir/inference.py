@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple, assert_never
+from typing import NamedTuple, Protocol, assert_never
 
 from schedc.ir import dtypes, ops
 from schedc.ir.codec import Codec
+from schedc.ir.specs import Spec
 from schedc.support import limits
 from schedc.support.errors import SchedcError, one_of
-
-if TYPE_CHECKING:
-    from schedc.ir.module import Module
+from schedc.topology.topology import Topology
 
 MOST_SCALE = 2**24
 
@@ -32,6 +31,18 @@ class Type(NamedTuple):
         return f"{self.dtype}[{self.size}]"
 
 
+class Context(Protocol):
+    """What types depend on besides the ops. A `Module` is one."""
+
+    @property
+    def topology(self) -> Topology: ...
+
+    @property
+    def specs(self) -> tuple[Spec, ...]: ...
+
+    def state_type(self, kind: str, index: int) -> Type | None: ...
+
+
 class BadPartError(SchedcError):
     """An ill-formed op, or entry of a table. `part`, its name or row, lets a reader point at it."""
 
@@ -40,10 +51,10 @@ class BadPartError(SchedcError):
         self.part = part
 
 
-def infer_all(module: Module) -> dict[str, Type]:
+def infer_all(module: Context, body: Iterable[ops.Op]) -> dict[str, Type]:
     types: dict[str, Type] = {}
     defined: dict[str, ops.Op] = {}
-    for op in module.body.ops:
+    for op in body:
         try:
             require(op.name not in types, "the name is defined twice")
             types[op.name] = infer(module, op, types, defined)
@@ -54,7 +65,7 @@ def infer_all(module: Module) -> dict[str, Type]:
 
 
 def infer(
-    module: Module, op: ops.Op, types: Mapping[str, Type], defined: Mapping[str, ops.Op]
+    module: Context, op: ops.Op, types: Mapping[str, Type], defined: Mapping[str, ops.Op]
 ) -> Type:
     """The type of `op`, given the values that are defined before it."""
     for arg in op.args:
@@ -85,7 +96,7 @@ def payload_bytes(codec: Codec, length: int) -> int:
     return size
 
 
-def _result(module: Module, op: ops.Op, operands: list[Type]) -> Type:
+def _result(module: Context, op: ops.Op, operands: list[Type]) -> Type:
     topology = module.topology
     dtype, size = operands[0] if operands else Type("", 0)
     require(all(other.dtype == dtype for other in operands), "its operands differ in dtype")

@@ -150,7 +150,7 @@ class Module:
     @cached_property
     def types(self) -> dict[str, Type]:
         """The type of each value of `body`. Raises if an op is ill-formed."""
-        return infer_all(self)
+        return infer_all(self, self.body.ops)
 
     def width(self, op: Collective) -> int:
         """The elements in the op's data slots: its operand or its result, whichever is longer."""
