@@ -35,6 +35,13 @@ class Kernel(SimpleNamespace):
     replicated: Any = ()
     """The mesh axes along which a caller has proof that the result is the same."""
 
+    def __init__(self, **fields: Any) -> None:
+        def body(axes: Any, *refs: Any) -> None:
+            Core(self, axes, *refs).run()
+
+        # JAX then traces the body once, however often the kernel is called.
+        super().__init__(body=jax.jit(body, static_argnums=0, inline=True), **fields)
+
     def __call__(self, chip: Any, x: Any) -> Any:
         inward, outward = self.shards
         size, tile = x.size // inward, 4096 // x.dtype.itemsize
@@ -58,7 +65,7 @@ class Kernel(SimpleNamespace):
         typed = jax.typeof(x).manual_axis_type
         typed = typed.update(varying=typed.varying - set(self.replicated))
         y = launch(
-            lambda *refs: Core(self, chip.axes, *refs).run(),
+            partial(self.body, chip.axes),
             chip.axes,
             greetings,
             *(own, table, x),
