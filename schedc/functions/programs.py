@@ -137,14 +137,15 @@ def _arguments(function: Any, args: tuple[Any, ...]) -> Iterator[Array]:
         name = names[position.idx] if position.idx < len(names) else f"args[{position.idx}]"
         try:
             aval = jax.typeof(leaf)
-        except TypeError:
+            shape, dtype = aval.shape, aval.dtype
+        except (AttributeError, TypeError):  # The first, of a token.
             raise SchedcError(
                 f"{name} must be an array or a jax.ShapeDtypeStruct, not {leaf!r:.80}; bind other "
                 "arguments with functools.partial"
             ) from None
         has_value = not isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer)
-        value = leaf if has_value and isinstance(aval.dtype, np.dtype) else None
-        yield Array(name + keystr(tuple(path)), aval.shape, str(aval.dtype), value)
+        value = leaf if has_value and isinstance(dtype, np.dtype) else None
+        yield Array(name + keystr(tuple(path)), shape, str(dtype), value)
 
 
 def _prove(functions: list[Any], args: Any, arguments: list[Array], proof: Proof) -> Verdict:
@@ -162,7 +163,7 @@ def _prove(functions: list[Any], args: Any, arguments: list[Array], proof: Proof
                 f"the function gives {_described(shapes)}, but the reference {_described(wanted)}"
             )
             raise RefutedError(Counterexample("wrong result", message))
-    leaves, mesh = jax.tree.leaves_with_path(shapes), jaxpr.mesh_of(ours)
+    leaves, mesh = _arrays(shapes), jaxpr.mesh_of(ours)
     results = [Array(f"result{keystr(path)}", y.shape, str(y.dtype)) for path, y in leaves]
     sides = [(ours, _chip_names(mesh, proof.topology))]
     sides += [(theirs, _chip_names(jaxpr.mesh_of(theirs), None))] if theirs else []
@@ -186,11 +187,19 @@ def _prove(functions: list[Any], args: Any, arguments: list[Array], proof: Proof
             return replace(verdict, notes=(*_scoped(claim, known, arguments), *notes))
 
 
+def _arrays(results: Any) -> list[tuple[Any, Any]]:
+    """Each with its path."""
+    leaves = jax.tree.leaves_with_path(results)
+    if not all(hasattr(leaf, "dtype") for _, leaf in leaves):
+        raise UndecidedError("a result is a token, and only arrays are followed; leave it out")
+    return leaves
+
+
 def _layout(tree: Any) -> list[Any]:
     """Its shapes, types and keys. Lists and tuples count alike."""
     return [
         ([key for key in path if not hasattr(key, "idx")], leaf.shape, leaf.dtype)
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        for path, leaf in _arrays(tree)
     ]
 
 
