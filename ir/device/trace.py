@@ -168,11 +168,12 @@ class Pattern(NamedTuple):
     values: np.ndarray
 
     def on(self, chip: int) -> list[tuple[int, int, Any]]:
-        """The start, the stop and the value of each stretch, as long as they can be."""
+        """The start, the stop and the value of each stretch, as long as they can be. Zeros of
+        unlike signs are kept apart."""
         cuts, values = (table[chip % len(table)].tolist() for table in self)
         found: list[tuple[int, int, Any]] = []
         for start, stop, value in zip(cuts, cuts[1:], values, strict=False):
-            if found and found[-1][2] == value:
+            if found and found[-1][2] == value and (value or str(found[-1][2]) == str(value)):
                 found[-1] = found[-1][0], stop, value
             elif start < stop:
                 found.append((start, stop, value))
@@ -370,6 +371,7 @@ class Trace:
     kernels run on several `cores`, each core counts as a chip, and neighbours share a name.
 
     The reader took numbers from the buffers in `followed`, as if each DMA landed when it started.
+    For each of the `loops` that XLA runs in turn, it noted the steps between which its passes lie.
     """
 
     names: tuple[int, ...]

@@ -115,6 +115,16 @@ def flat_table(value: Any) -> Any:
     return table.reshape(len(table), table.size // len(table))
 
 
+def bits_of(table: np.ndarray) -> np.ndarray:
+    """For a comparison in which `-0.0` is not `0.0`."""
+    return table.view(f"u{table.itemsize}" if table.itemsize <= 8 else f"V{table.itemsize}")
+
+
+def joined_rows(table: np.ndarray) -> np.ndarray:
+    """With one row, if all chips have the same."""
+    return table[:1] if (bits_of(table) == bits_of(table[:1])).all() else table
+
+
 def pattern_of(table: np.ndarray) -> Pattern | None:
     """The table by stretches over which it changes on no chip. None if there are too many."""
     varying = max((axis for axis, n in enumerate(compact(table).shape) if n > 1), default=0)
@@ -122,7 +132,8 @@ def pattern_of(table: np.ndarray) -> Pattern | None:
     if not 0 < lead.size <= TABLE_ELEMENTS:
         return None
     flat = lead.reshape(len(table), -1)
-    first = np.flatnonzero(np.append(True, (flat[:, 1:] != flat[:, :-1]).any(axis=0)))
+    bits = bits_of(flat)
+    first = np.flatnonzero(np.append(True, (bits[:, 1:] != bits[:, :-1]).any(axis=0)))
     cuts = np.append(first, flat.shape[1]) * (table.size // lead.size)
     return Pattern(cuts[None], flat[:, first]) if len(first) <= STRETCHES else None
 

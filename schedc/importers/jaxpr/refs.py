@@ -23,6 +23,7 @@ from schedc.importers.jaxpr.reader import (
     flat_table,
     is_fill,
     is_table,
+    joined_rows,
     shape_of,
 )
 from schedc.ir.device import trace as steps
@@ -90,7 +91,7 @@ class Ref:
             if (found := self._known(reader, chip, window.on(chip))) is None:
                 return loaded
             table[chip] = found
-        return (table[:1] if (table == table[0]).all() else table).reshape(-1, *shape)
+        return joined_rows(table).reshape(-1, *shape)
 
     def contents(self, reader: Reader) -> Any:
         return self.load(reader, self.whole, self.buffer.shape)
@@ -99,7 +100,7 @@ class Ref:
         """An operand of the kernel."""
         self.table, self.states = flat_table(value), None
         if self.table is not None and self.buffer.space == "smem":
-            self.table = self.table[:1] if (self.table == self.table[0]).all() else self.table
+            self.table = joined_rows(self.table)
             value = reader.opaque(value, "a table in SMEM is used as data")
         elif not self._is_worth_following(value) or (self.buffer.is_shared and not self.fixed):
             self.table = None

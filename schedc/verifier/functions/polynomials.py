@@ -25,6 +25,8 @@ from schedc.verifier.verdict import UndecidedError
 BOXES = 100_000
 FACTORS = 20_000
 """The most terms of a product, or of an op's operands."""
+_POLES = {"div": 1, **dict.fromkeys(("log", "rsqrt", "reciprocal", "pow", "integer_pow"), 0)}
+"""Ops that may not be finite where this operand is zero."""
 T = TypeVar("T")
 _Vector = tuple[int, ...]
 
@@ -244,7 +246,7 @@ class Op(NamedTuple):
     """For each operand, its monomials and their coefficients. Of their indices, only the strides
     along the sums are here. The rest are the indices that the op takes."""
 
-    name: Hashable
+    name: Any
     operands: tuple[tuple[tuple[Monomial, Count], ...], ...]
 
 
@@ -293,7 +295,7 @@ class Expansion:
                     for monomial, times in self._formula(leaf, at, found).items():
                         found.counts[monomial] += weight * count * times
         gone = {n for key, count in found.counts.items() if not count for n in key.factors}
-        if any(self.factors[n][0] in ("inf", "-inf", "nan") for n in gone):
+        if any(_is_infinite(self.factors[n][0]) for n in gone):
             why = "an infinity or a NaN is multiplied by zero or cancelled, which gives NaN"
             found.flaws.add(Flaw("doubt", why))
         return found._replace(counts={key: count for key, count in found.counts.items() if count})
@@ -448,10 +450,23 @@ class Expansion:
         )
 
 
+def _is_infinite(factor: Any) -> bool:
+    """Whether it is an infinity or a NaN for all inputs, as `x / 0` and `log(0)` are."""
+    if not isinstance(factor, Op):
+        return factor in ("inf", "-inf", "nan")
+    primitive, result, *_ = factor.name
+    pole = _POLES.get(getattr(primitive, "name", ""))
+    return pole is not None and isinstance(result, bool) and not factor.operands[pole]
+
+
 def _typed(name: Hashable, term: Term) -> Hashable:
     """An op with the types that matter: those of whole numbers, which wrap, and of bits. Of floats,
-    only whether they are complex."""
-    sees_bits = getattr(name, "name", None) in ("bitcast", "pack", "unpack", "nextafter")
+    only whether they are complex, and `-0.0` where the op can tell it from `0.0`."""
+    op = getattr(name, "name", None)
+    sees_bits = op in ("bitcast", "pack", "unpack", "nextafter")
     parts = () if term.kind in terms.COMBINERS else term.parts
     types = [term.dtype, *(part.dtype for part, _ in parts)]
-    return name, *(dtype if sees_bits or is_whole(dtype) else "complex" in dtype for dtype in types)
+    kept = [dtype if sees_bits or is_whole(dtype) else "complex" in dtype for dtype in types]
+    if sees_bits or op in (*_POLES, "atan2"):
+        kept += [part.kind == "constant" and repr(part.detail) == "-0.0" for part, _ in parts]
+    return name, *kept

@@ -164,7 +164,7 @@ class Terms:
         return self.scaled(term, 1 / Fraction(factor)), offset
 
     def cast(self, term: Term, dtype: str) -> Term:
-        if term.kind == "constant" and term.detail == 0:
+        if term.kind == "constant" and term is self.zero(term.dtype):
             return self.zero(dtype)
         if term.kind == "constant" and {dtype, term.dtype} <= {*dtypes.FLOATS, *dtypes.INTEGERS}:
             with np.errstate(all="ignore"):

@@ -228,6 +228,34 @@ def test_what_is_promised_of_indices_must_be_true(promise, rows, status):
     assert verify_equivalent(partial(added, **{promise: True}), added, X).status == status
 
 
+def test_a_division_by_zero_and_its_logarithm_do_not_cancel():
+    def status(function, reference):
+        return verify_equivalent(function, reference, like(8)).status
+
+    def weighted(function, padding, x):
+        return jnp.sum(jnp.pad(x, padding) * function(jnp.pad(x, padding)))
+
+    assert status(lambda x: x + (x / 0 - x / 0), lambda x: x) == "unknown"
+    assert status(partial(weighted, jnp.log, 2), partial(weighted, jnp.log, 0)) == "unknown"
+    assert status(partial(weighted, jnp.exp, 2), partial(weighted, jnp.exp, 0)) == "proved"
+
+
+@pytest.mark.parametrize("function", [jnp.copysign, jnp.divide, lambda x, y: jnp.arctan2(y, x)])
+def test_a_constant_zero_keeps_its_sign(function):
+    def given(*zeros):
+        return lambda x: function(x, np.float32(zeros))
+
+    assert verify_equivalent(given(0.0, -0.0), given(0.0, -0.0), like(2))
+    assert not verify_equivalent(given(0.0, -0.0), given(0.0, 0.0), like(2))
+
+
+def test_a_token_is_no_array():
+    assert "token" in verify_equivalent(lambda x: lax.create_token(), abs, like(2)).notes[0]
+    assert schedc.verify_safe(lambda x: lax.create_token(), like(2)).status == "unknown"
+    with pytest.raises(schedc.SchedcError, match="must be an array"):
+        schedc.verify_safe(lambda token: 0, lax.create_token())
+
+
 def test_whole_numbers_wrap():
     x = like(4, 8, dtype="int8")
     assert verify_equivalent(lambda x: x + x + x, lambda x: 3 * x, x)
