@@ -384,6 +384,7 @@ class Trace:
     results: list[int] = field(default_factory=list)
     cores: int = 1
     followed: set[Buffer] = field(default_factory=set)
+    loops: list[list[int]] = field(default_factory=list)
 
     @property
     def chips(self) -> int:

@@ -84,9 +84,13 @@ def _platform(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
     return [np.array(fitting[:1], np.int32)] if fitting else None
 
 
-def passes(reader: Reader, numbers: Iterable[int], expected: int) -> Iterator[int]:
+def passes(
+    reader: Reader, numbers: Iterable[int], expected: int, unrolled: bool = False
+) -> Iterator[int]:
     """The passes of a loop. One that is on course to go past the limits is ended early."""
-    before = reader.spent() if expected > 16 else 0
+    before, ends = reader.spent() if expected > 16 else 0, [len(reader.trace.steps)]
+    if not (reader.kernel or unrolled):
+        reader.trace.loops.append(ends)
     for done, number in enumerate(numbers):
         if max(done, expected) > PASSES:
             raise reader.unreadable(f"a loop runs past the limit of {PASSES:,} passes")
@@ -94,6 +98,7 @@ def passes(reader: Reader, numbers: Iterable[int], expected: int) -> Iterator[in
             ahead = (reader.spent() - before) / done * max(0, expected - done)
             reader.check_limits(0.8 * ahead)
         yield number
+        ends.append(len(reader.trace.steps))
 
 
 @rule("multiple_of", "values")
@@ -170,7 +175,7 @@ def _scan(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     carry, order = given[first : first + carried], range(length)[:: -1 if params["reverse"] else 1]
     scanned = [x if (table := as_table(x)) is None else table for x in given[first + carried :]]
     outputs = []
-    for number in passes(reader, order, length):
+    for number in passes(reader, order, length, unrolled=params["unroll"] != 1):
         made = reader.run(body, given[:first] + carry + [_row(reader, x, number) for x in scanned])
         carry = made[:carried]
         outputs.append(made[carried:])

@@ -34,6 +34,10 @@ def call(kernel, x, *scratch, shape=None, collective_id=0, **options):
     )(x)
 
 
+def on_five(body):
+    return jax.shard_map(body, mesh=line(5), in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+
+
 def remote(source, target, sent, landed, chip):
     return pltpu.make_async_remote_copy(source, target, sent, landed, device_id=(chip,))
 
@@ -330,10 +334,49 @@ def test_a_kernel_that_is_local_or_dead_is_no_barrier(between, status):
     def shifted(x):
         return shift(between(x), collective_id=0)
 
-    mapped = jax.shard_map(
-        shifted, mesh=line(5), in_specs=jax.P(), out_specs=jax.P(), check_vma=False
-    )
+    mapped = on_five(shifted)
     assert verify_safe(mapped, jax.ShapeDtypeStruct((8, 128), "float32")).status == status
+
+
+@pytest.mark.parametrize(("linked", "status"), [(True, "proved"), (False, "unknown")])
+def test_a_kernel_on_other_data_may_be_moved_and_is_no_barrier(linked, status):
+    def alternating(x, y):
+        for _ in range(2):
+            x = shift(y if linked else x, collective_id=0)
+            y = all_pairs(x if linked else y, collective_id=None)
+        return x, y
+
+    mapped = on_five(alternating)
+    assert verify_safe(mapped, *[jax.ShapeDtypeStruct((8, 128), "float32")] * 2).status == status
+
+
+@pytest.mark.parametrize(("unroll", "status"), [(1, "proved"), (True, "unknown")])
+def test_the_passes_of_a_loop_keep_their_order(unroll, status):
+    def step(_, x):
+        return None, all_pairs(shift(x, collective_id=0), collective_id=None)
+
+    def scanned(rows):
+        return lax.scan(step, None, rows, unroll=unroll)[1]
+
+    mapped = on_five(scanned)
+    assert verify_safe(mapped, jax.ShapeDtypeStruct((3, 8, 128), "float32")).status == status
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_kernel_that_only_joins_its_cores_is_no_barrier_of_chips():
+    make = pltpu.create_tensorcore_mesh if jax.__version_info__ < (0, 11) else pltpu.TensorCoreMesh
+    cores, x = make(axis_name="core", num_cores=2), jax.ShapeDtypeStruct((8, 128), "float32")
+
+    def kernel(x_ref, y_ref, met):
+        core = lax.axis_index("core")
+        pl.semaphore_signal(met, 1, core_index=1 - core)
+        pl.semaphore_wait(met, 1)
+        pltpu.sync_copy(x_ref.at[pl.ds(4 * core, 4)], y_ref.at[pl.ds(4 * core, 4)])
+
+    copied = pl.kernel(kernel, out_type=x, mesh=cores, scratch_types=[REGULAR])
+    assert verify_safe(on_five(copied), x)
+    verdict = verify_safe(on_five(lambda x: shift(copied(x), collective_id=0)), x)
+    assert "reaches no other chip" in verdict.notes[0]
 
 
 def test_an_index_map_may_not_read_what_the_kernel_writes():
