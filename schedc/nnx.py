@@ -54,11 +54,11 @@ def value_and_grad(
         leaves = [next(own) if _has_state(x) else x for x in leaves]
         args, kwargs = jax.tree.unflatten(structure, leaves)
         nnx.update(args[chosen.argnum], params)
-        before = _arrays(nnx.state(copies))
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
         outputs = fun(*args, **kwargs)
         value, aux = outputs if has_aux else (outputs, None)
         variables = nnx.to_flat_state(nnx.state(copies))
-        written = [(path, x) for path, x in variables if _arrays(x).keys() - before.keys()]
+        written = [(path, x) for path, x in variables if _ids(x) != _ids(before.get(path))]
         return value, (aux, nnx.from_flat_state(written))
 
     how: dict[str, Any] = {"compression": compression, "rows": rows, "mesh": mesh, **options}
@@ -79,8 +79,8 @@ def _has_state(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _arrays(tree: Any) -> dict[int, Any]:
-    return {id(x): x for x in jax.tree.leaves(tree)}
+def _ids(tree: Any) -> list[int]:
+    return list(map(id, jax.tree.leaves(tree)))
 
 
 def _filtered(specs: Any, wanted: Any) -> Any:

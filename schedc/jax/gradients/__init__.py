@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import jax
@@ -78,7 +80,7 @@ def value_and_grad(
             chosen = dict(zip(places, [own] if is_one else own, strict=True))
             others = iter(args)
             merged = (chosen[i] if i in chosen else next(others) for i in range(len(given)))
-            return fun(*merged, **kwargs)
+            return jax.tree.map(_Static.boxed, fun(*merged, **kwargs))
 
         def plain(arrays: Any) -> Any:
             if micro == 1:
@@ -89,7 +91,8 @@ def value_and_grad(
 
         arrays = _differentiable(params)
         leaves = replicas.parameters(arrays, param_specs)
-        return _exactly(Plan(Program(plain, arrays), replicas), arrays, leaves, exchange, rows)
+        found = _exactly(Plan(Program(plain, arrays), replicas), arrays, leaves, exchange, rows)
+        return _Static.unboxed(found)
 
     return gradients
 
@@ -136,6 +139,25 @@ def replica_value_and_grad(
     return rows
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """A name or a function in `aux`, which a traced program cannot return."""
+
+    leaf: Any
+
+    @staticmethod
+    def boxed(x: Any) -> Any:
+        return _Static(x) if isinstance(x, str) or callable(x) else x
+
+    @staticmethod
+    def unboxed(tree: Any) -> Any:
+        def is_box(x: Any) -> bool:
+            return isinstance(x, _Static)
+
+        return jax.tree.map(lambda x: x.leaf if is_box(x) else x, tree, is_leaf=is_box)
+
+
 def _checked(fun: Any, weights: Any, micro_batches: int) -> int:
     if not callable(fun):
         raise SchedcError(f"fun must be a function of the parameters, not {fun!r:.80}")
@@ -159,14 +181,16 @@ def _places(argnums: Any, count: int) -> list[int]:
 
 
 def _differentiable(params: Any) -> Any:
-    """An Equinox model also holds functions, flags and integers, and gets None as the gradient of
+    """An Equinox model also holds functions, flags and numbers, and gets None as the gradient of
     all but its arrays of floats."""
 
     def is_array(x: Any) -> bool:
         return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
-    leaves = jax.tree.leaves(params)
-    if len(leaves) == 1 or all(is_array(x) or type(x) in (int, float, complex) for x in leaves):
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, module))
+    is_plain = all(is_array(x) or type(x) in (int, float, complex) for x in leaves)
+    if is_plain or (len(leaves) == 1 and not isinstance(leaves[0], module)):
         return params
     return jax.tree.map(lambda x: x if is_array(x) else None, params)
 

@@ -15,19 +15,12 @@ from jax import P, lax
 from jax.tree_util import keystr
 
 from schedc.jax.axes import named_in, typed_spec
+from schedc.jax.gradients.outputs import joined
 from schedc.jax.gradients.programs import Program, Replay, Step, Value, user_line
-from schedc.jax.gradients.replicas import Replicas, scaled_by, shares_of, widened, without
+from schedc.jax.gradients.replicas import Replicas, shares_of, widened, without
 from schedc.support.errors import SchedcError
 
-_DRAWS = "random_bits", "random_split"
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "reduce_sum": jnp.sum,
-    "reduce_max": jnp.max,
-    "reduce_min": jnp.min,
-    "reduce_or": jnp.any,
-    "reduce_and": jnp.all,
-}
-_CARRIERS = "convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "stop_gradient"
+_DRAWS = "random_bits", "random_split", "random_gamma"
 
 
 @dataclass(frozen=True)
@@ -223,13 +216,13 @@ def accumulated(call: Call, params: Any) -> Any:
     is_added = jax.tree.map(lambda gradient: gradient in growing, program.results[1])
 
     def once(totals: Any, given: Any) -> Any:
-        def joined(total: Any, x: Any, adds: bool) -> Any:
+        def added(total: Any, x: Any, adds: bool) -> Any:
             # A micro-batch with no weight has a mean of 0 / 0.
             return total + jnp.where(share == 0, 0, x) if adds else jnp.fmax(total, x)
 
         number, examples, share = given
         outputs, gradients = part.results(number, params, examples, share)
-        return jax.tree.map(joined, totals, gradients, is_added), outputs
+        return jax.tree.map(added, totals, gradients, is_added), outputs
 
     def start(x: Any, adds: bool) -> Any:
         return jnp.full_like(x, 0 if adds else -jnp.inf)
@@ -237,46 +230,7 @@ def accumulated(call: Call, params: Any) -> Any:
     starts = jax.tree.map(start, widened(params), is_added)
     totals, outputs = lax.scan(once, starts, (jnp.arange(call.micro), parts, shares))
     gradients = jax.tree.map(lambda x, like: x.astype(like.dtype), totals, program.types[1])
-    return _joined(part, outputs, shares), gradients
-
-
-def _joined(part: _Part, outputs: Any, shares: Any) -> Any:
-    """The outputs for the whole batch, from those of its micro-batches."""
-    program, types = part.program, part.program.types[0]
-    has_arrays = any(x.shape for x in jax.tree.leaves(types))
-    on_whole = part.on_whole_batch.types[0] if has_arrays else types
-    chosen = (value for step in program.steps if step.deciders() for value in step.outputs)
-    varying = program.data.after([*program.arguments[1], *chosen])
-    makers = {step.outputs[0]: step for step in program.steps if len(step.outputs) == 1}
-
-    def reduction(value: Value) -> Callable[..., Any] | None:
-        """That which made the value last, if any."""
-        step = makers.get(value)
-        if step and step.name in _CARRIERS:
-            return reduction(step.inputs[0])
-        if step and step.name == "jit":
-            return reduction(step.bodies[0].outputs[0])
-        return _REDUCTIONS.get(step.name) if step else None
-
-    def joined(path: Any, x: Any, value: Value, whole: Any) -> Any:
-        grown = [d for d, length in enumerate(whole.shape) if length != value.shape[d]]
-        is_loss = not path or path[0].idx == 0
-        if len(grown) == 1 and whole.size == x.size:
-            in_order, spec = jnp.moveaxis(x, 0, grown[0] + 1), P(*typed_spec(x)[1:])
-            return part.call.replicas.reshaped(in_order, whole.shape, spec)
-        if not grown and not is_loss and value in varying and (reduce := reduction(value)):
-            return reduce(x, axis=0).astype(x.dtype)
-        if not grown and jnp.issubdtype(x.dtype, jnp.inexact):
-            return scaled_by(x, shares).sum(axis=0).astype(x.dtype)
-        if not grown and value not in varying:
-            return x[0]
-        raise SchedcError(
-            f"aux{keystr(path[1:])} is a {x.dtype} of shape {x.shape[1:]} that cannot be put "
-            "together from micro-batches; return a result for each example, a sum or a maximum "
-            "by itself, or a float to average"
-        )
-
-    return jax.tree.map_with_path(joined, outputs, program.results[0], on_whole)
+    return joined(outputs, shares, program, lambda: part.on_whole_batch, call.replicas), gradients
 
 
 def on_each_replica(call: Call, rows: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which dimensions of a program's values count examples.
 
 They start at dimension 0 of its data, and wherever a sharding names the replicas' axis, and are
-followed from op to op. A mistake here costs traffic and never changes a value.
+followed from op to op. A mistake here costs traffic and never changes a gradient.
 """
 
 from __future__ import annotations
@@ -49,6 +49,31 @@ def of(program: Program, gradients: Sequence[Value], replicas: Replicas) -> dict
         if 2 * rivals < len(dimensions):
             for value, d in dimensions:
                 found.setdefault(value, set()).add(d)
+    return found
+
+
+def strides(program: Program, batch: Iterable[Value]) -> dict[Dimension, int]:
+    """The dimensions that count the batch's examples, each with the places that one example takes
+    in it: several, once it is flattened with a later dimension."""
+    found = {(x, 0): 1 for x in batch}
+    following, reshapes = defaultdict(list), defaultdict(list)
+    for step in program.steps:
+        if step.name == "reshape" and not step.params["dimensions"]:
+            reshapes[step.inputs[0]].append(step.outputs[0])
+        else:
+            for source, target, _ in _edges(step):
+                following[source].append(target)
+    waiting = list(found)
+    while waiting:
+        x, d = source = waiting.pop()
+        reached = dict.fromkeys(following[source], found[source])
+        apart = found[source] * math.prod(x.shape[d + 1 :])
+        for y in reshapes[x]:
+            for e, length in enumerate(y.shape):
+                if (inner := math.prod(y.shape[e + 1 :])) <= apart < inner * length:
+                    reached[y, e] = apart // inner
+        waiting += [target for target in reached if target not in found]
+        found.update((target, n) for target, n in reached.items() if target not in found)
     return found
 
 

@@ -237,9 +237,17 @@ class PartialSums(Replay):
         if step.name == _CONVOLUTION:
             return [self._convolved(step, args)]
         in_axes = tuple(0 if is_rows else None for is_rows in mapped)
-        own = self._product if cut and step.name == "dot_general" else self.bind
+        own = self._product if cut and step.name == "dot_general" else self._on_mesh
         results = self.replicas.each(partial(own, step), in_axes)(*args)
         return list(map(self.replicas.pinned_rows, results))
+
+    def _on_mesh(self, step: Step, *operands: Any) -> list[Any]:
+        """The gradient of a Python number is typed without a mesh, in which rows have no axis."""
+        sharding = step.params.get("sharding")
+        if isinstance(sharding, jax.NamedSharding) and sharding.mesh.empty:
+            mesh = self.replicas.mesh.abstract_mesh
+            return self.bind(step, *operands, sharding=sharding.update(mesh=mesh))
+        return self.bind(step, *operands)
 
     def _product(self, step: Step, *operands: Any) -> list[Any]:
         """With its leading sums as one, XLA's CPU backend transposes an operand many times faster.

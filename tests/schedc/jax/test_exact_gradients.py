@@ -142,6 +142,13 @@ def test_argnums_chooses_what_is_differentiated(argnums):
     assert_equal(found, jax.value_and_grad(loss, argnums)(*given))
 
 
+def test_a_python_number_is_a_parameter_on_explicit_axes():
+    mesh = mesh_of((AxisType.Explicit,), data=4)
+    ours = jax.jit(value_and_grad(lambda t, x: (t * x).sum(), "data", mesh=mesh))
+    total = BATCH["x"].sum()
+    assert_equal(ours(2.0, placed(BATCH["x"], P("data"), mesh)), (2 * total, total))
+
+
 def test_rows_of_float16_hold_a_gradient_near_its_largest_value():
     x, w = np.zeros((4, 2), "float16"), np.ones(2, "float16")
     x[0] = 60000
@@ -275,6 +282,37 @@ def test_nnx_advances_statistics_and_the_rngs_of_other_arguments():
 
     ours = schedc.nnx.value_and_grad(loss, "data", mesh=mesh_of(data=4))
     assert_equal(two_steps(ours), two_steps(nnx.value_and_grad(loss)))
+
+
+def test_nnx_keeps_an_array_that_moves_from_one_variable_to_another():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(64, 8, rngs=nnx.Rngs(0))
+    last, current = nnx.BatchStat(jnp.zeros(())), nnx.BatchStat(jnp.ones(()))
+
+    def loss(model, x, last, current):
+        last.set_value(current.get_value())
+        current.set_value(x.max())
+        return model(x).mean()
+
+    schedc.nnx.value_and_grad(loss, "data", mesh=mesh_of(data=4))(model, BATCH["x"], last, current)
+    assert (last[...], current[...]) == (1, BATCH["x"].max())
+
+
+@pytest.mark.parametrize("number", [2, 0.5])
+def test_equinox_numbers_get_no_gradient_and_aux_may_hold_names_and_functions(number):
+    eqx = pytest.importorskip("equinox")
+
+    class Scaled(eqx.Module):
+        w: jax.Array
+        scale: float
+
+    def loss(model, x):
+        return (x @ model.w).mean() * model.scale, ("train", jnp.tanh)
+
+    given = Scaled(jnp.asarray(PARAMS["v"]), number), BATCH["x"]
+    (_, aux), found = value_and_grad(loss, "data", has_aux=True, mesh=mesh_of(data=4))(*given)
+    assert aux == ("train", jnp.tanh) and found.scale is None
+    np.testing.assert_allclose(found.w, eqx.filter_grad(loss, has_aux=True)(*given)[0].w, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -118,6 +118,38 @@ def test_values_gradients_and_aux_are_those_of_jax(types, micro_batches):
     assert found[1]["w"].sharding.is_equivalent_to(jax.NamedSharding(mesh, P("fsdp")), 2)
 
 
+AUX = {
+    "tokens": lambda h: h.reshape(-1, 8),
+    "time first": lambda h: h.swapaxes(0, 1).ravel(),
+    "two views": lambda h: jnp.concatenate([h, -h]).reshape(-1, 8),
+    "sum of means": lambda h: jnp.square(h).mean(0).sum(),
+    "sum of each example's mean": lambda h: jnp.square(h).reshape(-1, 8).mean(1).sum(),
+    "sums from a jit": jax.jit(lambda h: (jnp.square(h).sum(), (h > 0).sum())),
+    "length": lambda h: (jnp.int32(len(h)), jnp.float32(h.size)),
+    "count without data": lambda h: jnp.ones(len(h)).sum(),
+}
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_aux_of_micro_batches_is_that_of_the_whole_batch(kind):
+    def with_aux(w, x):
+        h = (x * w).reshape(-1, 8, 8)
+        return h.mean(), {name: f(h) for name, f in AUX.items() if kind == AUTO or name == "tokens"}
+
+    with jax.set_mesh(mesh := mesh_of((kind,), data=2)):
+        ours = jax.jit(value_and_grad(with_aux, "data", has_aux=True, micro_batches=2))
+        found = ours(2.0, placed(BATCH["x"], P("data"), mesh))[0]
+    assert_close(found, with_aux(2.0, jnp.asarray(BATCH["x"])))
+
+
+def test_gamma_variates_differ_between_micro_batches(mesh):
+    def mixed(w, x, key):
+        return (w * x).sum(), jax.random.gamma(key, 2.0, x.shape)
+
+    ours = jax.jit(value_and_grad(mixed, "data", has_aux=True, micro_batches=2))
+    assert len(np.unique(ours(1.0, BATCH["mask"], jax.random.key(0))[0][1])) == 16
+
+
 def test_a_replica_without_tokens_counts_for_nothing():
     mesh = mesh_of(data=4)
     _, rows = jax.jit(replica_value_and_grad(masked_loss, "data", mesh=mesh))(PARAMS, BATCH)
