@@ -97,6 +97,23 @@ def _entered(reader: Reader, equation: Equation, refs: Sequence[Ref]) -> Iterato
         trace.takers[trace.steps.index(steps.Barrier(), entry)] = ~reader.everyone
 
 
+class _Aliased(Ref):
+    """All of an operand or of its alias, in VMEM or SMEM. The two are one buffer if XLA keeps the
+    array there, and otherwise each is a copy."""
+
+    twin: Ref
+
+    def __init__(self, ref: Ref) -> None:
+        super().__init__(ref.buffer, ref.dtype)
+        self.fixed = "which may or may not be one buffer with its alias"
+
+    def store(self, reader: Reader, window: Window, value: Any) -> None:
+        super().store(reader, window, value)
+        doubt = f"at {reader.source}, a store to {self.buffer.name} may also change its alias"
+        blank = reader.record(steps.Blank(doubt), (), (window.size,), self.dtype)
+        Ref.store(self.twin, reader, window, blank)
+
+
 class _Blocks:
     """An operand or a result, of which the kernel sees one block at a time.
 
@@ -182,11 +199,8 @@ class _Call:
         self.scratch = self.operands + len(equation.made)
         self.mappings = dict(enumerate(mapping.block_mappings, self.tables))
         self.blocks: dict[int, _Blocks] = {}
-        bounds = mapping.num_dynamic_grid_bounds
         aliases = equation.params["input_output_aliases"]
         self.aliases = {self.operands + result: operand for operand, result in aliases}
-        if bounds and aliases:
-            raise reader.unreadable("a kernel with a dynamic grid has aliases")
         self.refs = [
             _ref(reader, aval, name, copies=1 if self.is_whole(number) else 2)
             for number, (aval, name) in enumerate(_named(equation.params["jaxpr"]))
@@ -199,6 +213,10 @@ class _Call:
                 self.refs[operand].is_pipelined = True
             elif spaces[1] == "hbm" or self.is_whole(operand) != self.is_whole(result):
                 raise reader.unreadable("an alias joins arrays that are not moved alike")
+            elif self.is_whole(result):
+                first, second = _Aliased(self.refs[operand]), _Aliased(self.refs[result])
+                first.twin, second.twin = second, first
+                self.refs[operand], self.refs[result] = first, second
 
     def is_whole(self, number: int) -> bool:
         """Whether a ref is all of its array, at every point of the grid."""
@@ -227,7 +245,8 @@ class _Call:
                 is_empty = isinstance(value, Data) and value.unwritten
                 is_alone = is_empty and values.count(value.value) == 1
                 is_own = is_alone or number in self.aliases.values()
-                ref.fixed = _OPERAND if ref.buffer.space == "hbm" and not is_own else None
+                if ref.buffer.space == "hbm" and not is_own:
+                    ref.fixed = _OPERAND
                 ref.bring_in(reader, value)
             reader.kernel.watches_smem |= ref.buffer.space == "smem" and not is_operand
         for result, operand in self.aliases.items():
@@ -269,6 +288,13 @@ class _Call:
             elif self.operands <= number < self.scratch and number not in self.blocks:
                 raise reader.unreadable(f"cores that share the grid may write {ref.buffer.name}")
 
+    def check_pinned(self, variables: Sequence[Any]) -> None:
+        """A whole operand that XLA is told to keep in VMEM or SMEM is not copied for the kernel."""
+        for number, (variable, ref) in enumerate(zip(variables, self.refs, strict=False)):
+            is_own = number in self.blocks or number in self.aliases.values()
+            if ref.was_written and not is_own and _space(variable.aval) == ref.buffer.space:
+                raise self.reader.unreadable(f"the kernel writes {ref.buffer.name}, {_OPERAND}")
+
     def results(self) -> list[Any]:
         return [
             self.blocks[n].result() if n in self.blocks else self.refs[n].contents(self.reader)
@@ -300,6 +326,7 @@ def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[A
         call.bring_in(given[count:])
         reader.record(steps.Barrier())
         call.run(kernel, parallel)
+        call.check_pinned(equation.eqn.invars[count:])
         return call.results()
 
 
