@@ -264,6 +264,11 @@ def _indexed(reader: Reader, given: list[Any], view: _View, indices: Sequence[An
         if (chip := reader.first_with(fault)) is not None:
             taken = f"{on_chip(count, chip)} from index {on_chip(first, chip)}"
             where = f"an axis of length {on_chip(length, chip)} of {view.ref.buffer.name}"
+            # `emit_pipeline` copies a ragged last block up to the end of its tile, on purpose.
+            padding = -on_chip(length, chip) % (steps.LANES if stride == 1 else steps.SUBLANES)
+            is_computed = is_slice and type(index.size) is _Operand
+            if is_computed and padding and on_chip(first + count - length, chip) == padding:
+                raise reader.unreadable(f"{taken} reach into the padding of {where}")
             raise reader.ill_formed(chip, f"takes {taken} along {where}")
         offset = first if stride == 1 else first * stride
         start = offset if type(start) is int and not start else start + offset

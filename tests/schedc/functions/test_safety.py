@@ -453,3 +453,19 @@ def test_shapes_and_memory_that_was_never_written(kernel, kind):
     scratch = [pltpu.SMEM((1,), "int32"), pltpu.VMEM((256, 128), "float32"), DMA]
     call = pl.pallas_call(kernel, like(128, 256), scratch_shapes=scratch)
     assert outcome(verify_safe(call, like(128, 256))) == kind
+
+
+@pytest.mark.parametrize(
+    ("rows", "blocks", "status"), [(24, 3, "proved"), (28, 4, "unknown"), (24, 4, "refuted")]
+)
+def test_a_pipeline_may_copy_the_padding_of_its_last_tile_but_no_more(rows, blocks, status):
+    def double(x_ref, y_ref):
+        y_ref[...] = 2 * x_ref[...]
+
+    def kernel(x_ref, y_ref):
+        tile = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        pltpu.emit_pipeline(double, grid=(blocks,), in_specs=[tile], out_specs=[tile])(x_ref, y_ref)
+
+    x = like(rows, 128)
+    call = pl.pallas_call(kernel, x, in_specs=[HBM], out_specs=HBM)
+    assert verify_safe(call, x).status == status
