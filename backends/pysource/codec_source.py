@@ -99,7 +99,7 @@ class KernelSource:
     def loaded(self, name: str) -> Any:
         """The copy that has this name."""
         text, namespace = self.text(), dict[str, Any]()
-        exec(f"{imports_for(text)}\n{text}", namespace)
+        exec(compile(f"{imports_for(text)}\n{text}", name, "exec", dont_inherit=True), namespace)
         return namespace[name]
 
     def _try_copy(self, codec: Codec, name: str) -> None:

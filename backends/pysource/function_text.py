@@ -42,6 +42,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu"""
 IMPORTED = re.findall(r"(\w+)(?:,|$)", _IMPORTS, re.MULTILINE)
 """The names that emitted code may use without defining them."""
+_PLAIN_TYPES = "Any", "None", "bool", "int", "float", "str"
 
 
 def literal(value: Any, special: Callable[[Any], str | None] = lambda value: None) -> str | None:
@@ -145,10 +146,11 @@ class FunctionText:
                 yield *self._span(node), name
 
     def _plain_annotations(self) -> Iterator[Edit]:
-        """`Any` in place of each that has names which an emitted module would lack."""
+        """`Any` in place of all but the plainest. An emitted module evaluates them, which their
+        own may never have done, and it would lack their names."""
         for node in ast.walk(self.tree):
             kind = getattr(node, "annotation", None) or getattr(node, "returns", None)
-            if kind and not set(re.findall(r"\w+", ast.unparse(kind))) <= {"Any", *vars(builtins)}:
+            if kind and ast.unparse(kind) not in _PLAIN_TYPES:
                 yield *self._span(kind), "Any"
 
     def _read(self, text: str) -> None:

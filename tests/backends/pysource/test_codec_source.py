@@ -92,6 +92,17 @@ def test_comments_stay_and_annotations_need_no_imports():
     assert "import" not in text
 
 
+@pytest.mark.parametrize("annotation", ["callable | None", "'int' | None", "int[...]", "Missing"])
+def test_an_annotation_that_was_never_evaluated_does_no_harm(annotation, tmp_path):
+    file = tmp_path / "lazy.py"
+    file.write_text(
+        "from __future__ import annotations\n"
+        f"def twice(x: {annotation}, y: {annotation} = 0) -> {annotation}:\n    return 2 * x + y\n"
+    )
+    source = KernelSource()
+    assert source.loaded(source.function(runpy.run_path(str(file))["twice"]))(3) == 6
+
+
 def test_copies_leave_the_modules_own_names_alone():
     (copy,), text = copies(Negated(), reserved=["build", "OFFSET", "Fixed"])
     assert "def build(" not in text
