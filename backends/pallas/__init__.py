@@ -207,18 +207,20 @@ def _buffers(kernel: Kernel) -> Iterator[str]:
 
 def _formula(name: str, formula: Formula) -> str:
     operands = [f"{read.split('_')[0]}{number}" for number, read in enumerate(formula.reads)]
-    results = [_expression(result, operands, top=True) for result in formula.results]
+    results = [_expression(result, operands, bare=True) for result in formula.results]
     head = f"def {name}({', '.join(operands)}):"
     return block([head, f"{INDENT}return [{', '.join(results)}]"])
 
 
-def _expression(expression: Expression, operands: list[str], top: bool = False) -> str:
-    """An encoded tile is a sequence of arrays, and any other is one."""
+def _expression(expression: Expression, operands: list[str], bare: bool) -> str:
+    """An encoded tile is a sequence of arrays, and any other is one. An expression may be `bare`
+    of parentheses where it is an item or an argument."""
     if isinstance(expression, int):
         return operands[expression]
     function, arguments = expression
     name, dtype, divisor = function
-    x, *others = (_expression(argument, operands) for argument in arguments)
+    is_call = name == "encode" or name in _CALLED
+    x, *others = (_expression(argument, operands, is_call) for argument in arguments)
     match name:
         case "cast":
             return f"{x}.astype({literal(dtype)})"
@@ -229,12 +231,12 @@ def _expression(expression: Expression, operands: list[str], top: bool = False) 
         case "scale":
             scaled = f"* {1 / divisor}" if function.multiplies else f"/ {divisor}"
             if dtype == "float32":
-                return f"({x} {scaled})"
+                return f"{x} {scaled}" if bare else f"({x} {scaled})"
             return f'({x}.astype("float32") {scaled}).astype({literal(dtype)})'
     if name in _CALLED:
         return call(_CALLED[name], x, *others)
     text = f"{x} {_INFIX[name]} {others[0]}"
-    return text if top else f"({text})"
+    return text if bare else f"({text})"
 
 
 def filled_up(rows: list[list[int]]) -> np.ndarray:

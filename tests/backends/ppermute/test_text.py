@@ -49,6 +49,9 @@ def test_the_text_passes_ruff(tmp_path):
     ]
     sources = [schedule.emit("jax") for schedule in schedules]
     sources += [schedule.emit("jax", native=True) for schedule in examples().values()]
+    for compression in None, "int8":
+        options = {"backend": "pallas", "compression": compression}
+        sources.append(compile(AllReduce((2**16,), op="mean"), "v5e:2x2", **options).emit("pallas"))
     for number, source in enumerate(sources):
         (tmp_path / f"module{number}.py").write_text(source)
     for command in ["check", "--select=E,F,W,I,B,UP,SIM,C4,RUF,PIE"], ["format", "--diff"]:
