@@ -19,11 +19,12 @@ from schedc.support.errors import NotProvedError, SchedcError, unknown
 from schedc.support.progress import on_ctrl_c
 
 _COMMANDS = {
-    **dict.fromkeys(["compile", "verify", "explain", "opt"], "schedules"),
+    **dict.fromkeys(["compile", "verify"], "schedules"),
     "run": "run",
+    **dict.fromkeys(["opt", "explain"], "schedules"),
     **dict.fromkeys(["compare", "price", "calibrate"], "prices"),
 }
-"""The file that has each, as `NAME_command`."""
+"""The file that has each, as `NAME_command`, in the order of the help."""
 
 
 def _load_plugins(ctx: click.Context, param: click.Parameter, paths: Sequence[Path]) -> None:

@@ -26,7 +26,7 @@ def schedc(capsys, tmp_path, monkeypatch):
 def test_every_command_takes_it(schedc):
     listed = schedc("--help")[1].partition("Commands:")[2].splitlines()
     commands = [line.split()[0] for line in listed if line.strip()]
-    assert len(commands) >= 8
+    assert " ".join(commands) == "compile verify run opt explain compare price calibrate"
     assert all("--plugin FILE.py" in schedc(command, "--help")[1] for command in commands)
 
 
