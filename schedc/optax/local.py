@@ -71,7 +71,7 @@ def local_sgd(
     def init(params: Any) -> LocalSGDState:
         optimisers = alone.init(params), together.init(params)
         first = states.unowned(along), jnp.int32(0), params, *optimisers
-        return states.spread(LocalSGDState(*first, **mean.init(params)), params, mesh)
+        return states.spread(LocalSGDState(*first, **mean.init(widened(params))), params, mesh)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         misuse.check_in_shard_map("local_sgd", updates, along, extra)
@@ -84,6 +84,7 @@ def local_sgd(
             step = functools.partial(each.update, **extra)
             misuse.refuse_norms_of_shards(what, step, (updates, getattr(own, what), params), along)
         steps, inner_state = alone.update(updates, own.inner, params, **extra)
+        misuse.refuse_leaves_without_gradients("local_sgd", steps, params)
         steps = whole_for_integers(jax.tree.map(_wide_like, steps, params), params)
         # Parameters may have been loaded since init, or differ from chip to chip.
         is_first = (own.step == 0) & (own.local_steps == 0)
@@ -96,7 +97,7 @@ def local_sgd(
     def meeting_point(p: Any) -> Any:
         """The mean of a parameter; and to the last bit the parameter, where all chips agree."""
         base = jnp.zeros_like(p) if jnp.iscomplexobj(p) else lax.pmax(lax.stop_gradient(p), along)
-        return base + lax.pmean(widened(p) - base, along).astype(p.dtype)
+        return base + lax.pmean(_minus(widened(p), base), along).astype(p.dtype)
 
     def shared(x: Any) -> Any:
         is_float = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
@@ -105,7 +106,9 @@ def local_sgd(
     def average(params: Any, extra: Any, between: tuple[Any, LocalSGDState]) -> tuple[Any, Any]:
         """The steps to the new anchor, in place of the inner optimiser's last ones."""
         steps, own = between
-        moved = jax.tree.map(lambda a, p, step: widened(a) - p - step, own.anchor, params, steps)
+        moved = jax.tree.map(
+            lambda a, p, step: _minus(widened(a), p) - step, own.anchor, params, steps
+        )
         change, following = mean.step(moved, own)
         own = states.if_finite(change, following, own)
         change = jax.tree.map(lambda c, a: c.astype(a.dtype), change, own.anchor)
@@ -113,7 +116,9 @@ def local_sgd(
         kept, anchor = jax.tree.map(lambda x: axes.as_replicated(x, along), (own.outer, own.anchor))
         updates, kept = together.update(change, kept, anchor, **jax.tree.map(shared, extra))
         anchor = optax.apply_updates(own.anchor, whole_for_integers(updates, params))
-        to_anchor = jax.tree.map(lambda a, p, step: a.astype(step.dtype) - p, anchor, params, steps)
+        to_anchor = jax.tree.map(
+            lambda a, p, s: _minus(a.astype(s.dtype), p), anchor, params, steps
+        )
         return to_anchor, own._replace(local_steps=jnp.int32(0), anchor=anchor, outer=kept)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -140,6 +145,11 @@ def _check_params(params: Any, anchor: Any) -> None:
             f"the parameters vary along {axes.listed(others)}, but the state's copy of them does "
             "not; split both along that axis, or neither"
         )
+
+
+def _minus(a: Any, b: Any) -> Any:
+    """An infinite parameter, as in a frozen attention mask, has not moved if it stays so."""
+    return jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
 
 
 def _wide_like(step: Any, param: Any) -> Any:

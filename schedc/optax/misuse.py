@@ -76,6 +76,18 @@ def check_in_shard_map(name: str, gradients: Any, along: axes.Names, extra: Any)
             _refuse_sums(traced, axis)
 
 
+def refuse_leaves_without_gradients(name: str, gradients: Any, params: Any) -> None:
+    """Equinox gives None for what is frozen or no float."""
+    given = by_path(gradients)
+    for path in by_path(params):
+        if path not in given:
+            raise SchedcError(
+                f"params{jax.tree_util.keystr(path)} has no gradient; give {name}'s init and "
+                "update only the leaves that are trained, as equinox.filter(model, "
+                "equinox.is_inexact_array) does, or give it a gradient of zeros"
+            )
+
+
 def _running() -> Iterator[dict[str, Any]]:
     """The variables of each optax call that this one is part of."""
     for frame, _ in traceback.walk_stack(None):

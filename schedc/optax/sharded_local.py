@@ -91,6 +91,7 @@ def diloco(
         misuse.check_under_jit("diloco", updates)
         if params is None:
             raise SchedcError("diloco averages parameters; call update(gradients, state, params)")
+        misuse.refuse_leaves_without_gradients("diloco", updates, params)
         plan = mean_of_drift(params)
         of_rows(plan.replicas, updates, param_specs, params)
         states.require(state, DiLoCoState)
@@ -158,7 +159,15 @@ def _on_each_replica(replicas: Replicas, inner: Any, extra: dict[str, Any], *row
         return steps(arrays, *rows)
     # On Explicit axes `vmap` cannot type a `cond` of sharded arrays, as in apply_if_finite.
     typed = jax.tree.map(lambda x: replicas.typed(axes.typed_spec(x)), rows[:2])
-    return jax.sharding.auto_axes(steps, out_sharding=typed)(arrays, *rows)
+    try:
+        return jax.sharding.auto_axes(steps, out_sharding=typed)(arrays, *rows)
+    except ValueError as error:
+        if "aval mesh" not in str(error):
+            raise
+        raise SchedcError(
+            "on Explicit axes diloco's inner optimiser cannot close over arrays of the mesh; give "
+            "it numbers or numpy arrays, and put optax.inject_hyperparams round it, not diloco"
+        ) from error
 
 
 def _pinned_state(plan: RowMean, state: DiLoCoState) -> DiLoCoState:

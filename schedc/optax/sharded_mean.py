@@ -101,7 +101,9 @@ def replica_mean(
 
 def _marked(exact: Any, rows: Any) -> frozenset[int]:
     """The numbers of the leaves for which a mask is true."""
-    mask = exact(rows) if callable(exact) else exact
+    # An Equinox module of bools is callable too.
+    is_function = callable(exact) and all(map(callable, jax.tree.leaves(exact)))
+    mask = exact(rows) if is_function else exact
     try:
         flags = jax.tree.leaves(jax.tree.broadcast(mask, rows))
     except ValueError as error:

@@ -141,3 +141,29 @@ def test_parameters_without_rows_are_refused_where_jax_does_not_check():
     step = jax.shard_map(lambda x, w, state: tx.update(x[0], state, w), mesh=mesh, **layout)
     with pytest.raises(SchedcError, match="checkpoint would hold only one chip's"):
         jax.jit(step)(TARGETS, TARGETS[0], state)
+
+
+def test_frozen_infinities_and_integers_stay_as_they_are():
+    frozen = {"mask": np.float32([0, -np.inf]), "table": np.int32([3, 2**30 + 1])}
+    labels = {"w": "trained", "mask": "frozen", "table": "frozen"}
+    inner = optax.partition({"trained": optax.sgd(1.0), "frozen": optax.set_to_zero()}, labels)
+    tx = local_sgd(inner, "data", 1, compression="sign")
+
+    def step(gradient):
+        params = jax.tree.map(jnp.asarray, frozen | {"w": np.zeros(2, "float32")})
+        updates, _ = tx.update(dict.fromkeys(params, gradient), tx.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    found = jax.jit(jax.vmap(step, axis_name="data"))(np.float32([[1, 1], [3, 3]]))
+    for name, expected in (frozen | {"w": [-2, -2]}).items():
+        np.testing.assert_array_equal(found[name], [expected] * 2)
+
+
+def test_a_leaf_without_a_gradient_is_named():
+    tx, params = local_sgd(optax.sgd(1.0), "data", 1), {"w": TARGETS, "table": TARGETS}
+
+    def update(params):
+        return tx.update(params | {"table": None}, tx.init(params), params)
+
+    with pytest.raises(SchedcError, match=r"params\['table'\] has no gradient"):
+        jax.vmap(update, axis_name="data")(params)

@@ -210,3 +210,32 @@ SIGN = replica_mean("data", SPECS, compression="sign")
 def test_state_of_another_shape_is_refused(state, words):
     with jax.set_mesh(mesh_of(data=2, fsdp=2)), pytest.raises(SchedcError, match=words):
         SIGN.update(rows_of(2), state())
+
+
+def test_diloco_names_a_leaf_without_a_gradient():
+    tx = diloco(optax.sgd(1.0), "data", every=1, mesh=mesh_of(data=2))
+    with pytest.raises(SchedcError, match=r"params\['b'\] has no gradient"):
+        tx.update(rows_of(2) | {"b": None}, tx.init(ZEROS), ZEROS)
+
+
+def test_an_equinox_module_of_bools_is_a_mask():
+    equinox = pytest.importorskip("equinox")
+    model = equinox.nn.Linear(64, 64, key=jax.random.key(0))
+    rows, exact = (jax.tree.map(f, model) for f in (lambda x: normal(2, *x.shape), lambda x: True))
+    tx = replica_mean("data", compression="sign", exact=exact, mesh=mesh_of(data=2))
+    means, _ = tx.update(rows, tx.init(model))
+    np.testing.assert_allclose(means.weight, rows.weight.mean(0), atol=1e-6)
+
+
+def test_on_explicit_axes_hyperparameters_are_injected_into_the_inner_optimiser():
+    def local(inner):
+        return diloco(inner, "data", every=1, outer=optax.sgd(1.0))
+
+    inside = local(optax.inject_hyperparams(optax.sgd)(0.5))
+    outside = optax.inject_hyperparams(lambda rate: local(optax.sgd(rate)))(0.5)
+    rows, params = normal(2, 5), ZEROS["b"]
+    with jax.set_mesh(mesh_of((AxisType.Explicit,), data=2)):
+        updates, _ = jax.jit(inside.update)(rows, inside.init(params), params)
+        with pytest.raises(SchedcError, match="inject_hyperparams round it"):
+            jax.jit(outside.update)(rows, outside.init(params), params)
+    np.testing.assert_allclose(updates, -0.5 * rows.mean(0), atol=1e-6)
