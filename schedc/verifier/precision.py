@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,8 @@ def objection(allowed: Arithmetic, history: History) -> str | None:
         elif action == "scale":
             if allowed.op != "sum":
                 return f"it scales a {allowed.op}"
+            if needed in WHOLE and not keeps(dtype, allowed.result):
+                return f"it is scaled in {dtype}, which cannot hold {allowed.result}"
             needed = allowed.partial if holds(dtype, allowed.partial) else dtype
         elif action != allowed.op:
             return f"it is combined by {action}, not by {allowed.op}"
@@ -64,7 +67,39 @@ def objection(allowed: Arithmetic, history: History) -> str | None:
             return f"partial results are rounded to less than {allowed.partial}"
         else:
             needed = allowed.partial
+    return _objection_to_growth(allowed, history) if allowed.partial in WHOLE else None
+
+
+def _objection_to_growth(allowed: Arithmetic, history: History) -> str | None:
+    """Whole numbers that are summed or multiplied in a wider type outgrow their own.
+
+    A narrower integer wraps them as the spec does. A float may round them, and a cast from a float
+    does not wrap: XLA clips, and numpy leaves it undefined.
+    """
+    (_, source), has_grown = history[0], False
+    if allowed.op not in ("sum", "prod") or (allowed.op, source) == ("prod", "bool"):
+        return None
+    for (_, before), (action, dtype) in pairwise(history):
+        if action == "scale":
+            break
+        if action != "cast":
+            has_grown = has_grown or dtype != allowed.partial
+        elif before in WHOLE and dtype in WHOLE:
+            has_grown = has_grown and dtype != allowed.partial
+        elif has_grown and not keeps(dtype, before):
+            has_sums = allowed.op == "sum" and _has_sums(dtype, source, allowed.members)
+            is_the_mean = allowed.result not in WHOLE and keeps(dtype, allowed.result)
+            if not (has_sums or is_the_mean):
+                return f"it passes through {dtype}, which cannot hold a {allowed.op} in {before}"
     return None
+
+
+def _has_sums(wide: str, narrow: str, times: int) -> bool:
+    """Whether `wide` has every sum of `times` whole numbers of the type `narrow`."""
+    if wide not in WHOLE or narrow not in WHOLE:
+        return keeps(wide, narrow, times)
+    (least, most), (low, high) = range_of(wide), range_of(narrow)
+    return least <= low * times and high * times <= most
 
 
 WHOLE = (*dtypes.INTEGERS, "bool")

@@ -24,16 +24,15 @@ def check_structure(module: Module, check_clock: Callable[[], None]) -> None:
     for op in module.body.collectives:
         if op.using == ops.NATIVE:
             _check_native(module.topology, op)
-        if (program := module.program(op)) is None:
-            continue
-        after, ready = done[op.name] - program.rounds, done[op.args[0]]
+        program = module.program(op)
+        after, ready = done[op.name] - (program.rounds if program else 1), done[op.args[0]]
         if after < ready:
             message = (
                 f"%{op.name} = {op.opcode} starts in round {after + 1} and races with its operand "
                 f"%{op.args[0]}, which is not ready until round {ready} ends"
             )
             raise RefutedError(Counterexample("order", message, round=after + 1))
-        if (program.name, op.axes) not in seen:
+        if program and (program.name, op.axes) not in seen:
             seen.add((program.name, op.axes))
             for rows in _distinct_entries(module.topology, op, program):
                 check_clock()

@@ -71,9 +71,12 @@ def test_whole_numbers_may_be_combined_as_floats_that_hold_every_result(dtype, o
         f"dtype={dtype} op={op}",
         f"%a = cast %x dtype={wide}",
         f"%b = all_reduce %a axes=[x] program=swap op={op}",
-        f"%y = cast %b dtype={dtype}",
+        "%c = cast %b dtype=int64",  # From a float, XLA would clip a sum that has to wrap.
+        f"%y = cast %c dtype={dtype}",
     )
     assert bool(schedc.verify(schedule)) == exact
+    x = extremes(dtype)
+    assert not exact or (schedule.run(x) == getattr(x, op)(0).astype(dtype)).all()
 
 
 def test_a_scaled_number_is_no_longer_whole():

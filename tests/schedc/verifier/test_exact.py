@@ -169,6 +169,64 @@ def test_a_scale_cannot_make_up_for_a_repeat(op):
     assert fault.inputs is None if op in ("sum", "mean") else not is_right(schedule, fault.inputs)
 
 
+def chain(spec, steps):
+    """On three chips. A step is an op with @ for its operand, "sum", "prod" or a cast's dtype."""
+    lines = ["%0 = input"]
+    for number, step in enumerate(steps):
+        if step in ("sum", "prod"):
+            step = f"all_reduce @ axes=[x] op={step} using=xla"
+        step = step if "@" in step else f"cast @ dtype={step}"
+        name = "y" if number + 1 == len(steps) else number + 1
+        lines.append(f"%{name} = {step.replace('@', f'%{number}')}")
+    return on_a_pair(f"all_reduce shape=[2] {spec}", "\n".join(lines), "dims=[3]")
+
+
+MEAN = "scale @ axes=[x]"
+
+
+@pytest.mark.parametrize(
+    ("spec", "steps", "words"),
+    [
+        ("dtype=int8", ["float32", "sum", "int8"], "int8, which cannot hold a sum in float32"),
+        ("dtype=int32", ["float64", "sum", "int32"], "int32, which cannot hold a sum"),
+        ("dtype=int8", ["int32", "sum", "bfloat16", "int32", "int8"], "through bfloat16"),
+        ("dtype=int8 op=prod", ["int32", "prod", "float32", "int32", "int8"], "through float32"),
+        ("dtype=int8 op=mean", ["int32", "sum", "bfloat16", "float32", MEAN], "through bfloat16"),
+        ("dtype=bool op=mean", ["bfloat16", MEAN, "float32", "sum"], "scaled in bfloat16"),
+    ],
+)
+def test_whole_numbers_are_neither_rounded_nor_clipped(spec, steps, words):
+    assert words in str(fault_of(chain(spec, steps)))
+
+
+@pytest.mark.parametrize(
+    ("spec", "steps", "right"),
+    [
+        ("dtype=int8", ["float32", "sum", "int16", "int8"], 301 - 256),
+        ("dtype=int8", ["int32", "sum", "int8", "bfloat16", "int8"], 301 - 256),
+        ("dtype=int8 op=prod", ["int32", "prod", "int8"], 1_010_000 % 256),
+        ("dtype=int8 op=mean", ["int32", "sum", "float16", "float32", MEAN], 301 / 3),
+        ("dtype=int32 op=mean", ["int64", "sum", "float32", MEAN], 301 / 3),
+    ],
+)
+def test_whole_numbers_may_pass_through_types_that_hold_them(spec, steps, right):
+    schedule = chain(spec, steps)
+    assert schedc.verify(schedule)
+    assert schedule.run([[100, 100], [101, 101], [100, 100]]) == pytest.approx(right)
+
+
+def test_a_verdict_tells_of_a_mean_that_may_wrap():
+    narrow, words = ["sum", "float32", MEAN], "a mean is summed in int8"
+    assert words in str(schedc.verify(chain("dtype=int8 op=mean", narrow)))
+    assert words not in str(schedc.verify(chain("dtype=int8 op=mean accumulate=int8", narrow)))
+    assert words not in str(schedc.verify(chain("dtype=int8 op=mean", ["float32", "sum", MEAN])))
+
+
+def test_an_op_that_is_left_to_xla_waits_for_its_operand():
+    steps = ["all_reduce @ axes=[x] using=xla after=3", "all_gather @ axes=[] using=xla after=0"]
+    assert fault_of(chain("dtype=float32", steps)).kind == "order"
+
+
 def test_inputs_show_zeros_that_enter_a_max():
     body = (
         "%a = all_reduce %x axes=[x] op=max using=xla\n%b = embed %a axes=[x]\n"
