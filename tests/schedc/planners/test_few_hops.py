@@ -98,7 +98,7 @@ def test_an_unrolled_kernel_that_reuses_its_frames_needs_less_vmem():
     tunings = [Tuning(48, 24, 4, 99, 0, 2, unrolled) for unrolled in (1, 2)]
     flat, ringed = (tuned(spec, grid, tuning, pattern=0, short=True) for tuning in tunings)
     assert schedc.verify(ringed)
-    assert only_kernel(ringed)[1].vmem_bytes < 0.9 * only_kernel(flat)[1].vmem_bytes
+    assert only_kernel(ringed)[1].vmem_bytes < 0.8 * only_kernel(flat)[1].vmem_bytes
 
 
 @pytest.mark.slow
