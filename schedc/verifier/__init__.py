@@ -231,7 +231,7 @@ def _wrapping_means(module: Module) -> list[str]:
         if isinstance(spec, specs.Reduction) and spec.op == "mean" and not spec.accumulate
         if spec.dtype in dtypes.INTEGERS
     ]
-    behind = ops.upstream(module.body.by_name, *means).values()
+    behind = module.body.behind(*means)
     sums = (op for op in behind if isinstance(op, ops.Reducing | ops.Fold | ops.Add))
     return sorted(
         {module.types[op.name].dtype for op in sums} & {"int8", "uint8", "int16", "uint16"}

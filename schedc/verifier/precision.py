@@ -87,19 +87,11 @@ def _objection_to_growth(allowed: Arithmetic, history: History) -> str | None:
         elif before in WHOLE and dtype in WHOLE:
             has_grown = has_grown and dtype != allowed.partial
         elif has_grown and not keeps(dtype, before):
-            has_sums = allowed.op == "sum" and _has_sums(dtype, source, allowed.members)
+            has_sums = allowed.op == "sum" and keeps(dtype, source, allowed.members)
             is_the_mean = allowed.result not in WHOLE and keeps(dtype, allowed.result)
             if not (has_sums or is_the_mean):
                 return f"it passes through {dtype}, which cannot hold a {allowed.op} in {before}"
     return None
-
-
-def _has_sums(wide: str, narrow: str, times: int) -> bool:
-    """Whether `wide` has every sum of `times` whole numbers of the type `narrow`."""
-    if wide not in WHOLE or narrow not in WHOLE:
-        return keeps(wide, narrow, times)
-    (least, most), (low, high) = range_of(wide), range_of(narrow)
-    return least <= low * times and high * times <= most
 
 
 WHOLE = (*dtypes.INTEGERS, "bool")
@@ -119,14 +111,14 @@ def range_of(dtype: str) -> tuple[int, int]:
 
 @lru_cache(maxsize=1024)
 def keeps(wide: str, narrow: str, times: int = 1) -> bool:
-    """Whether `wide` has every value of `narrow`; for whole numbers in a float, every sum of
-    `times` many. These may be any of JAX's types."""
+    """Whether `wide` has every value of `narrow`; for whole numbers, every sum of `times` many.
+    These may be any of JAX's types."""
     from ml_dtypes import finfo
 
     if is_whole(narrow):
         low, high = range_of(narrow)
         if is_whole(wide):
-            return range_of(wide)[0] <= low and high <= range_of(wide)[1]
+            return range_of(wide)[0] <= low * times and high * times <= range_of(wide)[1]
         return bool(max(-low, high) * times <= 2 ** (finfo(wide).nmant + 1))
     if is_whole(wide) or ("complex" in narrow and "complex" not in wide):
         return False
