@@ -72,8 +72,8 @@ def of_rings(job: Job, algorithm: str) -> Estimate:
         chains.append(chain)
     # What a TPU does within a product takes a GPU passes of their own: to copy each block of the
     # wide side, and in a scatter to add float32 to what has arrived.
-    columns = 0 if topology.generation else 2 * job.wide + 4 * job.narrow * (not job.spec.gathers)
-    passes = job.members * job.tokens * columns * job.itemsize
+    columns = 2 * job.wide if job.spec.gathers else 2 * job.wide + 4 * job.narrow
+    passes = 0 if topology.generation else job.members * job.tokens * columns * job.itemsize
     hbm_bytes += passes + sum(nbytes for _, nbytes in products)
     busy: dict[Limit, float] = {
         "arithmetic": sum(seconds for seconds, _ in products) + _in_memory(topology, passes),

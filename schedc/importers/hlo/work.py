@@ -10,8 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedc.importers.hlo import text
-from schedc.importers.hlo.text import Array, Instruction, NotUnderstoodError, in_hbm, nbytes
+from schedc.importers.hlo.text import (
+    Array,
+    Computation,
+    Instruction,
+    NotUnderstoodError,
+    in_hbm,
+    nbytes,
+)
 
 REMOTE = "remote_bytes_transferred"
 _FREE = frozenset(
@@ -107,7 +113,7 @@ def _fused(fusion: Instruction, apart: Container[Instruction]) -> Work | None:
     return Work(fusion.name, moved, sum(part.flops for part in parts), unknown=unknown)
 
 
-def _shares_used(body: text.Computation) -> dict[Instruction, float]:
+def _shares_used(body: Computation) -> dict[Instruction, float]:
     """How much of each value a fusion needs. It computes only that, so a slice also spares the
     reading of what lies behind reshapes and arithmetic."""
     used: dict[Instruction, float] = {}

@@ -151,9 +151,10 @@ _SEALED = ("call_exported", "custom_partitioning", "tpu_custom_call")
 
 
 def _is_pure(eqn: Any) -> bool:
-    varies = any("axis_name" in e.params or e.primitive.name in _VARYING for e in within(eqn))
+    inner = list(within(eqn))
+    varies = any("axis_name" in e.params or e.primitive.name in _VARYING for e in inner)
     has_effects = eqn.effects or has_refs(eqn) or any(is_ref(v.aval) for v in eqn.outvars)
-    return not (varies or has_effects or any(map(_may_hide_a_kernel, within(eqn))))
+    return not (varies or has_effects or any(map(_may_hide_a_kernel, inner)))
 
 
 def _may_hide_a_kernel(eqn: Any) -> bool:
