@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.dtypes import issubdtype, itemsize_bits
 
-from schedc.importers.jaxpr.equations import NUMPY_HAS, Equation, is_whole, rule
+from schedc.importers.jaxpr.equations import NUMPY_HAS, SHIFTS, Equation, is_whole, rule
 from schedc.importers.jaxpr.layout import UFUNCS, permuted, read, reshaped, stretched
 from schedc.importers.jaxpr.reader import (
     TABLE_ELEMENTS,
@@ -64,11 +64,13 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 @rule("reduce_precision", "exponent_bits mantissa_bits")
 @rule(" ".join(NUMPY_HAS))
 def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    if not any(isinstance(value, Data) for value in given):
+    name, (made,), last = equation.name, equation.made, given[-1]
+    if name in SHIFTS and reader.kernel and _may_shift_too_far(reader, last):
+        name = f"Mosaic's {name}"
+    elif not any(isinstance(value, Data) for value in given):
         known = _on_ramps(equation, given) or _on_tables(reader, equation, given)
         if known is not None:
             return known
-    name, (made,), last = equation.name, equation.made, given[-1]
     if name == "select_n":
         return [select(reader, given[0], given[1:], made.shape)]
     operation = _ON_DATA.get(name)
@@ -90,6 +92,15 @@ def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[A
         if isinstance(value, Data) and value.reason:
             return [result._replace(reason=value.reason, unwritten=value.unwritten)]
     return [result]
+
+
+def _may_shift_too_far(reader: Reader, amount: Any) -> bool:
+    """XLA shifts all bits out, but Mosaic uses MLIR's shifts, which are then undefined."""
+    if (table := as_table(amount)) is None:
+        return True
+    amounts = compact(table).reshape(len(table), -1)
+    is_outside = (amounts < 0) | (amounts >= itemsize_bits(table.dtype))
+    return reader.first_with(is_outside.any(axis=1)) is not None
 
 
 def repacked(reader: Reader, value: Any, shape: Shape, dtype: Any) -> Data:

@@ -80,6 +80,7 @@ _WHOLE: dict[str, Function] = {
     "population_count": lambda x: np.bitwise_count(x.astype(f"u{x.itemsize}")).astype(x.dtype),
 }
 NUMPY_HAS = (*_ANY_TYPE, *_WHOLE)
+SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
 _ON_NUMBERS = {*NUMPY_HAS, "integer_pow", "convert_element_type", "bitcast_convert_type"}
 _ROUNDING = ("add", "add_any", "sub", "mul", "div", "convert_element_type")
 
@@ -220,6 +221,9 @@ class Equation:
         self.may_round = self.name in _ROUNDING and not is_whole(self.made[0].dtype)
         is_quick = self.function and not (self.may_round or self.made[0].shape)
         is_quick = is_quick and is_whole(eqn.invars[-1].aval.dtype)
+        if self.name in SHIFTS:
+            amount = np.asarray(getattr(eqn.invars[1], "val", -1))
+            is_quick = is_quick and 0 <= amount < 8 * self.made[0].dtype.itemsize
         self.on_scalars = self.function if is_quick else None
         self.parsed: Any = None
 

@@ -5,7 +5,8 @@ Each gives a verdict of proved, or raises `RefutedError` or `UndecidedError`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -54,36 +55,44 @@ def prove_arrays(
         flows.append(Dataflow(reference, arrays))
         held.append(flows[-1].results(turns))
         claim = "the function gives what the reference does, over the reals"
-    for number, result in enumerate(results):
-        sums, distinct = Sums(solver, result.dtype), [_distinct(arrays, x[number]) for x in held]
-        abridged, full = Expansion(sums, abridges=True), Expansion(sums)
+
+    def compare(number: int, expansion: Expansion) -> None:
+        distinct = [_distinct(arrays, side[number]) for side in held]
         for runs in product(*distinct):
             if runs[0].size and (references or may_be_blank(runs[0])):
-                where = History(events), distinct[0][runs[0]], number
-                try:
-                    Comparison(abridged, arguments, result, runs).prove(*where)
-                except DataInDoubtError:
-                    if not abridged.has_abridged:
-                        raise
-                    Comparison(full, arguments, result, runs).prove(*where)
+                comparison = Comparison(expansion, arguments, results[number], runs)
+                comparison.prove(History(events), distinct[0][runs[0]], number)
+
+    for number, result in enumerate(results):
+        _in_two_tries(partial(compare, number), sums := Sums(solver, result.dtype))
         if references:
             sums.prove(result.name)
     for copies, source in chain.from_iterable(flow.replicas() for flow in flows):
-        _prove_alike(list(_distinct(arrays, copies)), source, solver)
+        first, *others = _distinct(arrays, copies)
+        if others:
+            sums = Sums(solver, first.terms[0].dtype)
+            _in_two_tries(partial(_prove_alike, first, others, source), sums)
+            sums.prove(f"the result at {source}")
     return Verdict("proved", notes=(claim, *notes), obligations=tuple(solver.proved))
 
 
-def _prove_alike(copies: list[Runs], source: str, solver: Solver) -> None:
+def _in_two_tries(prove: Callable[[Expansion], None], sums: Sums) -> None:
+    """With long products abridged, and in full if that leaves a doubt."""
+    try:
+        prove(abridged := Expansion(sums, abridges=True))
+    except DataInDoubtError:
+        if not abridged.has_abridged:
+            raise
+        prove(Expansion(sums))
+
+
+def _prove_alike(first: Runs, others: list[Runs], source: str, expansion: Expansion) -> None:
     """Each chip was followed with its own copy, which is right only if XLA cannot mix them up."""
-    first, *others = copies
-    if others:
-        expansion = Expansion(Sums(solver, first.terms[0].dtype), abridges=True)
-        if not all(expansion.are_equal(first, other) for other in others):
-            raise DataInDoubtError(
-                f"the `shard_map` at {source} calls a result replicated whose copies may differ, "
-                "and XLA may then mix them; name the axis in `out_specs`"
-            )
-        expansion.sums.prove(f"the result at {source}")
+    if not all(expansion.are_equal(first, other) for other in others):
+        raise DataInDoubtError(
+            f"the `shard_map` at {source} calls a result replicated whose copies may differ, "
+            "and XLA may then mix them; name the axis in `out_specs`"
+        )
 
 
 def _distinct(arrays: Arrays, held: list[Runs]) -> dict[Runs, int]:

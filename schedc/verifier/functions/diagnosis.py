@@ -187,8 +187,8 @@ class Comparison(NamedTuple):
             if a != b if is_exact else abs(a - b) > tolerance * (abs(a) + abs(b)) + 1e-9:
                 return "wrong result", self._in_words(element), element
         what = "the result has another form than the reference's, yet no input was found to show it"
-        if self.expansion.has_cancelled:
-            what += "; something that may not be finite is cancelled, or multiplied by zero"
+        if self.expansion.may_meet_a_pole:
+            what += "; what may not be finite is neither cancelled nor multiplied out"
         return "doubt", what, box.base
 
     def _input(self, seed: int, element: Element) -> Any:

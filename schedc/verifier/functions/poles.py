@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
 
 from schedc.ir.device.trace import BY_ROWS
@@ -36,16 +37,18 @@ def has_one(term: Term) -> bool:
 
 
 class Signs:
-    """Of terms over the reals, where they are finite."""
+    """Of terms over the reals, where they are finite. An exponential may be zero, under a mask."""
 
     def __init__(self) -> None:
         self._known: dict[Term, _Sign] = {}
 
-    def may_meet_a_pole(self, term: Term) -> bool:
+    def may_meet_a_pole(self, term: Term, is_positive: Callable[[int], bool]) -> bool:
+        """`is_positive` says so of an operand, where its masks are known."""
         if not has_one(term):
             return False
         operand, needed = _NEEDS[term.detail.name]
-        return self._of(term.parts[operand][0], DEPTH) < needed
+        sign = _Sign.POSITIVE if is_positive(operand) else self._of(term.parts[operand][0], DEPTH)
+        return sign < needed
 
     def is_idle(self, term: Term) -> bool:
         """Whether it is the absolute value of what is not negative."""
@@ -64,10 +67,8 @@ class Signs:
         match term.detail.name if term.kind == "op" else term.kind:
             case "constant" if isinstance(term.detail, float) and term.detail >= 0:
                 return _Sign.POSITIVE if term.detail else _Sign.NOT_NEGATIVE
-            case "exp" | "exp2" | "logistic":
-                return _Sign.POSITIVE
-            case "abs":
-                return max(*signs, _Sign.NOT_NEGATIVE)
+            case "exp" | "exp2" | "logistic" | "abs":
+                return _Sign.NOT_NEGATIVE
             case "prod" if term.parts[0] == term.parts[1]:
                 return max(*signs, _Sign.NOT_NEGATIVE)
             case "max":

@@ -6,9 +6,9 @@ and a product of exponentials is the exponential of a sum, so a softmax may be r
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from itertools import islice, pairwise, product
 from typing import Any, NamedTuple
 
@@ -31,8 +31,6 @@ FACTORS = 20_000
 """The most terms of a product, or of an op's operands."""
 LONG = 64
 """The most indices of a product or an op that are listed in full when abridging."""
-CANCELLED = "0"
-"""A factor of what has cancelled, but need not be finite, and then leaves a NaN."""
 _ONE = Monomial((), ())
 _IDENTITIES = {"max": "-inf", "min": "inf"}
 _Part = tuple[int, tuple[Vector, ...]]
@@ -59,7 +57,8 @@ class Expansion:
     """Looks through views, products, matmuls and other ops, down to the inputs.
 
     `factors` lists what monomials are made of, and how many indices each takes: an input, an error,
-    a call, an op, or a constant that is not finite. Those in `_unsure` may not be finite.
+    a call, an op, or a constant that is not finite. Those in `_unsure` may not be finite. Such a
+    factor is never multiplied into a sum and never has a negative coefficient, so it cannot cancel.
 
     Written out, layers that follow each other grow exponentially. If it `abridges`, long products
     are not multiplied out and an op takes equal indices once, so some equal results look different.
@@ -80,8 +79,8 @@ class Expansion:
         self._signs = poles.Signs()
 
     @property
-    def has_cancelled(self) -> bool:
-        return CANCELLED in self._numbers
+    def may_meet_a_pole(self) -> bool:
+        return bool(self._unsure)
 
     def boxes(self, *arrays: Runs) -> Iterator[tuple[Index, list[Contents]]]:
         """Boxes that tile arrays of one size, and what each array holds there."""
@@ -108,31 +107,13 @@ class Expansion:
                 at = index + (anchor + shift)
                 if leaf.kind in terms.VIEWS:
                     pending.append((*terms.inside(leaf, at), later, weight * count))
-                else:
-                    for monomial, times in self._formula(leaf, at, found).items():
-                        found.counts[monomial] += weight * count * times
-        counts = {key: count for key, count in found.counts.items() if count}
-        if self._unsure and (gone := self._cancelled(found.counts, rank)):
-            for key, count in self._product(gone, {self._special(CANCELLED): 1}, rank).items():
-                counts[key] = abs(counts.get(key, 0)) + count
-        return found._replace(counts=counts)
-
-    def _cancelled(self, polynomial: Polynomial, rank: int) -> Polynomial:
-        """Its monomials that need not be finite, and that vanish, or do when sums are joined."""
-        gone: Polynomial = {}
-        alike: dict[Vector, Polynomial] = defaultdict(dict)
-        for monomial, count in polynomial.items():
-            if not self._unsure.isdisjoint(monomial.factors):
-                (alike[monomial.factors] if count else gone)[monomial] = count
-
-        def extent(part: Polynomial) -> int:
-            return sum(math.prod(key.counts) for key in joined(part, rank, self.sums))
-
-        for part in alike.values():
-            has_both_signs = min(part.values()) < 0 < max(part.values())
-            if has_both_signs and extent(part) != extent({key: abs(n) for key, n in part.items()}):
-                gone |= part
-        return dict.fromkeys(gone, 1)
+                    continue
+                made, count = self._formula(leaf, at, found), weight * count
+                if count <= 0 and not self._is_sure(made):
+                    made, count = self._product(made, {_ONE: count} if count else {}, rank), 1
+                for monomial, times in made.items():
+                    found.counts[monomial] += count * times
+        return found._replace(counts={key: count for key, count in found.counts.items() if count})
 
     def difference(self, found: Polynomial, wanted: Polynomial, at: Index) -> Polynomial:
         rest = Counter(found)
@@ -223,7 +204,7 @@ class Expansion:
         name, rank = _typed(term.detail or term.kind, term), len(at.counts)
         if term.kind == "prod":
             return self._product(given[0], given[1], rank)
-        if (term.kind == "finite" and self._is_sure(given[0])) or self._signs.is_idle(term):
+        if (term.kind == "finite" or self._signs.is_idle(term)) and self._is_sure(given[0]):
             return given[0]
         if term.kind in ("max", "min"):
             return self._extreme(name, _added(self._members(name, x, rank) for x in given), rank)
@@ -231,10 +212,15 @@ class Expansion:
             return self._op(name, given, rank, is_finite=True)
         if getattr(term.detail, "name", None) in poles.EXPONENTIALS:
             return self._exponential(name, given[0], rank)
+        has_pole = self._signs.may_meet_a_pole(term, lambda n: self._is_positive(given[n]))
         dividend = given.pop(0) if term.detail == DIVIDE else None
-        has_pole = self._signs.may_meet_a_pole(term) or (poles.has_one(term) and not given[-1])
         made = self._op(name, given, rank, False if has_pole else None)
         return made if dividend is None else self._product(dividend, made, rank)
+
+    def _is_positive(self, polynomial: Polynomial) -> bool:
+        """Whether it adds up exponentials, and masks have left some."""
+        are_so = (n > 0 and self._exponentials.issuperset(x.factors) for x, n in polynomial.items())
+        return bool(polynomial) and all(are_so)
 
     def _exponential(self, name: Hashable, exponent: Polynomial, rank: int) -> Polynomial:
         if self._is_infinite(exponent, "-inf"):
@@ -318,6 +304,9 @@ class Expansion:
             yield from self._leaves.get(number) or [number] * count
 
     def _product(self, left: Polynomial, right: Polynomial, rank: int) -> Polynomial:
+        if not (self._is_sure(left) and self._is_sure(right)):
+            pairs = (left, right), (right, left)
+            left, right = (x if self._is_sure(y) else self._whole(x, rank) for x, y in pairs)
         sides, size = (left, right), _indices_in(left, right)
         if self.abridges and size > LONG and not any(map(self._only_rescales, sides)):
             left, right = (self._op(("sum",), [x], rank) if len(x) > 1 else x for x in sides)
@@ -325,8 +314,7 @@ class Expansion:
         if len(left) * len(right) > FACTORS or size > 10 * FACTORS:
             raise UndecidedError(f"a product has more than the limit of {FACTORS:,} terms")
         total: Polynomial = defaultdict(int)
-        zero = {_ONE: 0}  # What it multiplies is still listed, and may be infinite.
-        for (a, times), (b, count) in product((left or zero).items(), (right or zero).items()):
+        for (a, times), (b, count) in product(left.items(), right.items()):
             self.sums.solver.check_clock()
             indices = [index + (0,) * len(b.counts) for index in a.indices]
             indices += [i[: 1 + rank] + (0,) * len(a.counts) + i[1 + rank :] for i in b.indices]
@@ -337,6 +325,14 @@ class Expansion:
             factors, listed = tuple(n for n, _ in parts), sum((own for _, own in parts), ())
             total[Monomial(factors, listed, a.counts + b.counts)] += times * count
         return total
+
+    def _whole(self, side: Polynomial, rank: int) -> Polynomial:
+        """As one product with a positive coefficient."""
+        if len(side) == 1 and all(n > 0 and not key.counts for key, n in side.items()):
+            return side
+        if (scale := max(map(abs, side.values()), default=1)) != 1:
+            side = {key: Fraction(count, scale) for key, count in side.items()}
+        return dict.fromkeys(self._op(("sum",), [side], rank), scale)
 
     def _only_rescales(self, side: Polynomial) -> bool:
         return len(side) == 1 and self._exponentials.issuperset(next(iter(side)).factors)

@@ -319,6 +319,9 @@ def test_the_gradient_of_a_layer_whose_batch_is_sharded():
         (lambda y: jnp.exp(jnp.log(y) - jnp.inf), "unknown"),
         (lambda y: 0 * lax.rsqrt(y * y), "unknown"),
         (lambda y: 0 * lax.rsqrt(y * y[::-1] + 1), "unknown"),
+        (lambda y: 0 / (jnp.exp(y - np.inf * np.ones(8)).sum() + abs(y)), "unknown"),
+        (lambda y: 0 / (jnp.exp(jnp.where(np.arange(8) < 4, y, -np.inf)) + abs(y)), "unknown"),
+        (lambda y: 0 / jnp.exp(jnp.where(np.arange(8) < 4, y, -np.inf)).sum(), "proved"),
         (lambda y: 0 * normed(y), "proved"),
         (lambda y: 0 * jax.nn.softmax(y), "proved"),
         (lambda y: jnp.exp(y) * jnp.exp(-y) - 1, "proved"),
@@ -330,6 +333,49 @@ def test_only_what_is_sure_to_be_finite_cancels(nothing, status):
 
     assert verify_equivalent(added, lambda x, y: x, like(8), like(8)).status == status
     assert verify_equivalent(added, lambda x, y: nothing(y) + x, like(8), like(8))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda q, x: q + q - q, lambda q, x: q),
+        (lambda q, x: 3 * q - q[::-1][::-1], lambda q, x: 2 * q),
+        (lambda q, x: 2 * q.sum() - q[:4].sum(), lambda q, x: q.sum() + q[4:].sum()),
+        (lambda q, x: q * (x + 2) - q, lambda q, x: q * (x + 1)),
+        (lambda q, x: q * x + q * x[::-1], lambda q, x: q * (x + x[::-1])),
+        (lambda q, x: (q[0] * x).sum(), lambda q, x: q[0] * x.sum()),
+        (lambda q, x: abs(jnp.exp(x) / -0.0), lambda q, x: jnp.exp(x) / -0.0),
+    ],
+)
+def test_an_infinity_is_not_a_nan(ours, theirs):
+    ours, theirs = (lambda x, y, f=f: f(x / y, x) for f in (ours, theirs))
+    at_a_pole = jnp.array([2.0, 1, 1, 1, 1, 1, 1, -1]), jnp.array([0.0, 1, 1, 1, 1, 1, 1, 1])
+    assert not np.allclose(ours(*at_a_pole), theirs(*at_a_pole), equal_nan=True)
+    assert verify_equivalent(ours, theirs, like(8), like(8)).status == "unknown"
+
+
+def test_quotients_may_be_summed_in_any_order():
+    def ratio(x, y):
+        return -(x / y).mean()
+
+    sharded = on_four(lambda x, y: lax.pmean(ratio(x, y), "x"), made=P(), check_vma=True)
+    functions = (jax.value_and_grad(f, (0, 1)) for f in (sharded, ratio))
+    assert verify_equivalent(*functions, like(32), like(32))
+
+
+@pytest.mark.parametrize("shift", [lax.shift_left, lax.shift_right_logical])
+@pytest.mark.parametrize("amount", [0, 31, 32, -1, None])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_kernel_may_not_shift_all_bits_out(shift, amount, is_known):
+    def shifted(x):
+        return x + shift(np.int32(5) if is_known else x, x if amount is None else np.int32(amount))
+
+    def kernel(x_ref, y_ref):
+        y_ref[...] = shifted(x_ref[...])
+
+    x = jax.ShapeDtypeStruct((8, 128), "int32")
+    status = verify_equivalent(pl.pallas_call(kernel, x), shifted, x).status
+    assert status == ("proved" if amount in (0, 31) else "unknown")
 
 
 ROW_BY_ROW = [
