@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
+from schedc.support import limits
 from schedc.support.errors import SchedcError, one_of, unknown
 
 LONG_ROW = 2**20
@@ -201,7 +202,8 @@ def resolve(compression: Any) -> Compressor:
         return compression
     match = isinstance(compression, str) and re.fullmatch(r"(\w+)\s*(\(.*\))?", compression.strip())
     if not match:
-        raise SchedcError(f"cannot read {compression!r} as a codec; write it like int8(block=128)")
+        raise SchedcError(f"cannot read {compression!r:.80} as a codec such as int8(block=128)")
+    limits.enforce("characters of a codec", len(compression), limits.CODEC_TEXT)
     cls = REGISTRY.get(match[1].lower())
     if cls is None:
         error = str(unknown("codec", match[1], REGISTRY))
@@ -213,11 +215,12 @@ def resolve(compression: Any) -> Compressor:
     try:
         return cls(**arguments)
     except (TypeError, ValueError) as error:
-        raise SchedcError(f"cannot make the codec {compression!r}: {error}") from error
+        raise SchedcError(f"cannot make the codec {compression!r:.80}: {error}") from error
 
 
 def require_storable(codec: Compressor) -> None:
     """Raise unless its text gives it back, which a stored schedule relies on."""
+    limits.enforce("characters of a codec", len(str(codec)), limits.CODEC_TEXT)
     with suppress(SchedcError):
         if resolve(str(codec)) == codec:
             return
@@ -250,7 +253,8 @@ class _Literals(ast.NodeTransformer):
         if ast.unparse(node.func) != "array":
             return node
         items, dtype = (ast.literal_eval(self.visit(argument)) for argument in node.args)
-        return ast.Constant(np.array(items, dtype))  # type: ignore[arg-type]
+        is_numeric = np.dtype(dtype).itemsize <= 16  # "U999999999" would take gigabytes.
+        return ast.Constant(np.array(items, dtype)) if is_numeric else node  # type: ignore[arg-type]
 
 
 def _arguments(text: str, whole: str) -> dict[str, Any]:
@@ -260,4 +264,4 @@ def _arguments(text: str, whole: str) -> dict[str, Any]:
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
             read = _Literals().visit
             return {str(key.arg): ast.literal_eval(read(key.value)) for key in call.keywords}
-    raise SchedcError(f"cannot read the arguments of {whole!r}; name each, like topk(k=10)")
+    raise SchedcError(f"cannot read the arguments of {whole!r:.80}; name each, like topk(k=10)")

@@ -104,7 +104,7 @@ def instance(what: str, value: Any, cls: type[T], example: str) -> T:
 def whole_number(what: str, value: Any, least: int = 0) -> int:
     """`value` as a Python integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise SchedcError(f"{what} must be a whole number of at least {least}, not {value!r}")
+        raise SchedcError(f"{what} must be a whole number of at least {least}, not {value!r:.80}")
     return operator.index(value)
 
 
@@ -114,9 +114,9 @@ def real_number(what: str, value: Any, *, zero: bool = False) -> float:
     number = value.item() if is_real and hasattr(value, "item") else value
     if not (is_real and 0 <= number < float("inf") and (zero or number > 0)):
         rule = "zero or more" if zero else "above zero"
-        raise SchedcError(f"{what} must be a finite number, {rule}, not {value!r}")
+        raise SchedcError(f"{what} must be a finite number, {rule}, not {value!r:.80}")
     if number > 1e100 or (number < 1e-100 and not zero):
-        raise SchedcError(f"{what} must lie between 1e-100 and 1e100, not {value!r}")
+        raise SchedcError(f"{what} must lie between 1e-100 and 1e100, not {value!r:.80}")
     return float(value)
 
 
@@ -127,4 +127,4 @@ def sequence(what: str, value: Any) -> tuple[Any, ...]:
             return tuple(value)
         except TypeError:
             pass
-    raise SchedcError(f"{what} must be a tuple or a list, not {value!r}")
+    raise SchedcError(f"{what} must be a tuple or a list, not {value!r:.80}")

@@ -20,6 +20,8 @@ VALUE_ELEMENTS = 2**58
 """Elements of a value once it is padded or gathered. Its bytes still fit in an int64."""
 FILE_BYTES = 512 * 2**20
 """Bytes of a file that is read."""
+CODEC_TEXT = 2**20
+"""Characters of a codec with its arguments, as it is typed or stored."""
 INTERPRETER_BYTES = 16 * 2**30
 """Bytes that `run` allocates."""
 

@@ -11,7 +11,7 @@ import pytest
 
 import schedc
 from schedc.codecs import QSGD, Codec, Int8, PowerSGD, TopK, register
-from schedc.ir.codec import resolve
+from schedc.ir.codec import require_storable, resolve
 from schedc.support.errors import SchedcError
 
 
@@ -144,6 +144,20 @@ def test_a_file_that_could_not_be_loaded_is_not_saved(tmp_path):
         schedule = schedc.compile(schedc.AllReduce((8,)), "2", compression=codec)
         with pytest.raises(SchedcError, match="could not be loaded again"):
             schedule.save(tmp_path / "own.sched")
+
+
+def test_a_codec_past_the_limit_is_neither_read_nor_saved():
+    with plugins.forgotten():
+        codec = register(Stepped)([1.0] * 2**18)
+        with pytest.raises(SchedcError, match="characters of a codec are past the limit"):
+            resolve(str(codec))
+        with pytest.raises(SchedcError, match="characters of a codec are past the limit"):
+            require_storable(codec)
+
+
+def test_a_short_text_cannot_ask_for_a_huge_array():
+    with pytest.raises(SchedcError, match="cannot read the arguments"):
+        resolve("int8(block=array([1], 'U99999999'))")
 
 
 def test_arguments_that_are_not_fields_are_refused():
