@@ -236,6 +236,10 @@ class PartialSums(Replay):
             return self.bind(step, *as_varying(args, self.plan.along))
         if step.name == _CONVOLUTION:
             return [self._convolved(step, args)]
+        if step.name == "reshard":  # Where an Auto axis turns Explicit, `vmap` would gather rows.
+            to = step.params["dst_sharding"]
+            rows = replace(self.replicas, mesh=to.mesh).typed(self.replicas.rows(to.spec))
+            return list(map(self.replicas.pinned_rows, self.bind(step, *args, dst_sharding=rows)))
         in_axes = tuple(0 if is_rows else None for is_rows in mapped)
         own = self._product if cut and step.name == "dot_general" else self._on_mesh
         results = self.replicas.each(partial(own, step), in_axes)(*args)

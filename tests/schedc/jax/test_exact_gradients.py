@@ -149,6 +149,31 @@ def test_a_python_number_is_a_parameter_on_explicit_axes():
     assert_equal(ours(2.0, placed(BATCH["x"], P("data"), mesh)), (2 * total, total))
 
 
+@pytest.mark.parametrize("outside", [AxisType.Explicit, AxisType.Auto])
+def test_rows_stay_on_their_replicas_where_the_axes_change_their_type(outside):
+    def product(x, w):
+        return jnp.einsum("btd,de->bte", x, w.T, out_sharding=inner)
+
+    if outside == AxisType.Explicit:
+        inner, layer = None, jax.sharding.auto_axes(product, out_sharding=EXAMPLES)
+    else:
+        given = EXAMPLES, P("fsdp")
+        inner, layer = EXAMPLES, jax.sharding.explicit_axes(product, in_sharding=given)
+
+    def loss(w, x):
+        return jnp.sin(layer(x, 2 * w)).mean()
+
+    mesh = mesh_of((outside,) * 2, data=4, fsdp=2)
+    with jax.set_mesh(mesh):
+        args = jax.device_put((PARAMS["w"], BATCH["x"]), (P("fsdp"), EXAMPLES))
+        compiled = (
+            jax.jit(value_and_grad(loss, "data", P("fsdp"), rows=True)).lower(*args).compile()
+        )
+        value, rows = compiled(*args)
+        assert_equal((value, rows.mean(0)), jax.jit(jax.value_and_grad(loss))(*args))
+    assert sum(crossing(compiled, mesh).values()) < 16
+
+
 def test_rows_of_float16_hold_a_gradient_near_its_largest_value():
     x, w = np.zeros((4, 2), "float16"), np.ones(2, "float16")
     x[0] = 60000
