@@ -21,13 +21,13 @@ from schedc.ir import ops
 from schedc.ir.builder import Builder
 from schedc.ir.check import Level, contract
 from schedc.ir.module import Module
-from schedc.ir.specs import Fused, Reduction
+from schedc.ir.specs import Reduction
 from schedc.support.errors import warn
 
 
 @contract(needs=Level.REQUESTED)
 def widen(module: Module) -> Module:
-    if isinstance(module.specs[0], Fused) or not (wide := _narrow_sums(module)):
+    if not (wide := _narrow_sums(module)):
         return module
     warn(
         "this schedule sums a mean in its own 8 or 16 bits, where it would wrap, so it is summed "
@@ -49,9 +49,9 @@ def widen(module: Module) -> Module:
 def _narrow_sums(module: Module) -> set[str]:
     """The ops that make such a sum, or read one on its way to the mean."""
     means: dict[str, list[str]] = defaultdict(list)
-    for spec, output in zip(module.specs, module.body.outputs, strict=True):
+    for number, spec in enumerate(module.specs):
         if isinstance(spec, Reduction) and spec.outgrows_its_type:
-            means[spec.dtype].append(output)
+            means[spec.dtype].append(module.body.outputs[number])
     found: set[str] = set()
     for dtype, outputs in means.items():
         for op in module.body.behind(*outputs):
