@@ -172,8 +172,8 @@ class _Kernel:
         key, work = (action, number), self.after_copy(work, action, number)
         step = Instruction(action, (*operands, self.semaphore(key)))
         _, kept, padded = self.arrays[_ARRAYS[action]]
-        dmas = blocks if kept in (padded, (0, 0)) else 2 * blocks  # One more for an edge.
-        start = self.sync(work, dmas * self.core.copy, step)
+        each = 2 if any(kept) and kept != padded else 1  # One more DMA for an edge.
+        start = self.sync(work, -(-blocks // self.tiling.burst) * each * self.core.copy, step)
         seconds = blocks * self.buffers[buffer].block_bytes / (self.job.topology.hbm or math.inf)
         moved = self.tasks.transfer(("hbm", role), seconds, start, rank, COPY_SECONDS)
         self.awaited[role, key] = self.wait(_Work(role, [moved], rank), buffer, blocks, key)
@@ -282,13 +282,17 @@ class _Gather(_Kernel):
             work, before = self.ready(role, run, arrived), self.earlier(role, 0, run)
             latest = max([work.rank, *(self.tasks.rank[task] for task in before)])
             groups.append((latest, run, work.after(*before)))
+        is_burst, tasks = self.tiling.burst > 1, []
         for turn, (rank, run, work) in enumerate(sorted(groups, key=lambda group: group[0])):
-            stage = (panel * len(groups) + turn) % STAGES
+            stage = 0 if is_burst else (panel * len(groups) + turn) % STAGES
             work = self.after_copy(work, "move_wide", stage)
             step = Instruction("finish", (self.base + run.start, stage * size, *self.operands(run)))
-            task = self.multiply(work, run, 0, step)
-            self.users |= {(role, panel, place): [task] for place in self.places(run)}
-            self.move_wide(_Work(role, [task], rank), run, "stage", stage * size, stage)
+            tasks.append(self.multiply(work, run, 0, step))
+            self.users |= {(role, panel, place): tasks[-1:] for place in self.places(run)}
+            if not is_burst:
+                self.move_wide(_Work(role, tasks[-1:], rank), run, "stage", stage * size, stage)
+        if is_burst:
+            self.move_wide(_Work(role, tasks, rank), range(self.group.size), "stage", 0, 0)
 
 
 class _Sum(NamedTuple):
@@ -354,10 +358,11 @@ class _Scatter(_Kernel):
 
     def fetch(self, work: _Work, run: range) -> list[int]:
         """The waits for the wide side of these blocks, which a panel's first stripe loads."""
-        role = work.role
-        if not self.stripe.column:
-            work = work._replace(needs=self.earlier(role, self.tiling.banks, run))
+        role, key = work.role, (work.role, "fetch", self.stripe.panel)
+        if not self.users[key, self.places(run)[0]]:
+            moved = run if self.tiling.burst == 1 else range(self.group.size)
+            work = work._replace(needs=self.earlier(role, self.tiling.banks, moved))
             fetches = self.users[role, "fetches"]
-            fetches.append(self.move_wide(work, run, "wide", self.bank, len(fetches) % FETCHES))
-            self.users |= {(role, "fetch", place): fetches[-1:] for place in self.places(run)}
-        return [task for place in self.places(run) for task in self.users[role, "fetch", place]]
+            fetches.append(self.move_wide(work, moved, "wide", self.bank, len(fetches) % FETCHES))
+            self.users |= {(key, place): fetches[-1:] for place in self.places(moved)}
+        return [task for place in self.places(run) for task in self.users[key, place]]

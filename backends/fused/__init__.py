@@ -145,6 +145,7 @@ def _kernel(program: FusedProgram) -> str:
         "cuts": {name: array.cuts for name, array in job.arrays(tiling).items()},
         "group": tiling.group,
         "fold": tiling.fold,
+        "burst": tiling.burst,
         "slots": tiling.slots,
         "buffers": {name: tuple(held) for name, held in job.buffers(tiling, program.pool).items()},
         "semaphores": program.semaphores,

@@ -31,18 +31,17 @@ class FusedKernel(SimpleNamespace):
 
     def __call__(self, x: Any, w: Any, axes: Any, devices: Any, blocks: Any) -> Any:
         """Chip c is the device at index `devices[c]` along `axes`, and owns block `blocks[c]`."""
-        chips, tokens = len(self.cast), self.cuts["narrow"][0][-1]
+        chips, tokens = len(self.cast), self.cuts["narrow"][1][-1]
         inward, outward = (1, chips) if self.gathers else (chips, 1)
         source, target = ("narrow", "wide") if self.gathers else ("wide", "narrow")
-        rows, inner, wanted = len(x) // inward, x.shape[1], w.shape[0 if self.transposed else 1]
+        rows, wanted = len(x) // inward, w.shape[0 if self.transposed else 1]
         fold, part = self.fold, self.buffers["pool"][0][2]
         if self.gathers and fold > 1:
-            x = with_zeros(x, (tokens // fold, fold * self.cuts["narrow"][1][-1]))
+            x = with_zeros(x, (tokens // fold, fold * self.cuts["narrow"][2][-1]))
             x = x.reshape(len(x), -1, fold, part).transpose(2, 0, 1, 3).reshape(tokens, -1)
-        else:
-            x = with_zeros(x.reshape(inward, -1, inner), (inward, tokens, inner)).reshape(-1, inner)
+        x = x.reshape(inward, -1, x.shape[1])
         inputs = {source: pieces(x, self.cuts[source]), "weights": pieces(w, self.cuts["weights"])}
-        _, kept, *edge = self.cuts[target][1]
+        _, kept, *edge = self.cuts[target][-1]
         widths = [wanted, edge[0] - kept] if edge else [kept]
         each = np.column_stack([self.cast, devices[self.frames], blocks[self.frames]])
         own = lookup(each[np.argsort(devices)].astype("int32"), lax.axis_index(axes))
@@ -59,7 +58,7 @@ class FusedKernel(SimpleNamespace):
             *operands,
             vmem_limit=self.vmem_limit,
             together=chips,
-            out_shape=[result((outward * tokens, width)) for width in widths],
+            out_shape=[result((outward, tokens, width)) for width in widths],
             in_specs=[in_smem, in_smem, in_smem, jax.tree.map(lambda _: in_hbm, inputs)],
             out_specs=[in_hbm] * len(widths),
             scratch_shapes=[
@@ -76,27 +75,25 @@ class FusedKernel(SimpleNamespace):
             name=self.name,
         )
         if edges and kept < wanted:
-            y = lax.dynamic_update_slice(y, edges[0][:, : wanted - kept], (0, kept))
+            y = lax.dynamic_update_slice(y, edges[0][..., : wanted - kept], (0, 0, kept))
         if not self.gathers and fold > 1:
-            tokens //= fold
-            y = y.reshape(fold, tokens, -1, part).transpose(1, 2, 0, 3)
-        return y.reshape(outward, tokens, -1)[:, :rows, :wanted].reshape(-1, wanted)
+            y = y.reshape(fold, 8 // fold, -1, part).transpose(1, 2, 0, 3).reshape(1, 8 // fold, -1)
+        return y[:, :rows, :wanted].reshape(-1, wanted)
 
 
 def pieces(x: Any, cuts: Any) -> Any:
     """Row by row. The first is `x` itself, if that is large enough."""
-    spans = itertools.product(*map(itertools.pairwise, cuts))
     return [
         x
-        if top == left == 0 and bottom <= len(x) and right <= x.shape[1]
-        else with_zeros(x[top:bottom, left:right], (bottom - top, right - left))
-        for (top, bottom), (left, right) in spans
+        if all(start == 0 and stop <= n for (start, stop), n in zip(spans, x.shape, strict=True))
+        else with_zeros(x[tuple(slice(*span) for span in spans)], np.diff(spans).ravel().tolist())
+        for spans in itertools.product(*map(itertools.pairwise, cuts))
     ]
 
 
 def with_zeros(x: Any, shape: Any) -> Any:
     padding = [(0, wanted - length) for wanted, length in zip(shape, x.shape, strict=True)]
-    return x if x.shape == shape else jnp.pad(x, padding)
+    return x if x.shape == tuple(shape) else jnp.pad(x, padding)
 
 
 class FusedCore:
@@ -133,7 +130,9 @@ class FusedCore:
                 pl.when(kind >= middle)(partial(carry_out, middle, high))
             else:
                 action, variant, operands = self.kernel.kinds[low]
-                getattr(self, action)(*variant, *(self.table[at + 1 + i] for i in range(operands)))
+                getattr(self, action)(
+                    *variant, *(self.table[at + (1 + i)] for i in range(operands))
+                )
 
         carry_out(0, len(self.kernel.kinds))
 
@@ -163,38 +162,46 @@ class FusedCore:
         blocks = self.buffers[buffer].at[pl.ds(0, count)]
         pltpu.make_async_copy(blocks, blocks, self.semaphores.at[semaphore]).wait()
 
-    def copy(self, array: str, row: Any, column: Any, near: Any, inwards: bool, post: Any) -> None:
-        """Between `near` and the part of an array that is in this row and column of such parts."""
+    def copy(self, array: str, part: Any, near: Any, inwards: bool, post: Any) -> None:
+        """Between `near` and that part of an array, which is cut into parts of its shape."""
 
         def start(far: Any, there: Any, here: Any) -> None:
             ends = (far.at[there], near.at[here]) if inwards else (near.at[here], far.at[there])
             pltpu.make_async_copy(*ends, self.semaphores.at[post]).start()
 
-        sides = itertools.product(
-            *map(overlaps, (row, column), near.shape, self.kernel.cuts[array])
-        )
+        sides = itertools.product(*map(overlaps, part, near.shape, self.kernel.cuts[array]))
         for far, ways in zip(self.arrays[array], sides, strict=True):
             for way in itertools.product(*ways):
-                (in_rows, in_columns), there, here = zip(*way, strict=True)
+                (*_, in_rows, in_columns), there, here = zip(*way, strict=True)
                 pl.when(in_rows & in_columns)(partial(start, far, there, here))
 
     def load_tile(self, tile: Any, stripe: Any, band: Any, semaphore: Any) -> None:
         where = (stripe, band) if self.kernel.gathers != self.kernel.transposed else (band, stripe)
-        self.copy("weights", *where, self.tiles.at[tile], True, semaphore)
+        self.copy("weights", where, self.tiles.at[tile], True, semaphore)
 
     def move_own(self, at: Any, row: Any, stripe: Any, semaphore: Any) -> None:
-        near = self.buffers.get("own", self.pool).at[at]
-        self.copy("narrow", row, stripe, near, self.kernel.gathers, semaphore)
+        near = self.buffers.get("own", self.pool).at[pl.ds(at, 1)]
+        self.copy("narrow", (0, row, stripe), near, self.kernel.gathers, semaphore)
 
     def move_wide(self, at: Any, count: Any, layout: Any, row: Any, band: Any, post: Any) -> None:
-        kernel, rows = self.kernel, self.kernel.cuts["narrow"][0][-1] // self.wide.shape[1]
+        gathers, burst = self.kernel.gathers, self.kernel.burst
 
-        @pl.loop(0, count)
-        def _(i: Any) -> None:
+        def move(block: Any, offset: Any) -> None:
+            near = self.buffers.get("stage", self.wide).at[pl.ds(at + offset, burst)]
+            self.copy("wide", (block, row, band), near, not gathers, post)
+
+        def move_one(i: Any) -> None:
             place = self.layouts[layout + i]
-            block = self.own[1 + len(kernel.cast) + place]
-            near = self.buffers["stage"].at[at + i] if kernel.gathers else self.wide.at[at + place]
-            self.copy("wide", block * rows + row, band, near, not kernel.gathers, post)
+            move(self.block(place), i if gathers else place)
+
+        move(0, 0) if burst > 1 else pl.loop(0, count)(move_one)
+
+    def block(self, place: Any) -> Any:
+        return self.own[1 + len(self.kernel.cast) + place]
+
+    def position(self, entry: Any) -> Any:
+        """In a bank of the wide side. If one DMA moves it all, the blocks lie as they do in HBM."""
+        return self.block(self.layouts[entry]) if self.kernel.burst > 1 else self.layouts[entry]
 
     def clear(self) -> None:
         self.wide[self.zeros] = jnp.zeros(self.wide.shape[1:], jnp.float32)
@@ -210,7 +217,8 @@ class FusedCore:
 
     def finish(self, at: Any, stage: Any, layout: Any, bank: Any, tile: Any) -> None:
         for i, (block, total) in enumerate(self.totals(at, layout, bank, tile)):
-            self.buffers["stage"][stage + i] = total.astype(self.tiles.dtype)
+            where = block - bank if self.kernel.burst > 1 else stage + i
+            self.buffers["stage"][where] = total.astype(self.tiles.dtype)
             self.sums[block] = self.zeros
 
     def totals(self, at: Any, layout: Any, bank: Any, tile: Any) -> Any:
@@ -218,7 +226,7 @@ class FusedCore:
         group = range(self.kernel.group)
         products = self.products([self.get(at + i) for i in group], tile)
         for i, product in enumerate(products):
-            block = bank + self.layouts[layout + i]
+            block = bank + self.position(layout + i)
             yield block, self.wide[self.sums[block]] + product
 
     def add_up(
@@ -232,7 +240,7 @@ class FusedCore:
         def _(first: Any) -> None:
             terms = [[self.get(start + first + i) for start in inputs] for i in range(group)]
             if multiplies:
-                places = [self.layouts[layout + first + i] for i in range(group)]
+                places = [self.position(layout + first + i) for i in range(group)]
                 products = self.products([self.wide[bank + place] for place in places], tile)
                 terms = [[product, *more] for product, more in zip(products, terms, strict=True)]
             for i, (total, *more) in enumerate(terms):

@@ -14,7 +14,7 @@ result for a scatter. The *wide* side stays in VMEM: a gather's float32 sums, a 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ import numpy as np
 from schedc.ir import dtypes
 from schedc.ir.region import LANES
 from schedc.ir.specs import Fused
-from schedc.support.errors import SchedcError, whole_number
+from schedc.support.errors import SchedcError
 from schedc.topology.topology import Axes, Topology
 
 Shape = tuple[int, ...]
@@ -64,10 +64,12 @@ class Tiling:
     """By how many stripes a stripe's first work is at first ranked ahead of its last."""
     passes: int = 1
     """How often the order of the work is then improved."""
+    burst: int = 1
+    """The blocks of the wide side in one DMA: one, or all, since no others are sure to adjoin."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            whole_number(field.name, getattr(self, field.name), 1)
+        if least := [name for name, value in vars(self).items() if value < 1]:
+            raise SchedcError(f"{least[0]} must be at least 1")
         if self.height % SUBLANES or self.width % LANES:
             raise SchedcError(f"rows is 1, 2, 4 or a multiple of 8, and {LANES} must divide width")
 
@@ -147,18 +149,17 @@ class Job:
         rows, width, band = tiling.rows, tiling.width, self.band(tiling)
 
         def array(given: Shape, padded: Shape, block: int, rows_fit: bool = True) -> Array:
-            sides = zip(given, padded, (2 * SUBLANES, LANES), strict=True)  # A bfloat16 register.
+            units = (1, 2 * SUBLANES, LANES)[-len(given) :]  # A bfloat16 register.
+            sides = zip(given, padded, units, strict=True)
             kept = tuple(n if n == whole else n - n % unit for n, whole, unit in sides)
             pays = rows_fit and all(kept) and block * self.itemsize >= EDGE_BYTES
-            return Array(given, kept if pays or given == padded else (0, 0), padded)
+            return Array(given, kept if pays or given == padded else (0,) * len(given), padded)
 
         fit, chips, folded = tokens == self.tokens, self.members, narrow // tiling.fold
         order = 1 if self.spec.gathers != self.spec.transposed else -1
         return {
-            "narrow": array((self.tokens, self.narrow), (tokens, folded), rows * width, fit),
-            "wide": array(
-                (chips * self.tokens, self.wide), (chips * tokens, wide), rows * band, fit
-            ),
+            "narrow": array((1, self.tokens, self.narrow), (1, tokens, folded), rows * width, fit),
+            "wide": array((chips, self.tokens, self.wide), (chips, tokens, wide), rows * band, fit),
             "weights": array(self.spec.weights, (narrow, wide)[::order], width * band),
         }
 
@@ -177,7 +178,8 @@ class Job:
         if self.int8 or not spec.gathers:
             buffers["own"] = Buffer((tiling.slots, rows, width), spec.dtype)
         if spec.gathers:
-            buffers["stage"] = Buffer((STAGES * tiling.group, rows, wide), spec.dtype)
+            staged = tiling.burst if tiling.burst > 1 else STAGES * tiling.group
+            buffers["stage"] = Buffer((staged, rows, wide), spec.dtype)
             # The last block holds zeros, to which a block's first product is added.
             return buffers | {"wide": Buffer((held + 1, rows, wide), "float32")}
         return buffers | {"wide": Buffer((held, rows, wide), spec.dtype)}

@@ -35,7 +35,7 @@ def head_lines(module: Module) -> list[str]:
 def to_text(module: Module) -> str:
     lines = head_lines(module)
     if module.fused:
-        tiling = _pairs(dataclasses.asdict(module.tiling)) if module.tiling else ""
+        tiling = _attributes(module.tiling) if module.tiling else ""
         return "\n".join([*lines, "", f"main fused{tiling}", ""])
     for program in module.programs:
         lines += ["", *_program(program)]

@@ -47,6 +47,8 @@ MOST_ROWS, MOST_WIDTH, MOST_GROUP = 1024, 4096, 64
 """Of one product, whose code the TPU compiler unrolls."""
 BAND_BYTES = 16384
 """The VMEM that a column of a gather's wide side should have: a float32 for 4,096 tokens."""
+BURST_BYTES = 2**14
+"""A block of the wide side up to this size moves sooner than its own DMA would be started."""
 EFFORT = 25_000
 """The instructions that a search may schedule for 8 chips, over all the tilings that it tries."""
 SAMPLE = 64
@@ -191,8 +193,8 @@ def _misfit(job: Job, group: Group, tiling: Tiling) -> str | None:
     """The limit that a tiling is past, if any."""
     if group.size % tiling.group or tiling.group > MOST_GROUP or tiling.passes > 64:
         return f"group must divide {group.size}, up to {MOST_GROUP}; passes go up to 64"
-    if tiling.bands > 1 and not job.spec.gathers:
-        return "only a gather has bands"
+    if (tiling.bands > 1 and not job.spec.gathers) or tiling.burst not in (1, group.size):
+        return f"only a gather has bands, and burst is 1 or {group.size}"
     if tiling.fold > 1 and (job.tokens > tiling.rows or tiling.width % (tiling.fold * LANES)):
         return "under 8 rows must hold all the tokens, and 1,024 must divide rows x width"
     values = tiling.rows * tiling.width
@@ -269,9 +271,12 @@ class _Search:
                 break
         best = min(timed, key=timed.__getitem__)
         # A matrix unit with time to spare need not wait for as many blocks as fill it.
-        half = replace(best, group=best.group // math.gcd(best.group, 2))
-        if half != best and not _misfit(self.job, self.group, half):
-            best = half if self.sampled(half)[0] < timed[best] else best
+        half, other = best.group // math.gcd(best.group, 2), self.group.size // best.burst
+        for change in {"group": half}, {"burst": other}:
+            tiling = replace(best, **change)
+            if tiling not in timed and not _misfit(self.job, self.group, tiling):
+                timed[tiling], _ = self.sampled(tiling)
+                best = min(best, tiling, key=timed.__getitem__)
         return replace(best, passes=6 if _instructions(self.job, self.group, best) < LONG else 2)
 
     def guessed(self, points: Iterable[_Point], error: float = 1) -> list[Any]:
@@ -299,7 +304,8 @@ class _Search:
         slots, banks = min(slots, panels * stripes), min(banks, panels)
         tiles, lead = min(stripes * bands, max(2, round(share * slots))), math.ceil(slots / 2)
         cut = rows, width, slots, tiles, banks, bands, group, piece
-        return Tiling(*cut, lead, passes=2)
+        is_small = max(rows, SUBLANES) * self.job.wide * self.job.itemsize <= BURST_BYTES
+        return Tiling(*cut, lead, passes=2, burst=chips if is_small else 1)
 
     def fitted(self, point: _Point) -> Tiling | None:
         """With the most slots that fit, and then with more tiles in the room that is left."""

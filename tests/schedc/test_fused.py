@@ -123,6 +123,28 @@ def test_few_tokens_travel_folded_and_not_padded(gathers, tokens, rows, transpos
     assert schedc.verify(schedule)
 
 
+@pytest.mark.slow
+@KINDS
+@pytest.mark.parametrize(("tokens", "rows", "wide"), [(21, 8, 130), (64, 32, 406)])
+def test_one_dma_moves_the_wide_side_of_all_blocks_in_their_own_order(gathers, tokens, rows, wide):
+    square = Topology.torus((2, 2))
+    spec = spec_of(gathers, 4, tokens, 256, wide, axes=("y", "x"))
+    cut = f"rows={rows} width=128 slots=2 tiles=2 banks=2 group=2 bands={1 + gathers}"
+    schedule, inputs = with_tiling(spec, square, f"{cut} burst=4"), operands(spec, square)
+    np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, square, *inputs))
+    assert schedc.verify(schedule)
+    assert "burst is 1 or 4" in str(schedc.verify(with_tiling(spec, square, f"{cut} burst=2")))
+
+
+@pytest.mark.slow
+@KINDS
+def test_few_tokens_on_many_chips_do_not_wait_for_a_dma_for_each_block(gathers):
+    request = schedc.compile(spec_of(gathers, 64, 1, 8, 8), "v5p:4x4x4")._module
+    request = fused.replace(request, specs=(spec_of(gathers, 64, 8, 8192, 512, "bfloat16"),))
+    program = schedc.Schedule(fused.lowered(request, "auto", "pallas"))._fusion.program
+    assert program.seconds < 1.1 * (2 * 512 * 8192 * 512 / (2**17 * 1.75e9) + 7e-6)
+
+
 @KINDS
 def test_two_tokens_a_chip_take_less_than_eight_would_on_the_links(gathers):
     spec = spec_of(gathers, 4, 2, 4096, 128, "bfloat16")
@@ -174,6 +196,7 @@ def test_int8_errs_by_about_a_step_in_the_kernel_and_in_numpy(gathers):
     [
         (GRID, "slots=1 tiles=1 group=3 piece=2"),
         (Topology.torus((4, 2)), "slots=2 tiles=3 banks=2 piece=4"),
+        (GRID, "slots=2 tiles=1 group=2 burst=6"),
         pytest.param(Topology.torus((5,)), "slots=2 tiles=1 group=5", marks=pytest.mark.slow),
         pytest.param(Topology.torus((6, 3)), "slots=3 tiles=2 group=2", marks=pytest.mark.slow),
         pytest.param(Topology.tpu("v4:2x4x4"), "slots=2 tiles=2 group=4", marks=pytest.mark.slow),
