@@ -37,9 +37,24 @@ def named_in(*entries: Any) -> Names:
     return tuple(axis for axis in jax.tree.leaves(entries) if axis is not jax.P.UNCONSTRAINED)
 
 
+def splits(layout: Any) -> tuple[Any, ...]:
+    """The entries of a spec or a sharding. JAX unpacks no spec that is reduced or unreduced."""
+    return getattr(getattr(layout, "spec", layout), "partitions", ())
+
+
+def all_named(layout: Any) -> set[Hashable]:
+    """The axes that a spec or a sharding splits, or is reduced or unreduced along."""
+    spec = getattr(layout, "spec", layout)
+    return {
+        *named_in(*splits(spec)),
+        *getattr(spec, "reduced", ()),
+        *getattr(spec, "unreduced", ()),
+    }
+
+
 def typed_spec(x: Any) -> jax.P:
-    """How its type says that `x` is sharded, which is along Explicit axes alone."""
-    return jax.P(*jax.typeof(x).sharding.spec)
+    """How its type says that `x` is split, which is along Explicit axes alone."""
+    return jax.P(*splits(jax.typeof(x).sharding))
 
 
 def is_bound(axis: Hashable) -> bool:
@@ -71,6 +86,11 @@ def varies(x: Any) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def unreduced(x: Any) -> frozenset[Hashable]:
+    """The manual axes along which each chip holds only its part of `x`, which is their sum."""
+    return jax.typeof(x).manual_axis_type.unreduced
+
+
 def checked(axes: Iterable[Hashable]) -> set[Hashable]:
     """The axes for which JAX keeps that record: not those of `vmap`, nor with check_vma off."""
     return {axis for axis in axes if axis in varies(lax.axis_index(axis))}
@@ -89,7 +109,7 @@ def as_varying(tree: Any, axes: Iterable[Hashable]) -> Any:
     wanted = checked(ordered(axes))
 
     def cast(x: Any) -> Any:
-        missing = ordered(wanted - varies(x))
+        missing = ordered(wanted - varies(x) - unreduced(x))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
@@ -143,6 +163,32 @@ _replicated.def_abstract_eval(_replicated_type)
 mlir.register_lowering(_replicated, lambda ctx, x, **params: [x])
 batching.defvectorized(_replicated)
 ad.deflinear2(_replicated, _replicated_transpose)
+
+
+def as_parts(x: Any, axes: Iterable[Hashable]) -> Any:
+    """What is unreduced along these axes as each chip's own part, which JAX has no cast for."""
+    old, own = jax.typeof(x).manual_axis_type, unreduced(x).intersection(axes)
+    kinds = {"varying": old.varying | own, "unreduced": old.unreduced - own, "reduced": old.reduced}
+    return retyped.bind(x, to=type(old)(**kinds)) if own else x
+
+
+def _retyped_type(aval: Any, *, to: Any) -> Any:
+    return aval.update(manual_axis_type=to)
+
+
+def _retyped_parts(x: Any, *, to: Any) -> Any:
+    """From JAX 0.12.2 an unreduced value is a wrapper round its parts."""
+    return _retyped_type(jax.typeof(x), to=to).raise_val(*jax.typeof(x).lower_val(x))
+
+
+retyped: Any = Primitive("schedc_retyped")
+"""Gives a value another record of its manual axes. It has no derivative."""
+retyped.def_impl(lambda x, to: x)
+retyped.def_abstract_eval(_retyped_type)
+retyped.is_high = lambda aval, to: aval.is_high or _retyped_type(aval, to=to).is_high
+retyped.to_lojax = _retyped_parts
+mlir.register_lowering(retyped, lambda ctx, x, to: [x])
+batching.defvectorized(retyped)
 
 
 def call_kernel(kernel: Callable[[Any], Any], tree: Any, rule: Any = None) -> Any:

@@ -126,7 +126,7 @@ def all_gather(
     *,
     axis: int = 0,
     tiled: bool = False,
-    to: Literal["varying", "invarying"] = "varying",
+    to: Literal["varying", "invarying", "reduced"] = "varying",
     axis_index_groups: IndexGroups = None,
     backward_compression: Compressor | str | None = None,
     **transport: Unpack[Transport],
@@ -140,11 +140,10 @@ def all_gather(
     exchange = Exchange.of(
         "all_gather", axis_name, compression, options, axis_index_groups, backward_compression
     )
-    one_of("value of to", to, ("varying", "invarying"))
-    if to == "invarying":
-        if exchange.groups:
-            raise SchedcError("each of axis_index_groups has a result of its own; use to='varying'")
-        exchange = replace(exchange, to=to, backward=None)
+    one_of("value of to", to, ("varying", "invarying", "reduced"))
+    if to != "varying" and exchange.groups:
+        raise SchedcError("each of axis_index_groups has a result of its own; use to='varying'")
+    exchange = replace(exchange, to=to, backward=None if to == "invarying" else exchange.backward)
     if not exchange.along:
         return tree
 

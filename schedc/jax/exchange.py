@@ -86,7 +86,7 @@ class Exchange:
     smallest: int = 1
     """Arrays of fewer elements are not compressed."""
     to: str = "varying"
-    """How the result of a gather is typed."""
+    """How the result of a gather is typed. With "reduced", the operand of a sum is unreduced."""
     minor: bool = field(default=False, compare=False)
     """Whether these arrays are a lesser part of a tree, whose traffic is judged by the rest."""
 

@@ -62,7 +62,7 @@ def _is_payload(x: Any) -> bool:
     if not isinstance(x, jax.core.Tracer):
         return False
     kind = jax.typeof(x)
-    return kind.size > 0 and kind.dtype.name in dtypes.NAMES and not kind.manual_axis_type.unreduced
+    return kind.size > 0 and kind.dtype.name in dtypes.NAMES
 
 
 def together(exchange: Exchange, leaves: Leaves) -> list[tuple[Exchange, Leaves]]:
@@ -71,9 +71,10 @@ def together(exchange: Exchange, leaves: Leaves) -> list[tuple[Exchange, Leaves]
     for i, x in leaves.items():
         # In one bucket, a leaf would come to vary along every axis that another varies along.
         varying = axes.varies(x).union(exchange.span(), axes.named_in(*axes.typed_spec(x)))
-        alike[exchange.compresses(x), jnp.issubdtype(x.dtype, jnp.inexact), varying][i] = x
-    kinds = ((exchange if key[0] else exchange.dense(), xs) for key, xs in alike.items())
-    parts = [(own, part) for own, xs in kinds for part in _parts(own, xs)]
+        own = exchange if exchange.compresses(x) else exchange.dense()
+        own = replace(own, to="reduced") if axes.unreduced(x) else own
+        alike[own, jnp.issubdtype(x.dtype, jnp.inexact), varying, axes.unreduced(x)][i] = x
+    parts = [(own, part) for (own, *_), xs in alike.items() for part in _parts(own, xs)]
     largest = max((_nbytes(part.values()) for own, part in parts if own.compression), default=0)
     if largest:
         warn_if_gathered(jax.sharding.get_abstract_mesh().auto_axes)
@@ -194,6 +195,12 @@ def _run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
 
     if exchange.backend == "xla" or len(exchange.group_sizes) > 1:
         return by_xla(*xs)
+    if exchange.to == "reduced":  # JAX says what it allows of these, and what types they give.
+        types = [y.manual_axis_type for y in jax.make_jaxpr(by_xla)(*xs).out_avals]
+        ys = _run(
+            replace(exchange, to="varying"), [axes.as_parts(x, axes.unreduced(x)) for x in xs]
+        )
+        return [axes.retyped.bind(y, to=to) for y, to in zip(ys, types, strict=True)]
     return _with_devices(exchange, placed, by_xla, xs)
 
 

@@ -90,7 +90,7 @@ def value_and_grad(
             call = batches.Call(loss, batch, args[1:], kwargs, has_aux, replicas, micro, weights)
             return batches.accumulated(call.checked(), arrays)
 
-        arrays = _differentiable(params)
+        arrays = jax.tree.map(replicas.summed, _differentiable(params))
         leaves = replicas.parameters(arrays, param_specs)
         found = _exactly(Plan(Program(plain, arrays), replicas), arrays, leaves, exchange, rows)
         return _Static.unboxed(found)
@@ -203,7 +203,14 @@ def _differentiable(params: Any) -> Any:
 
 
 def _filled(params: Any, arrays: Any) -> Any:
-    return jax.tree.map(lambda old, new: old if new is None else new, params, arrays)
+    """A parameter that was given as `reduced` is so again."""
+
+    def leaf(old: Any, new: Any) -> Any:
+        if new is not None and (typed := jax.typeof(old).sharding).spec.reduced:
+            return jax.sharding.reshard(new, typed)
+        return old if new is None else new
+
+    return jax.tree.map(leaf, params, arrays)
 
 
 def _refuse_rows_without_gradients(rows: Any, arrays: Any) -> None:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.tree_util import keystr
 
-from schedc.jax.axes import named_in, typed_spec
+from schedc.jax.axes import all_named, splits, typed_spec
 from schedc.jax.gradients.cotangents import starts_from_share
 from schedc.jax.gradients.means import shares_of, widened
 from schedc.jax.gradients.outputs import joined
@@ -172,13 +172,14 @@ class _Part(Replay):
                 ) from error
 
     def _stripped(self, sharding: Any) -> Any:
-        if isinstance(sharding, jax.NamedSharding) and self.dropped & {*named_in(*sharding.spec)}:
-            return sharding.update(spec=without(sharding.spec, self.dropped))
-        return sharding
+        if not isinstance(sharding, jax.NamedSharding) or not self.dropped & all_named(sharding):
+            return sharding
+        sums = {key: getattr(sharding.spec, key) - self.dropped for key in ("reduced", "unreduced")}
+        return sharding.update(spec=P(*without(splits(sharding), self.dropped), **sums))
 
     def _names_dropped(self, step: Step) -> bool:
         specs = *step.params.get("in_specs", ()), *step.params.get("out_specs", ())
-        if any(self.dropped & {*named_in(*spec)} for spec in specs):
+        if any(self.dropped & all_named(spec) for spec in specs):
             raise _refusal(self.call, step.line(), "the specs of its shard_map fix its shapes")
         types = (value.sharding for value in step.inputs + step.outputs)
         return any(self._stripped(x) is not x for x in (*types, *step.params.values()))
@@ -303,7 +304,7 @@ def on_each_replica(call: Call, rows: Any) -> Any:
     except Exception as error:
         frames = reversed(traceback.extract_tb(error.__traceback__))
         line = user_line((frame.filename, frame.lineno or 0) for frame in frames)
-        said = str(error).split("\n")[0]
+        said = " ".join(str(error).split())[:300]
         is_named = any(f"'{axis}'" in said or f"@{axis}" in said for axis in replicas.along)
         if not (line and is_named and ("shard" in said.lower() or "spec" in said.lower())):
             raise

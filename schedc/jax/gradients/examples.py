@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from schedc.jax.axes import named_in
+from schedc.jax.axes import named_in, splits
 from schedc.jax.gradients.programs import Graph, Program, Step, Value
 from schedc.jax.gradients.replicas import Replicas
 
@@ -83,14 +83,14 @@ def _elements(dimensions: set[Dimension]) -> int:
 
 def _stated(program: Program, along: tuple[str, ...]) -> Iterator[Dimension]:
     typed = [*program.body.constants, *(value for step in program.steps for value in step.outputs)]
-    specs = [(value, getattr(value.sharding, "spec", ())) for value in typed]
+    specs = [(value, value.sharding) for value in typed]
     for step in program.steps:
         if step.name == "sharding_constraint":
-            specs.append((step.outputs[0], getattr(step.params["sharding"], "spec", ())))
+            specs.append((step.outputs[0], step.params["sharding"]))
         if step.name == "shard_map":
             specs += zip(step.outputs, step.params["out_specs"], strict=True)
     for value, spec in specs:
-        yield from ((value, d) for d, split in enumerate(spec) if set(along) & set(named_in(split)))
+        yield from ((value, d) for d, x in enumerate(splits(spec)) if {*along} & {*named_in(x)})
 
 
 def _edges(step: Step) -> Iterator[tuple[Dimension, Dimension, bool]]:

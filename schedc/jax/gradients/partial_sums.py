@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 
-from schedc.jax.axes import as_varying, named_in
+from schedc.jax.axes import all_named, as_parts, as_varying, named_in
 from schedc.jax.exchange import SMALL
 from schedc.jax.gradients import examples
 from schedc.jax.gradients.programs import JOINS, Body, Graph, Program, Replay, Step, Value
@@ -30,12 +30,13 @@ _LINEAR_IN_THE_FIRST = {
     *("neg", "real", "imag", "conj", "div", "convert_element_type", "copy", "name", "fft"),
     *("reshape", "transpose", "squeeze", "broadcast_in_dim", "tile", "rev", "split", "unstack"),
     *("slice", "dynamic_slice", "gather", "reduce_sum", "cumsum", "reduce_window_sum"),
-    *("sharding_constraint", "reshard", "device_put"),
+    *("sharding_constraint", "layout_constraint", "reshard", "device_put"),
 }
 _LINEAR_IN_EITHER = {"mul", "dot_general"}
 _CONVOLUTION = "conv_general_dilated"
-_SUMS_OF_CHIPS = {"psum", "psum_invariant"}
+_SUMS_OF_CHIPS = {"psum", "psum_invariant", "unreduced_psum"}
 _LINEAR_COLLECTIVES = {"pvary", "reduce_scatter", "all_gather", "all_gather_invariant"}
+_LINEAR_COLLECTIVES |= {"unreduced_reduce_scatter"}
 
 
 def linear_operands(step: Step) -> Sequence[int]:
@@ -98,16 +99,25 @@ class Plan:
         if not isinstance(aval, jax.core.ShapedArray) or aval.dtype.itemsize < 2:
             return False
         spec, manual = aval.sharding.spec, aval.manual_axis_type
-        is_plain = not (spec.unreduced or spec.reduced or manual.unreduced or manual.reduced)
-        is_free = is_plain and self.along.isdisjoint((*named_in(*spec), *manual.varying))
+        is_plain = not (spec.unreduced or spec.reduced or manual.reduced)
+        is_free = is_plain and not self.along & (
+            all_named(spec) | manual.varying | manual.unreduced
+        )
         return is_free and jnp.issubdtype(aval.dtype, jnp.inexact)
 
+    def _is_unreduced(self, value: Value) -> bool:
+        """Whether the program itself holds it as a partial sum for each replica."""
+        typed = getattr(value.sharding, "spec", P()), getattr(value.aval, "manual_axis_type", P())
+        return any(self.along <= each.unreduced for each in typed)
+
     def _cut(self, step: Step) -> dict[int, int] | None:
-        """For a sum over examples, the dimension to cut in each operand; for a `psum`, none."""
+        """For a sum over examples, the dimension to cut in each operand; for one of chips, none."""
         if not step.outputs or not all(map(self._may_be_rows, step.outputs)):
             return None
+        if step.name == "reshard" and self._is_unreduced(step.inputs[0]) and not step.maps:
+            return {}
         if outer := self.manual(step):
-            is_split = any(self.along <= set(named_in(*spec)) for spec in outer.params["in_specs"])
+            is_split = any(self.along <= all_named(spec) for spec in outer.params["in_specs"])
             is_whole = step.name in _SUMS_OF_CHIPS and not step.params.get("axis_index_groups")
             is_one = len(step.outputs) == 1 and self.along <= _axes_of_collective(step)
             return {} if is_split and is_whole and is_one else None
@@ -133,8 +143,7 @@ class Plan:
             return links, self._pinned_by_specs(step) if is_map else step.deciders()
         linear = linear_operands(step)
         variables = sum(value.constant is None for value in step.inputs)
-        spec = getattr(step.params.get("sharding"), "spec", P())
-        named = {*named_in(*spec), *_axes_of_collective(step)}
+        named = all_named(step.params.get("sharding")) | _axes_of_collective(step)
         if (is_blind and variables > 1) or self.along & named:
             linear = ()
         if step in self._sums:
@@ -145,7 +154,7 @@ class Plan:
     def _pinned_by_specs(self, step: Step) -> list[Value]:
         body, specs = step.bodies[0], (*step.params["in_specs"], *step.params["out_specs"])
         pairs = zip((*body.inputs, *body.outputs), specs, strict=True)
-        return [value for value, spec in pairs if self.along & set(named_in(*spec))]
+        return [value for value, spec in pairs if self.along & all_named(spec)]
 
     def confinement(self, step: Step) -> tuple[int, int, int] | None:
         """For a product of examples with weights, or a lookup: the operand with the examples, their
@@ -175,7 +184,8 @@ class Plan:
             if target in examples or target in results or not target.shape:
                 continue
             edges.append((source, target))
-            is_summary = step in self._sums or step.name.startswith(("reduce_", "arg"))
+            is_sum = step in self._sums or self._is_unreduced(target)
+            is_summary = is_sum or step.name.startswith(("reduce_", "arg"))
             is_count = step.name == "scatter-add" and jnp.issubdtype(target.aval.dtype, jnp.integer)
             is_lost = source in examples and not (is_summary or is_count)
             if is_lost or (step in spoiling and source in sums):
@@ -224,7 +234,10 @@ class PartialSums(Replay):
         cut, is_manual = self.plan.cuts.get(step), self.plan.manual(step) is not None
         if cut is not None and is_manual:
             others = tuple(axis for axis in step.params["axes"] if axis not in self.plan.along)
+            args = [as_parts(x, self.plan.along) for x in args]
             return self.bind(step, *args, axes=others) if others else args
+        if step.name == "reshard" and not is_manual:
+            return [self._resharded(step, args[0])]
         mapped = [value in self.rows for value in step.inputs]
         for index, d in (cut or {}).items():
             args[index], mapped[index] = self.replicas.cut(args[index], d), True
@@ -236,14 +249,22 @@ class PartialSums(Replay):
             return self.bind(step, *as_varying(args, self.plan.along))
         if step.name == _CONVOLUTION:
             return [self._convolved(step, args)]
-        if step.name == "reshard":  # Where an Auto axis turns Explicit, `vmap` would gather rows.
-            to = step.params["dst_sharding"]
-            rows = replace(self.replicas, mesh=to.mesh).typed(self.replicas.rows(to.spec))
-            return list(map(self.replicas.pinned_rows, self.bind(step, *args, dst_sharding=rows)))
         in_axes = tuple(0 if is_rows else None for is_rows in mapped)
         own = self._product if cut and step.name == "dot_general" else self._on_mesh
         results = self.replicas.each(partial(own, step), in_axes)(*args)
         return list(map(self.replicas.pinned_rows, results))
+
+    def _resharded(self, step: Step, x: Any) -> Any:
+        """Under `vmap`, it would gather the rows where an Auto axis turns Explicit."""
+        to, along = step.params["dst_sharding"], self.plan.along
+        if step in self.plan.cuts:  # Each replica's part of an unreduced sum is its row.
+            given, made = P(*to.spec, unreduced=along), self.replicas.rows(to.spec)
+            parts = jax.shard_map(
+                lambda y: as_parts(y, along)[None], mesh=to.mesh, in_specs=given, out_specs=made
+            )
+            return parts(jax.sharding.reshard(x, to.update(spec=given)))
+        rows = replace(self.replicas, mesh=to.mesh).typed(self.replicas.rows(to.spec))
+        return self.replicas.pinned_rows(*self.bind(step, x, dst_sharding=rows))
 
     def _on_mesh(self, step: Step, *operands: Any) -> list[Any]:
         """The gradient of a Python number is typed without a mesh, in which rows have no axis."""

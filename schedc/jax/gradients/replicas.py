@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.tree_util import GetAttrKey, keystr
 
 from schedc.jax import axes
-from schedc.jax.axes import listed, named_in, typed_spec
+from schedc.jax.axes import listed, named_in, splits, typed_spec
 from schedc.support.errors import SchedcError, nearest, warn
 
 _moved = jax.jit(lax.with_sharding_constraint, static_argnums=1)
@@ -129,8 +129,14 @@ class Replicas:
 
     def reshaped(self, x: Any, shape: tuple[int, ...], spec: P) -> Any:
         """Explicit axes cannot tell which of the new dimensions they split, so `spec` says."""
-        typed = self.typed(spec) if self.mesh.explicit_axes else None
-        return jnp.reshape(x, shape, out_sharding=typed)
+        if not self.mesh.explicit_axes:
+            return jnp.reshape(x, shape)
+        return jnp.reshape(self.summed(x), shape, out_sharding=self.typed(spec))
+
+    def summed(self, x: Any) -> Any:
+        """`x`, typed as neither reduced nor unreduced."""
+        spec = jax.typeof(x).sharding.spec
+        return self.pinned(x, typed_spec(x)) if spec.reduced or spec.unreduced else x
 
     def each(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
         """`function` of each replica's rows, with nothing sent between replicas."""
@@ -231,12 +237,12 @@ def require_axes(names: Iterable[Any], mesh: Mesh | AbstractMesh, where: str = "
 
 def _as_spec(given: Any, path: tuple[Any, ...]) -> P:
     spec = given.spec if isinstance(given, NamedSharding) else given
-    if spec is not None and (not isinstance(spec, P) or P.UNCONSTRAINED in tuple(spec)):
+    if spec is not None and (not isinstance(spec, P) or P.UNCONSTRAINED in splits(spec)):
         raise SchedcError(
             f"param_specs{keystr(path)} must be a PartitionSpec of mesh axes, like "
             f"jax.P('fsdp'), or None, not {given!r:.80}"
         )
-    return spec or P()
+    return P(*splits(spec))
 
 
 def meshes_of(arrays: Any) -> list[Mesh | AbstractMesh]:
@@ -246,7 +252,7 @@ def meshes_of(arrays: Any) -> list[Mesh | AbstractMesh]:
 
 
 def _own_spec(x: Any) -> P:
-    return getattr(_sharding_of(x), "spec", P())
+    return P(*splits(_sharding_of(x)))
 
 
 def _sharding_of(x: Any) -> Any:
