@@ -30,7 +30,7 @@ _LINEAR_IN_THE_FIRST = {
     *("neg", "real", "imag", "conj", "div", "convert_element_type", "copy", "name", "fft"),
     *("reshape", "transpose", "squeeze", "broadcast_in_dim", "tile", "rev", "split", "unstack"),
     *("slice", "dynamic_slice", "gather", "reduce_sum", "cumsum", "reduce_window_sum"),
-    *("sharding_constraint", "layout_constraint", "reshard", "device_put"),
+    *("sharding_constraint", "reshard", "device_put"),
 }
 _LINEAR_IN_EITHER = {"mul", "dot_general"}
 _CONVOLUTION = "conv_general_dilated"
@@ -242,7 +242,9 @@ class PartialSums(Replay):
         for index, d in (cut or {}).items():
             args[index], mapped[index] = self.replicas.cut(args[index], d), True
         for index in () if step.name in _LINEAR_IN_EITHER else linear_operands(step):
-            if not mapped[index]:
+            if (step.name, index, mapped[index]) == ("pad", 1, False):
+                args[1] = args[1] / self.replicas.count  # `vmap` mistypes a padding that is rows.
+            elif not mapped[index]:
                 args[index] = self._spread(step, args[index], step.inputs[index])
                 mapped[index] = True
         if is_manual:
@@ -252,7 +254,8 @@ class PartialSums(Replay):
         in_axes = tuple(0 if is_rows else None for is_rows in mapped)
         own = self._product if cut and step.name == "dot_general" else self._on_mesh
         results = self.replicas.each(partial(own, step), in_axes)(*args)
-        return list(map(self.replicas.pinned_rows, results))
+        # Under `vmap`, some ops forget how their results are sharded.
+        return list(map(self.replicas.pinned_rows, results, (y.sharding for y in step.outputs)))
 
     def _resharded(self, step: Step, x: Any) -> Any:
         """Under `vmap`, it would gather the rows where an Auto axis turns Explicit."""

@@ -99,10 +99,10 @@ class Replicas:
             x = constrain(x, NamedSharding(self.mesh, without(spec, explicit)))
         return x
 
-    def pinned_rows(self, x: Any) -> Any:
-        """Row i on replica i, and otherwise sharded as it is."""
+    def pinned_rows(self, x: Any, like: Any = None) -> Any:
+        """Row i on replica i, and otherwise sharded as it is, or typed by the sharding `like`."""
         if self.mesh.explicit_axes:
-            spec = self.rows(without(typed_spec(x)[1:], self.along))
+            spec = self.rows(without(splits(like) or typed_spec(x)[1:], self.along))
             x = jax.sharding.reshard(x, self.typed(spec))
         if self._auto:
             spec = P(self._auto, *[P.UNCONSTRAINED] * (x.ndim - 1))

@@ -174,6 +174,24 @@ def test_rows_stay_on_their_replicas_where_the_axes_change_their_type(outside):
     assert sum(crossing(compiled, mesh).values()) < 16
 
 
+@sweep(
+    "change",
+    [
+        lambda w: jnp.roll(w, 1, 1),
+        lambda w: jnp.tile(w[:, :32], (1, 2)),
+        lambda w: jax.device_put(w, jax.memory.Space.Device),
+    ],
+)
+def test_a_sharded_weight_may_be_sliced_or_moved_on_explicit_axes(change):
+    def loss(w, x):
+        return jnp.sin(x @ change(w)).mean()
+
+    with jax.set_mesh(mesh_of((AxisType.Explicit,) * 2, data=4, fsdp=2)):
+        args = jax.device_put((PARAMS["w"], BATCH["x"]), (P("fsdp"), EXAMPLES))
+        found = jax.jit(value_and_grad(loss, "data", micro_batches=2))(*args)
+        assert_equal(found, jax.jit(jax.value_and_grad(loss))(*args))
+
+
 def test_rows_of_float16_hold_a_gradient_near_its_largest_value():
     x, w = np.zeros((4, 2), "float16"), np.ones(2, "float16")
     x[0] = 60000
