@@ -20,7 +20,7 @@ class Blocks:
 
     Pallas fetches a block when its index changes, and writes back the block that it replaces.
     `owners` has, for each block so far, the point along the grid's parallel axes at which it was.
-    An operand shares that with its `alias`. `visits` are the blocks of a result that were written,
+    An operand shares that with its `alias`. `visits` are the blocks that were written,
     and `parts` what some chips wrote back.
     """
 
@@ -37,6 +37,7 @@ class Blocks:
         self.owners: dict[tuple[int, int], Any] = {}
         self.visits: set[tuple[int, int]] = set()
         self.parts: list[tuple[np.ndarray, Window, Any]] = []
+        self.places, self.share = list[tuple[int, int]](), None
         self.alias: Blocks | None = None
         ref.is_pipelined = True
 
@@ -61,6 +62,10 @@ class Blocks:
         active, before, (window, inside) = reader.active, self.windows, self._block(arguments)
         moved = active & (before is None or window.start != before[0].start)
         places = list(enumerate(np.ravel(active * window.start).tolist()))
+        self.visits.update(self.places if ref.was_written and not is_result else ())
+        if share != self.share and not (is_result or self.visits.isdisjoint(places)):
+            raise reader.unreadable(f"a core may still hold a block of {name} that it wrote")
+        self.places, self.share = places, share
         owned = compress(places, active) if is_result or self.alias else ()
         if any(self.owners.setdefault(place, share) != share for place in owned):
             raise reader.unreadable(f"cores that share the grid may write one block of {name}")

@@ -54,10 +54,7 @@ def _nothing(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] 
 
 @rule("check", "debug err_tree")
 def _check(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    if (
-        is_table(given[0])
-        and reader.first_with(given[0].reshape(len(given[0]), -1).any(1)) is not None
-    ):
+    if is_table(given[0]) and reader.first_with(given[0]) is not None:
         raise reader.unreadable("a check fails, which may halt the chip")
     return []
 
@@ -90,6 +87,13 @@ def _deferred(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
         with equation.eqn.ctx.manager:
             equation.parsed = jax.make_jaxpr(function, axis_env=axes)(*avals)
     return reader.run(reader.body(equation.parsed), given)
+
+
+@rule("call_hi_primitive", "_prim")
+def _of_hijax(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    if equation.parsed is None and equation.is_pure:
+        equation.parsed = reader.body(called(equation.eqn))
+    return equation.parsed and reader.run(equation.parsed, given)
 
 
 @rule("platform_index", "platforms")

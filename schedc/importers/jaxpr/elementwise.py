@@ -17,6 +17,7 @@ from schedc.importers.jaxpr.reader import (
     Ramp,
     Reader,
     Shape,
+    are_counted,
     as_table,
     compact,
     is_fill,
@@ -59,13 +60,13 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 @rule("bitcast", "ty dim")
 @rule("exp exp2 expm1 log log1p logistic tanh sqrt rsqrt cbrt sin cos tan", "accuracy")
 @rule("erf erfc log2 log2p1 exp2m1 one_minus_square sinh cosh asinh atan", "accuracy")
-@rule("erf_inv pow atan2 nextafter clz real imag complex")
+@rule("square erf_inv pow atan2 nextafter clz population_count real imag complex lt_to le_to")
 @rule("conj", "input_dtype")
 @rule("reduce_precision", "exponent_bits mantissa_bits")
 @rule(" ".join(NUMPY_HAS))
 def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     name, (made,), last = equation.name, equation.made, given[-1]
-    if name in SHIFTS and reader.kernel and _may_shift_too_far(reader, last):
+    if name in SHIFTS and reader.kernel and not _shifts_within_a_word(as_table(last)):
         name = f"Mosaic's {name}"
     elif not any(isinstance(value, Data) for value in given):
         known = _on_ramps(equation, given) or _on_tables(reader, equation, given)
@@ -94,13 +95,9 @@ def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[A
     return [result]
 
 
-def _may_shift_too_far(reader: Reader, amount: Any) -> bool:
-    """XLA shifts all bits out, but Mosaic uses MLIR's shifts, which are then undefined."""
-    if (table := as_table(amount)) is None:
-        return True
-    amounts = compact(table).reshape(len(table), -1)
-    is_outside = (amounts < 0) | (amounts >= itemsize_bits(table.dtype))
-    return reader.first_with(is_outside.any(axis=1)) is not None
+def _shifts_within_a_word(amounts: Any) -> bool:
+    """Past that XLA shifts all bits out, but the shifts of MLIR that Mosaic uses are undefined."""
+    return is_table(amounts) and (compact(amounts).astype("u8") < 8 * amounts.itemsize).all()
 
 
 def repacked(reader: Reader, value: Any, shape: Shape, dtype: Any) -> Data:
@@ -124,14 +121,14 @@ def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
     function, shape = equation.function, equation.made[0].shape
     divides = equation.name in ("div", "rem")
     if function is None:
-        return None if divides else reader.evaluated(equation, given)
+        return None if divides else reader.evaluated(equation, given, "_to" in equation.name)
     if not all(map(is_table, tables := list(map(as_table, given)))):
         return None
     tables = [compact(spread(table, shape)) for table in tables]
     if math.prod(np.broadcast_shapes(*(table.shape for table in tables))) > TABLE_ELEMENTS:
         return None
     if divides and not equation.may_round:
-        if reader.first_with((tables[1] == 0).reshape(len(tables[1]), -1).any(axis=1)) is not None:
+        if reader.first_with(tables[1] == 0) is not None:
             raise reader.unreadable("a number is divided by zero")
         tables[1] = tables[1] + (tables[1] == 0)  # For the chips that do not get here.
     made = function(*tables)
@@ -250,7 +247,7 @@ def _reduce(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
     combiner, table = _REDUCTIONS[equation.name], as_table(given[0])
     on_bits = equation.name in ("reduce_or", "reduce_and") and made.dtype != bool
     is_small = is_table(table) and 0 < table.size <= TABLE_ELEMENTS
-    if is_small and is_whole(made.dtype) and not on_bits:
+    if is_small and (is_whole(made.dtype) or combiner in ("max", "min")) and not on_bits:
         return [UFUNCS[combiner].reduce(table, tuple(axis + 1 for axis in axes), made.dtype)]
     terms = math.prod(shape[axis] for axis in axes)
     if (known := reader.evaluated(equation, given)) or on_bits or not terms:
@@ -269,7 +266,9 @@ def _reduce(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
 @rule("dot_general", "dimension_numbers precision preferred_element_type")
 def _dot(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     (left, right), (made,) = map(shape_of, given), equation.made
-    if known := reader.evaluated(equation, given):
+    # An algorithm may round the operands, and a mix of integers and floats casts them.
+    is_plain = isinstance(equation.params["precision"], tuple | None)
+    if known := reader.evaluated(equation, given, is_plain and are_counted(made.dtype, *given)):
         return known
     (inner, other_inner), (batch, other_batch) = equation.params["dimension_numbers"]
     rows = [axis for axis in range(len(left)) if axis not in (*inner, *batch)]
@@ -277,9 +276,7 @@ def _dot(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | No
     sides = (left, rows), (left, inner), (right, columns)
     lengths = tuple(math.prod(shape[axis] for axis in axes) for shape, axes in sides)
     kinds = {x.dtype.kind in "iu" for x in (*given, made)}
-    # An algorithm may round the operands, and a mix of integers and floats casts them.
-    is_plain = isinstance(equation.params["precision"], tuple | None) and len(kinds) == 1
-    if not (is_plain and all(lengths)) or made.dtype == bool:
+    if not (is_plain and len(kinds) == 1 and all(lengths)) or made.dtype == bool:
         return None
     operands = []
     orders = (*batch, *rows, *inner), (*other_batch, *other_inner, *columns)
@@ -303,8 +300,7 @@ def _best(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | N
     if reader.kernel and is_table(table := as_table(given[0])):
         axis = equation.params["axes"][0] + 1
         best = (table.max if equation.name == "argmax" else table.min)(axis, keepdims=True)
-        is_tied = ((table == best).sum(axis) != 1).reshape(len(table), -1).any(1)
-        if reader.first_with(is_tied) is not None:
+        if reader.first_with((table == best).sum(axis) != 1) is not None:
             return None
     return reader.evaluated(equation, given)
 

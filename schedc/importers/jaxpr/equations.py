@@ -30,10 +30,7 @@ def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     if which.dtype == bool:
         return np.where(which, cases[-1], cases[0])
-    chosen = cases[0]
-    for number, case in enumerate(cases[1:], 1):
-        chosen = np.where(which >= number, case, chosen)
-    return chosen
+    return np.choose(which, cases, mode="clip")
 
 
 def _shifted_as(kind: str) -> Function:
@@ -73,15 +70,13 @@ _WHOLE: dict[str, Function] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
-    "square": np.square,
     "shift_left": np.left_shift,
     "shift_right_arithmetic": _shifted_as("i"),
     "shift_right_logical": _shifted_as("u"),
-    "population_count": lambda x: np.bitwise_count(x.astype(f"u{x.itemsize}")).astype(x.dtype),
 }
 NUMPY_HAS = (*_ANY_TYPE, *_WHOLE)
 SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
-_ON_NUMBERS = {*NUMPY_HAS, "integer_pow", "convert_element_type", "bitcast_convert_type"}
+_ON_NUMBERS = {*NUMPY_HAS, "convert_element_type", "bitcast_convert_type"}
 _ROUNDING = ("add", "add_any", "sub", "mul", "div", "convert_element_type")
 
 
@@ -99,8 +94,6 @@ def _function_of(eqn: Any) -> Function | None:
         return _truncating(made) if truncates else methodcaller("astype", made, copy=False)
     if name == "bitcast_convert_type":
         return (lambda x: x.view(made)) if given.itemsize == made.itemsize else None
-    if name == "integer_pow":
-        return (lambda x: x ** eqn.params["y"]) if whole and eqn.params["y"] >= 0 else None
     if name == "mul" and given != made:
         return None
     if name == "div" and not whole:
@@ -147,13 +140,13 @@ def rule(primitives: str, parameters: str = "") -> Callable[[Rule], Rule]:
 CALLS = {"jit", "remat2", "checkpoint", "closed_call", "core_call"}
 CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 CALLS |= {"eval_jaxpr", "xla_metadata_call", "compute_on"}
+_HIJAX = "call_hi_primitive"
 _JAX = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 _PYTHON = sysconfig.get_path("stdlib")
 _VARYING = {"program_id", "num_programs", "shard_map", "empty", "empty2"}
 _VARYING |= {"rng_uniform", "prng_random_bits", "pallas_call", "mpmd_map"}
-"""JAX lists no effect for these, and yet their operands do not fix their results."""
-_SEALED = ("call_exported", "custom_partitioning", "tpu_custom_call")
-"""These run code that is in no jaxpr."""
+_VARYING |= {"call_exported", "custom_partitioning", "tpu_custom_call"}
+"""JAX lists no effect for these, yet they draw on more than their operands, or run unseen code."""
 
 
 def _is_pure(eqn: Any) -> bool:
@@ -166,12 +159,8 @@ def _is_pure(eqn: Any) -> bool:
 
 def _may_hide_a_kernel(eqn: Any) -> bool:
     """A primitive of hijax only shows what it does when it is expanded."""
-    if not eqn.primitive.name.startswith("call_hi_primitive"):
-        return eqn.primitive.name in _SEALED
     try:
-        with eqn.ctx.manager:
-            expand = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))
-            return not all(map(_is_pure, expand(*(v.aval for v in eqn.invars)).eqns))
+        return eqn.primitive.name.startswith(_HIJAX) and not all(map(_is_pure, called(eqn).eqns))
     except Exception:  # It needs the axes or the grid that it stands in.
         return True
 
@@ -222,7 +211,7 @@ class Equation:
         is_quick = self.function and not (self.may_round or self.made[0].shape)
         is_quick = is_quick and is_whole(eqn.invars[-1].aval.dtype)
         if self.name in SHIFTS:
-            amount = np.asarray(getattr(eqn.invars[1], "val", -1))
+            amount = int(np.max(getattr(eqn.invars[1], "val", -1)))
             is_quick = is_quick and 0 <= amount < 8 * self.made[0].dtype.itemsize
         self.on_scalars = self.function if is_quick else None
         self.parsed: Any = None
@@ -315,16 +304,6 @@ def has_refs(eqn: Any) -> bool:
     return any(is_ref(v.aval) for inner in within(eqn) for v in inner.invars)
 
 
-def least_work(jaxpr: Any) -> int:
-    """The equations that are sure to be run, from the loops whose length is written in them."""
-    work = len(jaxpr.eqns) + 1
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name not in ("cond", "while"):
-            times = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-            work += times * sum(map(least_work, jaxprs_in_params(eqn.params)))
-    return work
-
-
 def constant(value: Any, aval: Any) -> Any:
     """A table. For a key, a ref or a tracer of an enclosing trace, all that is known: its type."""
     is_array = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
@@ -334,7 +313,11 @@ def constant(value: Any, aval: Any) -> Any:
 
 
 def called(eqn: Any) -> Any:
-    """The jaxpr that an equation merely calls."""
+    """The jaxpr that an equation merely calls, or that a primitive of hijax is expanded to."""
+    if eqn.primitive.name.startswith(_HIJAX):
+        with eqn.ctx.manager:
+            expand = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))
+            return expand(*(v.aval for v in eqn.invars))
     return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
 
 

@@ -28,7 +28,6 @@ _SPACES: dict[str, Any] = {
     "smem": "smem",
     "semaphore_mem": "semaphore",
 }
-_OPERAND = "an operand that others may still read; alias it to a result"
 _KERNEL = "compiler_params cost_estimate debug interpret metadata name"
 
 
@@ -132,7 +131,8 @@ class _Call:
             for number, (aval, name) in enumerate(_named(equation.params["jaxpr"]))
         ]
         for result, operand in self.aliases.items():
-            spaces = self.refs[operand].buffer.space, self.refs[result].buffer.space
+            pair = self.refs[operand], self.refs[result]
+            spaces = tuple(ref.buffer.space for ref in pair)
             if spaces == ("hbm", "hbm"):
                 self.refs[operand] = self.refs[result]
             elif spaces[0] == "hbm":
@@ -140,7 +140,7 @@ class _Call:
             elif spaces[1] == "hbm" or self.is_whole(operand) != self.is_whole(result):
                 raise reader.unreadable("an alias joins arrays that are not moved alike")
             elif self.is_whole(result):
-                first, second = Aliased(self.refs[operand]), Aliased(self.refs[result])
+                first, second = (Aliased(x.buffer, x.dtype) for x in pair)
                 first.twin, second.twin = second, first
                 self.refs[operand], self.refs[result] = first, second
 
@@ -171,8 +171,9 @@ class _Call:
                 is_empty = isinstance(value, Data) and value.unwritten
                 is_alone = is_empty and origins.count(_origin(reader, value)) == 1
                 is_own = is_alone or number in self.aliases.values()
-                if ref.buffer.space == "hbm" and not is_own:
-                    ref.fixed = _OPERAND
+                # What XLA is told to keep in VMEM or SMEM is not copied for the kernel either.
+                kept_in = _space(equation.eqn.invars[number - len(given)].aval)
+                ref.is_lent = ref.buffer.space in ("hbm", kept_in) and not is_own
                 ref.bring_in(reader, value)
             reader.kernel.watches_smem |= ref.buffer.space == "smem" and not is_operand
         for result, operand in self.aliases.items():
@@ -210,8 +211,6 @@ class _Call:
                 for index, blocks in self.blocks.items():
                     blocks.move([*indices, *tables], share, index >= self.operands)
                 reader.run(body, self.refs)
-            if parallel and any(ref.was_written for ref in self.refs[: self.operands]):
-                raise reader.unreadable("cores that share the grid write to an operand's block")
             if any(table.was_written for table in steering):
                 raise reader.unreadable(
                     "the kernel writes a table that an index map reads, and Pallas picks blocks "
@@ -221,17 +220,11 @@ class _Call:
     def _change_cores(self, reader: Reader) -> None:
         """The next point may fall to another core, which has memory of its own."""
         for number, ref in enumerate(self.refs):
-            if number >= self.scratch and ref.buffer.space != "semaphore":
-                ref.forget(reader, "another core may have run the grid's earlier points")
-            elif self.operands <= number < self.scratch and number not in self.blocks:
+            if number >= self.scratch:
+                if ref.buffer.space != "semaphore":
+                    ref.forget(reader, "another core may have run the grid's earlier points")
+            elif number not in self.blocks and (number >= self.operands or ref.was_written):
                 raise reader.unreadable(f"cores that share the grid may write {ref.buffer.name}")
-
-    def check_pinned(self, variables: Sequence[Any]) -> None:
-        """A whole operand that XLA is told to keep in VMEM or SMEM is not copied for the kernel."""
-        for number, (variable, ref) in enumerate(zip(variables, self.refs, strict=False)):
-            is_own = number in self.blocks or number in self.aliases.values()
-            if ref.was_written and not is_own and _space(variable.aval) == ref.buffer.space:
-                raise self.reader.unreadable(f"the kernel writes {ref.buffer.name}, {_OPERAND}")
 
     def result(self, number: int) -> Any:
         reader, ref = self.reader, self.refs[number]
@@ -271,7 +264,6 @@ def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[A
         call.bring_in(given[count:])
         reader.record(steps.Barrier())
         call.run(kernel, parallel)
-        call.check_pinned(equation.eqn.invars[count:])
         return [call.result(number) for number in range(call.operands, call.scratch)]
 
 
@@ -288,7 +280,7 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
     for number, (aval, name) in enumerate(_named(jaxpr)):
         if not is_ref(aval):
             refs.append(given[number])
-        elif number >= arrays:
+        elif number >= arrays or (number < len(given) and _space(aval) == "smem"):
             refs.append(_ref(reader, aval, name))
         elif _space(aval) == "hbm" or aval.memory_space is None:
             refs.append(_ref(reader, aval, name, "hbm", is_shared=cores > 1))
@@ -305,7 +297,7 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
         for number, (value, ref) in enumerate(zip(given, refs, strict=False)):
             if isinstance(ref, Ref):
                 is_cell = isinstance(value, Cell)
-                ref.fixed = None if is_cell or number in aliases else _OPERAND
+                ref.is_lent = ref.buffer.space != "hbm" or not (is_cell or number in aliases)
                 ref.bring_in(reader, value.value if is_cell else value)
         reader.record(steps.Barrier())
         reader.run(reader.body(jaxpr, closed=False), refs)
@@ -351,9 +343,7 @@ def _barrier_semaphore(reader: Reader, equation: Equation, given: list[Any]) -> 
 
 
 @rule("program_id num_programs", "axis")
-def _program_id(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    if reader.kernel is None:
-        return None
+def _program_id(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     axis = equation.params["axis"]
     if equation.name == "program_id":
         return [reader.kernel.point[axis]]

@@ -17,6 +17,7 @@ from schedc.importers.jaxpr.reader import (
     Ramp,
     Reader,
     Shape,
+    are_counted,
     flat_table,
     is_fill,
     is_table,
@@ -70,14 +71,14 @@ def permuted(reader: Reader, value: Any, shape: Sequence[int], order: Sequence[i
     return read(reader, value, window, tuple(shape[axis] for axis in order))
 
 
-def stretched(reader: Reader, value: Any, shape: Shape) -> Any:
-    """Broadcast as an operand is: from a scalar, or along axes of length 1. A constant with a
-    pattern becomes data first, so that the pattern is not repeated."""
-    if (lengths := shape_of(value)) == shape:
+def stretched(reader: Reader, value: Any, shape: Shape, axes: Sequence[int] = ()) -> Any:
+    """Broadcast, with its own axes at these or the first. A constant with a pattern becomes data
+    first, so that the pattern is not repeated."""
+    if (lengths := shape_of(value)) == shape and list(axes) == sorted(axes):
         return value
-    lengths = lengths or (1,) * len(shape)
-    strides = [0 if n == 1 else s for n, s in zip(lengths, strides_of(lengths), strict=True)]
-    window = Window.of(0, zip(shape, strides, strict=True))
+    own = zip(axes or range(len(lengths)), lengths, strides_of(lengths), strict=True)
+    strides = {axis: stride for axis, length, stride in own if length != 1}
+    window = Window.of(0, ((length, strides.get(axis, 0)) for axis, length in enumerate(shape)))
     return read(reader, value if is_fill(value) else reader.data(value), window, shape)
 
 
@@ -157,35 +158,27 @@ def _strided(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
 @rule("reshape", "dimensions new_sizes")
 @rule("squeeze", "dimensions")
 @rule("transpose", "permutation")
-def _reshape(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (value, *sizes), shape = given, equation.made[0].shape
-    if sizes:
-        return None
+def _reshape(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    (value,), shape = given, equation.made[0].shape
     if order := equation.params.get("dimensions" if equation.name == "reshape" else "permutation"):
         value = permuted(reader, value, shape_of(value), order)
-    if isinstance(value, Ramp):
-        before = math.prod(value.shape[: value.axis]), value.shape[value.axis]
-        for axis, length in enumerate(shape):
-            if (math.prod(shape[:axis]), length) == before:
-                return [replace(value, shape=shape, axis=axis)]
     return [reshaped(reader, value, shape)]
 
 
 @rule("broadcast_in_dim", "broadcast_dimensions shape")
 @rule("broadcast_to", "shape")
 def _broadcast(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    (value, *sizes), lengths, shape = given, shape_of(given[0]), equation.made[0].shape
+    (value,), lengths, shape = given, shape_of(given[0]), equation.made[0].shape
     last = range(len(shape) - len(lengths), len(shape))
     axes = list(equation.params.get("broadcast_dimensions", last))
-    if sizes or axes != sorted(axes):
+    if axes != sorted(axes):
         return None
     if isinstance(value, Ramp):
         return [replace(value, shape=shape, axis=axes[value.axis])]
     if is_table(value):
         added = [axis + 1 for axis in range(len(shape)) if axis not in axes]
         return [spread(np.expand_dims(value, added), shape)]
-    padded = tuple(lengths[axes.index(axis)] if axis in axes else 1 for axis in range(len(shape)))
-    return [stretched(reader, reshaped(reader, value, padded), shape)]
+    return [stretched(reader, value, shape, axes)]
 
 
 def _clamped(reader: Reader, starts: list[Any], shape: Shape, counts: Shape) -> tuple[Window, Any]:
@@ -282,10 +275,9 @@ class _Blocks:
         self.starts = inside @ np.array(strides_of(shape), np.int64)[axes]
         self.block = Window.box(shape, [0] * len(counts), counts)
         in_one_row = len(axes) == 1 and len(shape_of(indices)) == 2
-        if equation.params["indices_are_sorted"] and in_one_row:
-            falls = (np.diff(points, axis=1) < 0).any(axis=(1, 2))
-            if reader.first_with(falls) is not None:
-                raise reader.unreadable(f"the indices of `{equation.name}` are not sorted, as told")
+        said_sorted = equation.params["indices_are_sorted"] and in_one_row
+        if said_sorted and reader.first_with(np.diff(points, axis=1) < 0) is not None:
+            raise reader.unreadable(f"the indices of `{equation.name}` are not sorted, as told")
 
     def elements(self) -> np.ndarray:
         """Each chip's, block after block. Those that are dropped are -1."""
@@ -310,18 +302,13 @@ class _Blocks:
         return False
 
 
-def _may_stick_out(equation: Equation, given: list[Any]) -> bool:
-    room = np.subtract(shape_of(given[0]), equation.params["slice_sizes"])
-    room, indices = room[list(equation.params["dimension_numbers"].start_index_map)], given[1]
-    return not is_table(indices) or bool(((indices < 0) | (indices > room)).any())
-
-
 @rule("gather", f"{_INDEXED} fill_value slice_sizes")
 def _gather(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     (made,), params, numbers = equation.made, equation.params, equation.params["dimension_numbers"]
     if numbers.operand_batching_dims or not isinstance(made.dtype, np.dtype):
-        is_sure = reader.trusts_floats and not (reader.kernel and _may_stick_out(equation, given))
-        return reader.evaluated(equation, given) if is_sure else None
+        room = np.subtract(shape_of(given[0]), params["slice_sizes"])[list(numbers.start_index_map)]
+        is_inside = is_table(given[1]) and ((given[1] >= 0) & (given[1] <= room)).all()
+        return reader.evaluated(equation, given) if is_inside else None
     counts = tuple(map(int, params["slice_sizes"]))
     blocks = _Blocks(reader, equation, given, numbers.start_index_map, counts)
     fill = np.array([params["fill_value"] if blocks.dropped.any() else 0]).astype(made.dtype)
@@ -359,7 +346,8 @@ def _scatter(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] 
     order = [*(axis for axis in range(len(shape)) if axis not in within), *within]
     listed = permuted(reader, updates, shape, order)
     table, news = flat_table(base), flat_table(listed)
-    if is_table(table) and is_table(news) and (not combiner or reader.is_sure(made.dtype)):
+    is_sure = not combiner or reader.is_sure(made.dtype) or are_counted(made.dtype, table, news)
+    if is_table(table) and is_table(news) and is_sure:
         found = _scattered(table, blocks.elements(), news, combiner)
         if found is not None:
             return [

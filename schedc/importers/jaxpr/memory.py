@@ -29,7 +29,7 @@ COUNTERS = 2**16
 
 class Ref:
     """A buffer, and the numbers in it that are known. `table` has them, flat, and `states` says
-    which cells count; without `states`, all do. `fixed` says why nothing may write here."""
+    which cells count; without `states`, all do. It `is_lent` if it is the caller's own array."""
 
     def __init__(self, buffer: Buffer, dtype: Any = None) -> None:
         self.buffer, self.dtype = buffer, dtype
@@ -37,8 +37,7 @@ class Ref:
         self.whole = Window(0, math.prod(buffer.shape))
         self.table: Any = None
         self.states: Any = None
-        self.fixed: str | None = None
-        self.is_pipelined = self.has_data = self.was_written = False
+        self.is_lent = self.is_pipelined = self.has_data = self.was_written = False
 
     def scalar(self, reader: Reader, index: PerChip) -> Any:
         """A load from SMEM. That of a known number is only recorded if a DMA could race with it."""
@@ -71,13 +70,20 @@ class Ref:
             return loaded
         table = np.zeros((reader.chips, window.size), self.dtype)
         for chip in np.flatnonzero(reader.active).tolist():
-            if (found := self._known(reader, chip, window.on(chip))) is None:
+            found, states = self._known(reader, chip, window.on(chip))
+            if np.any(states != _KNOWN):
                 return loaded
             table[chip] = found
         return joined_rows(table).reshape(-1, *shape)
 
     def contents(self, reader: Reader) -> Any:
-        return self.load(reader, self.whole, self.buffer.shape)
+        """A kernel may fill part of a table, by which the next one is steered."""
+        loaded, shape = self.load(reader, self.whole, self.buffer.shape), (-1, *self.buffer.shape)
+        if is_table(loaded) or self.states is None or self.dtype != np.int32:
+            return loaded
+        reader.trace.followed.add(self.buffer)
+        guesses = (np.where(self.states == _KNOWN, self.table, n).reshape(shape) for n in (0, 1))
+        return loaded._replace(guesses=tuple(guesses))
 
     def bring_in(self, reader: Reader, value: Any) -> None:
         """An operand of the kernel."""
@@ -85,8 +91,11 @@ class Ref:
         if self.table is not None and self.buffer.space == "smem":
             self.table = joined_rows(self.table)
             value = reader.opaque(value, "a table in SMEM is used as data")
-        elif not self._is_worth_following(value) or (self.buffer.is_shared and not self.fixed):
+        elif not self._is_worth_following(value) or (self.buffer.is_shared and not self.is_lent):
             self.table = None
+        if isinstance(value, Data) and value.guesses and self._follows(reader, wanted=True):
+            zeros, ones = map(flat_table, value.guesses)
+            self._put(..., zeros, np.where(zeros == ones, _KNOWN, _DATA))
         reader.record(steps.Store(self.buffer, self.whole), [value])
         self.has_data = True
 
@@ -103,23 +112,31 @@ class Ref:
             for chip in () if is_scalar else chips.tolist():
                 cells = chip, window.on(chip).elements()
                 self._put(cells, None if table is None else table[chip % len(table)])
-        self.has_data = self.was_written = True
+        self._note_write(reader)
 
     def receive(self, reader: Reader, copy: steps.Copy, source: Ref) -> None:
         """As if the DMA landed at once. The prover checks that it might have."""
+        if source.dtype != self.dtype:
+            source = Ref(source.buffer)
         if self._follows(reader, source.table is not None):
             chips = np.flatnonzero(reader.active).tolist()
             sent = [source._known(reader, chip, copy.source.window.on(chip)) for chip in chips]
             for chip, found in zip(chips, sent, strict=True):
                 owner = chip if copy.peer is None else on_chip(copy.peer, chip)
-                self._put((owner, copy.target.window.on(chip).elements()), found)
-        self.has_data = self.was_written = True
+                self._put((owner, copy.target.window.on(chip).elements()), *found)
+        self._note_write(reader)
 
     def forget(self, reader: Reader, doubt: str | None) -> None:
         """From here on it holds nothing."""
         blank = reader.record(steps.Blank(doubt), (), self.buffer.shape, self.dtype)
         reader.record(steps.Store(self.buffer, self.whole), [blank])
         self.table, self.states, self.has_data = None, None, True
+
+    def _note_write(self, reader: Reader) -> None:
+        if self.is_lent:
+            what = "an operand that others may still read; alias it to a result"
+            raise reader.unreadable(f"the kernel writes {self.buffer.name}, {what}")
+        self.has_data = self.was_written = True
 
     def _is_worth_following(self, value: Any) -> bool:
         """Not the zeros that an accumulator starts with, which would cost as much as its size."""
@@ -142,17 +159,17 @@ class Ref:
             self.table = np.zeros(shape, self.dtype)
         return self.states is not None
 
-    def _known(self, reader: Reader, chip: int, span: Window) -> np.ndarray | None:
-        if self.table is None:
-            return None
+    def _known(self, reader: Reader, chip: int, span: Window) -> tuple[Any, Any]:
+        """The numbers, and their states."""
         cells = span.elements() if span.outer else slice(span.start, span.start + span.length)
-        if self.states is not None and (self.states[chip, cells] != _KNOWN).any():
-            return None
+        states = _KNOWN if self.states is None else self.states[chip, cells].copy()
+        if self.table is None or not np.any(states == _KNOWN):
+            return None, _DATA
         reader.trace.followed.add(self.buffer)
-        return self.table[chip % len(self.table), cells].copy()
+        return self.table[chip % len(self.table), cells].copy(), states
 
-    def _put(self, cells: Any, numbers: np.ndarray | None) -> None:
-        self.states[cells] = _DATA if numbers is None else _KNOWN
+    def _put(self, cells: Any, numbers: np.ndarray | None, states: Any = _KNOWN) -> None:
+        self.states[cells] = _DATA if numbers is None else states
         if numbers is not None:
             self.table[cells] = numbers
 
@@ -163,9 +180,8 @@ class Aliased(Ref):
 
     twin: Ref
 
-    def __init__(self, ref: Ref) -> None:
-        super().__init__(ref.buffer, ref.dtype)
-        self.fixed = "which may or may not be one buffer with its alias"
+    def receive(self, reader: Reader, copy: steps.Copy, source: Ref) -> None:
+        raise reader.unreadable(f"a DMA into {self.buffer.name} may also change its alias")
 
     def store(self, reader: Reader, window: Window, value: Any) -> None:
         super().store(reader, window, value)

@@ -87,6 +87,13 @@ def is_fill(value: Any) -> bool:
     return is_table(value) and compact(value).size == len(value)
 
 
+def are_counted(dtype: Any, *values: Any) -> bool:
+    """Whether they hold only zeros and ones, whose sums in this type are exact in any order."""
+    return dtype == np.float32 and all(
+        is_table(x) and x[0].size < 2**24 and np.isin(compact(x), (0, 1)).all() for x in values
+    )
+
+
 def spread(table: np.ndarray, shape: Shape) -> np.ndarray:
     """Broadcast to a shape of its own rank, or to any if it is a fill."""
     if table.shape[1:] == shape:
@@ -312,10 +319,11 @@ class Reader:
         """Whether arithmetic on known numbers of this type is worked out."""
         return is_whole(dtype) or (self.trusts_floats and isinstance(dtype, np.dtype))
 
-    def evaluated(self, equation: Equation, given: list[Any]) -> list[np.ndarray] | None:
+    def evaluated(self, equation: Equation, given: list[Any], is_exact: bool = False) -> Any:
         """What JAX itself makes of known operands, where that cannot depend on the machine."""
         tables, avals = list(map(as_table, given)), equation.made
-        if not (all(map(is_table, tables)) and all(self.is_sure(x.dtype) for x in tables + avals)):
+        is_sure = is_exact or all(self.is_sure(x.dtype) for x in given + avals)
+        if not (is_sure and all(map(is_table, tables))):
             return None
         rows = max(map(len, tables))
         if rows * max(math.prod(shape_of(x)) for x in tables + avals) > TABLE_ELEMENTS:
@@ -400,10 +408,10 @@ class Reader:
         self.active = entered
 
     def first_with(self, fault: Any) -> int | None:
-        """The first active chip for which a condition holds."""
+        """The first active chip for which a condition holds, or holds anywhere in its table."""
         if fault is False or not np.count_nonzero(fault):
             return None
-        faulty = self.active & fault
+        faulty = self.active & np.any(fault, axis=tuple(range(1, np.ndim(fault))))
         return int(faulty.argmax()) if np.count_nonzero(faulty) else None
 
     def doubted(self, value: Any, outside: Any, *operands: Any) -> Any:

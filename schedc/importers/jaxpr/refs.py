@@ -32,16 +32,21 @@ _EFFECT = "_unsafe_no_write_effect device_id_type"
 
 
 class _View(NamedTuple):
-    """Part of a ref. Seen as a wider type, an element is `packed` from several of its own."""
+    """Part of a ref. Seen as a wider type, an element is `packed` from several of its own. Seen
+    as a narrower one, each of its own has several `parts`, and places are counted in those."""
 
     ref: Ref
     start: PerChip
     dimensions: list[Dimension]
     dtype: Any
     packed: Dimension = (1, 0)
+    parts: int = 1
 
     @property
     def window(self) -> Window:
+        if (parts := self.parts) > 1:
+            start, length, outer = Window.of(self.start, self.dimensions)
+            return Window(start // parts, length // parts, tuple((n, s // parts) for n, s in outer))
         if self.packed[0] == 1:
             return Window.of(self.start, self.dimensions)
         return Window.of(self.start, [*self.dimensions[:-1], self.packed, *self.dimensions[-1:]])
@@ -52,7 +57,7 @@ class _View(NamedTuple):
         be as low as one word."""
         buffer = self.ref.buffer
         counts = [0, 0, *(count if type(count) is int else 0 for count, _ in self.dimensions)]
-        rows, columns = counts[-2] * self.packed[0], counts[-1]
+        rows, columns = counts[-2] * self.packed[0] // self.parts, counts[-1]
         is_tiled = not rows % steps.SUBLANES or rows * buffer.itemsize in (4, 8, 16)
         if is_tiled or (rows,) != buffer.shape[-2:-1]:
             rows = 0
@@ -103,6 +108,11 @@ def _located(
         if seen is None:
             raise reader.unreadable(f"{ref.buffer.name} is seen through such a {kind}")
         view = seen
+    if view.parts > 1:
+        (start, length, outer), lanes = Window.of(view.start, view.dimensions), ref.dimensions[-1]
+        cuts = (n % (view.parts * lanes[0]) for n in (start, length, *(s for _, s in outer)))
+        if view.dimensions[-1:] != [lanes] or any(map(np.any, cuts)):
+            raise reader.unreadable(f"{ref.buffer.name} is cut within a row of its words")
     return view
 
 
@@ -135,7 +145,7 @@ def _indexed(
         start = offset if type(start) is int and not start else start + offset
         if is_slice:
             kept.append((count, stride * gap))
-    return _View(view.ref, start, kept, view.dtype, view.packed)
+    return _View(view.ref, start, kept, view.dtype, view.packed, view.parts)
 
 
 def _reshaped(view: _View, shape: Sequence[int]) -> _View | None:
@@ -157,13 +167,16 @@ def _reshaped(view: _View, shape: Sequence[int]) -> _View | None:
 
 
 def _bitcast(view: _View, dtype: np.dtype) -> _View | None:
-    """None for a type that is narrower than the buffer's."""
-    count, (old, gap) = itemsize_bits(dtype) // itemsize_bits(view.ref.dtype), view.packed
-    if count == old:
+    bits, own, (old, gap) = itemsize_bits(dtype), itemsize_bits(view.ref.dtype), view.packed
+    if bits == itemsize_bits(view.dtype):
         return view._replace(dtype=dtype)
-    if not count or len(view.dimensions) < 2:
+    if view.parts > 1 or len(view.dimensions) < 2:
         return None
-    *outer, (rows, stride), last = view.dimensions
+    (*outer, (rows, stride), last), count, parts = view.dimensions, bits // own, own // bits
+    if not count:
+        dimensions = [*((n, step * parts) for n, step in outer), (rows * parts, stride), last]
+        narrow = _View(view.ref, view.start * parts, dimensions, dtype, parts=parts)
+        return narrow if old == 1 and (stride, 1) == last == view.ref.dimensions[-1] else None
     if old > 1 and stride != old * gap and np.any(rows != 1):
         return None
     gap = gap if old > 1 else stride
@@ -240,12 +253,11 @@ def _load(reader: Reader, view: _View, shape: Shape) -> Any:
     return loaded
 
 
-def _place(reader: Reader, given: list[Any], leaf: Any, writes: bool = False) -> _View:
+def _place(reader: Reader, given: list[Any], leaf: Any) -> _View:
     view = _located(reader, given, leaf)
-    ref = view.ref
-    if ref.buffer.space == "semaphore" or ref.is_pipelined or (writes and ref.fixed):
-        why = ref.fixed or "which Pallas moves block by block; leave it in HBM"
-        raise reader.unreadable(f"a DMA touches {ref.buffer.name}, {why}")
+    if view.ref.buffer.space == "semaphore" or view.ref.is_pipelined:
+        why = "which Pallas moves block by block; leave it in HBM"
+        raise reader.unreadable(f"a DMA touches {view.ref.buffer.name}, {why}")
     return view
 
 
@@ -310,13 +322,15 @@ def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
     read, written, received, sent, device = _tree(equation)
     if equation.params["add"] or (device is None) != (sent is None) or received is None:
         return None
-    source, target = _place(reader, given, read), _place(reader, given, written, writes=True)
-    if (source.ref.dtype, source.dtype) != (target.ref.dtype, target.dtype):
+    source, target = _place(reader, given, read), _place(reader, given, written)
+    if source.dtype != target.dtype:
         raise reader.unreadable("a DMA joins buffers of different types")
     _check_shapes(reader, source, target)
     peer = _peer(reader, equation, given, device)
     sent = None if sent is None else _semaphore(reader, given, sent)
     copy = steps.Copy(source.place, target.place, peer, sent, _semaphore(reader, given, received))
+    if any(end and end.buffer.dtype != "dma_sem" for end in (sent, copy.received)):
+        raise reader.unreadable("a DMA counts on a regular semaphore, in units of the hardware's")
     reader.record(copy)
     target.ref.receive(reader, copy, source.ref)
     return []

@@ -14,24 +14,17 @@ import numpy as np
 from jax.core import ShapedArray
 
 from schedc.importers.jaxpr.equations import FALLBACKS, Equation
-from schedc.importers.jaxpr.layout import permuted, read, reshaped
+from schedc.importers.jaxpr.layout import permuted, reshaped, stretched
 from schedc.importers.jaxpr.reader import Data, Reader, Shape, shape_of
 from schedc.ir.device import trace as steps
-from schedc.ir.device.trace import BY_ROWS, Primitive, Window, strides_of
+from schedc.ir.device.trace import BY_ROWS, Primitive
 
 _KEY = np.dtype("uint32")
 
 
-def _spread(reader: Reader, value: Data, axes: Sequence[int], shape: Shape) -> Data:
-    """Its elements lie along these axes of a shape, and are repeated along the others."""
-    strides = dict(zip(axes, strides_of([shape[axis] for axis in axes]), strict=True))
-    window = Window.of(0, ((length, strides.get(axis, 0)) for axis, length in enumerate(shape)))
-    return read(reader, value, window, shape)
-
-
 def _positions(reader: Reader, axes: Sequence[int], shape: Shape, why: str) -> Data:
-    call, size = steps.Call(Primitive("position"), why), math.prod(shape[axis] for axis in axes)
-    return _spread(reader, reader.record(call, (), (size,), _KEY), axes, shape)
+    call, lengths = steps.Call(Primitive("position"), why), tuple(shape[axis] for axis in axes)
+    return stretched(reader, reader.record(call, (), lengths, _KEY), shape, axes)
 
 
 def _by_rows(
@@ -50,8 +43,10 @@ def _by_rows(
         placed = reader.record(steps.Apply(Primitive("placed")), operands)
         count, length = (math.prod(shape[axis] for axis in part) for part in (axes, inner))
         listed = permuted(reader, placed, shape, [*axes, *inner])
-        key = reader.record(steps.Fold("sum", (count, length, 1)), [listed], (count,))
-        keys.append(_spread(reader, key, list(axes.values()), made.shape))
+        key = reader.record(
+            steps.Fold("sum", (count, length, 1)), [listed], listed.shape[: len(axes)]
+        )
+        keys.append(stretched(reader, key, made.shape, list(axes.values())))
         types.append((value.dtype, *(shape[axis] for axis in inner)))
     own = [axis for axis in range(made.ndim) if all(axis not in a.values() for _, a in rows)]
     step = steps.Apply(Primitive(BY_ROWS, (what, made.dtype, *types)))

@@ -117,6 +117,10 @@ class Dataflow:
             case steps.Copy((source, read, _), (target, written, _), peer):
                 owner = chip if peer is None else on_chip(peer, chip)
                 moved = arrays.read(self._buffer(chip, source), read, chip)
+                if source.dtype != target.dtype:
+                    terms.source = f"at {trace.sources[at]}, a DMA joins buffers of different types"
+                    call = steps.Call(Primitive("DMA", (target, at)), terms.source)
+                    moved = Runs.of(written.on(chip).size, self._whole(call, [moved], target.dtype))
                 arrays.write(self._buffer(owner, target), written, chip, moved)
             case steps.Join():
                 return arrays.join(given)
@@ -175,8 +179,6 @@ class Dataflow:
     def _whole(self, step: steps.Fold | steps.Call, operands: list[Runs], dtype: str) -> Term:
         """The term of a step whose elements each depend on many of the operands'."""
         shared = tuple(map(self.arrays.shared, operands))
-        if len(shared) == 1 and [term.kind for term in shared[0].terms] == ["blank"]:
-            return self.terms.make("blank", dtype, shared[0].terms[0].detail)
         if isinstance(step, steps.Fold):
             term = self.terms.make("fold", dtype, (*step, shared))
         else:
@@ -283,9 +285,6 @@ class Dataflow:
 
     def _misread(self, parts: Sequence[Runs], source: str) -> Term:
         found = [term for part in parts for term in part.terms]
-        for term in found:
-            if term.kind in ("opaque", "blank"):
-                return self.terms.make(term.kind, "float32", term.detail)
         if any(term.kind not in ("payload", "constant") for term in found):
             return self.terms.make("opaque", "float32", f"at {source}, a payload was not followed")
         why = f"what is decoded at {source} is not one whole payload of that codec"

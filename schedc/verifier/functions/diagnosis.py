@@ -187,7 +187,7 @@ class Comparison(NamedTuple):
             if a != b if is_exact else abs(a - b) > tolerance * (abs(a) + abs(b)) + 1e-9:
                 return "wrong result", self._in_words(element), element
         what = "the result has another form than the reference's, yet no input was found to show it"
-        if self.expansion.may_meet_a_pole:
+        if self.expansion.unsure:
             what += "; what may not be finite is neither cancelled nor multiplied out"
         return "doubt", what, box.base
 

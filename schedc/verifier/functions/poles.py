@@ -50,11 +50,6 @@ class Signs:
         sign = _Sign.POSITIVE if is_positive(operand) else self._of(term.parts[operand][0], DEPTH)
         return sign < needed
 
-    def is_idle(self, term: Term) -> bool:
-        """Whether it is the absolute value of what is not negative."""
-        is_abs = term.kind == "op" and term.detail.name == "abs"
-        return is_abs and self._of(term.parts[0][0], DEPTH) > _Sign.ANY
-
     def _of(self, term: Term, depth: int) -> _Sign:
         if not depth or is_whole(term.dtype) or "complex" in term.dtype:
             return _Sign.ANY

@@ -57,7 +57,7 @@ class Expansion:
     """Looks through views, products, matmuls and other ops, down to the inputs.
 
     `factors` lists what monomials are made of, and how many indices each takes: an input, an error,
-    a call, an op, or a constant that is not finite. Those in `_unsure` may not be finite. Such a
+    a call, an op, or a constant that is not finite. Those in `unsure` may not be finite. Such a
     factor is never multiplied into a sum and never has a negative coefficient, so it cannot cancel.
 
     Written out, layers that follow each other grow exponentially. If it `abridges`, long products
@@ -74,13 +74,9 @@ class Expansion:
         self._first_calls: dict[Term, Term] = {}
         self._matrices: dict[Hashable, tuple[Term, int]] = {}
         self._leaves: dict[int, list[int]] = {}
-        self._unsure: set[int] = set()
+        self.unsure: set[int] = set()
         self._exponentials: set[int] = set()
         self._signs = poles.Signs()
-
-    @property
-    def may_meet_a_pole(self) -> bool:
-        return bool(self._unsure)
 
     def boxes(self, *arrays: Runs) -> Iterator[tuple[Index, list[Contents]]]:
         """Boxes that tile arrays of one size, and what each array holds there."""
@@ -156,11 +152,11 @@ class Expansion:
 
     def _special(self, what: Hashable, *indices: Vector) -> Monomial:
         """A factor that may not be finite."""
-        self._unsure.update((factor := self._factor(what, *indices)).factors)
+        self.unsure.update((factor := self._factor(what, *indices)).factors)
         return factor
 
     def _is_sure(self, polynomial: Polynomial) -> bool:
-        return not self._unsure or all(self._unsure.isdisjoint(key.factors) for key in polynomial)
+        return not self.unsure or all(self.unsure.isdisjoint(key.factors) for key in polynomial)
 
     def _is_infinite(self, polynomial: Polynomial, infinity: str) -> bool:
         """Whether it is this infinity for all inputs."""
@@ -204,7 +200,8 @@ class Expansion:
         name, rank = _typed(term.detail or term.kind, term), len(at.counts)
         if term.kind == "prod":
             return self._product(given[0], given[1], rank)
-        if (term.kind == "finite" or self._signs.is_idle(term)) and self._is_sure(given[0]):
+        is_idle = getattr(term.detail, "name", None) == "abs" and self._is_positive(given[0])
+        if (term.kind == "finite" or is_idle) and self._is_sure(given[0]):
             return given[0]
         if term.kind in ("max", "min"):
             return self._extreme(name, _added(self._members(name, x, rank) for x in given), rank)
@@ -339,7 +336,7 @@ class Expansion:
 
     def _merged(self, parts: list[_Part], rank: int) -> list[_Part]:
         """With one exponential in the place of two that are finite."""
-        found = [p for p in parts if p[0] in self._exponentials and p[0] not in self._unsure]
+        found = [p for p in parts if p[0] in self._exponentials and p[0] not in self.unsure]
         ops = [self.factors[number][0] for number, _ in found]
         if len(ops) != 2 or ops[0].name != ops[1].name:
             return parts

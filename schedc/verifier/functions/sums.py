@@ -143,7 +143,7 @@ class Sums:
         weights: dict[Any, Count] = {heap[0]: 1}
         names, flaws, roundings, definitions = {heap[0]: "x0"}, set[Flaw](), set[Rounding](), []
         # 2q - q is q + 0q, which is not q if that is infinite.
-        cancels, times_zero = False, set[Any]()
+        cancels, voided = False, dict[Any, bool]()
         while heap:
             _, shift, later, term = node = heapq.heappop(heap)
             flaws.update(self._flaws(term, later))
@@ -152,7 +152,6 @@ class Sums:
                 continue
             self.lossy |= term.kind == "lossy"
             weight, addends, later = weights.pop(node), [], later or term.kind in self.ARITHMETIC
-            is_void = times_zero and node in times_zero
             for part, further, factor in _addends(term):
                 is_given = part.kind in ("input", "error")
                 at = 0 if part.fixed else shift + further
@@ -164,8 +163,10 @@ class Sums:
                 before, share = weights[inner], weight * factor
                 weights[inner] = before + share
                 cancels |= bool(share) and not weights[inner]
-                if not is_given and (is_void or not share or (before and before * share < 0)):
-                    times_zero.add(inner)
+                if not is_given and (
+                    not share or (before and before * share < 0) or node in voided
+                ):
+                    voided[inner] = True
                 addends.append(_times(factor, names[inner]))
             definitions.append(f"(let (({names[node]} {total(addends)})) ")
         for cast in (rounding for rounding in roundings if cancels and rounding.is_cast):
@@ -184,8 +185,7 @@ class Sums:
             for (_, shift, later, leaf), count in sorted(weights.items(), reverse=True)
             if (count or leaf.kind not in dropped) and (self.ledger or leaf.kind != "error")
         ]
-        voided = sorted(node for node in times_zero if weights.get(node))
-        kept += [(leaf, later, shift, 0) for _, shift, later, leaf in voided]
+        kept += [(x, later, at, 0) for n, at, later, x in voided if weights.get((n, at, later, x))]
         anchor = kept[0][2] if kept else 0
         counts = tuple([(leaf, later, shift - anchor, n) for leaf, later, shift, n in kept])
         found = Sum(counts, frozenset(flaws), frozenset(roundings))

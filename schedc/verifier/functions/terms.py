@@ -180,8 +180,6 @@ class Terms:
             term = term.parts[0][0]
         if term.dtype == dtype:
             return term
-        if term.kind == "blank":
-            return self.make("blank", dtype, term.detail)
         if term.kind == "constant" and term is self.zero(term.dtype):
             return self.zero(dtype)
         return self.over("op", dtype, term, BITCAST)
@@ -370,13 +368,6 @@ class Arrays:
             return runs.cut(on_chip(window.start, chip), on_chip(window.length, chip))
         if not (span := window.on(chip)).size:
             return runs.cut(0, 0)
-        while len(runs.starts) == 1 and runs.terms[0].kind == "overlay" and not runs.at(0)[1]:
-            below, covered, new = runs.terms[0].detail
-            if covered == span:
-                return new
-            if covered.shared(span) is not None:
-                break
-            runs = below
         low, high = span.hull
         hull = runs.cut(low, high - low)
         if (first := hull.at(0)[0]).fixed and len(set(hull.terms)) == 1:

@@ -284,12 +284,12 @@ def _peeks(x_ref, y_ref, semaphore):
 
 
 def _narrows(x_ref, y_ref, semaphore):
-    y_ref.bitcast(jnp.bfloat16)[...] = x_ref.bitcast(jnp.bfloat16)[...]
+    y_ref.bitcast(jnp.bfloat16)[:3] = x_ref.bitcast(jnp.bfloat16)[:3]
 
 
 @pytest.mark.parametrize(
     ("kernel", "words"),
-    [(_on_data, "depends on data"), (_peeks, "`semaphore_read`"), (_narrows, "seen through")],
+    [(_on_data, "depends on data"), (_peeks, "`semaphore_read`"), (_narrows, "within a row")],
 )
 def test_what_is_not_modelled_is_unknown(kernel, words):
     verdict = verify_function(lambda x: call(kernel, x, REGULAR, collective_id=None), SUM, line(1))
