@@ -1,7 +1,7 @@
 """Lowers a fused spec to the instructions of each role, in the order that a list scheduler finds.
 
-    spec all_gather_matmul …             load_tile, move_own, greet, meet, wait, send, …,
-    main fused rows=256 width=256 …  →   wait, accumulate, send, …, finish, move_wide
+    spec all_gather_matmul …             load_tile, load_own, release, claim, wait, send, …,
+    main fused rows=256 width=256 …  →   wait, accumulate, send, …, accumulate, move_wide
 
 ir/device/fused.py explains the words, and backends/fused/runtime.py the instructions.
 """
@@ -26,7 +26,7 @@ BATCH_SECONDS = 1.5e-6
 """One instruction multiplies for about this long at most, since meanwhile no link is fed."""
 FETCHES = 16
 """The batches of a scatter's wide side that may be on their way from HBM."""
-_ARRAYS = {"move_own": "narrow", "move_wide": "wide", "load_tile": "weights"}
+_ARRAYS = {"load_own": "narrow", "store_own": "narrow", "move_wide": "wide", "load_tile": "weights"}
 
 
 def fuse(job: Job, group: Group, tiling: Tiling, panels: int | None = None) -> FusedProgram:
@@ -78,7 +78,7 @@ class _Kernel:
 
     def program(self) -> FusedProgram:
         group, tiling = self.group, self.tiling
-        self.credit = self.signalled("greet", "meet", (), dict.fromkeys(group.roles, ()), 0)
+        self.credit = self.credits(None, dict.fromkeys(group.roles, ()), 0)
         for number, colour in enumerate(self.colours):
             panel, column = divmod(number, self.job.stripes(tiling))
             row, band = divmod(panel, tiling.bands)
@@ -113,7 +113,7 @@ class _Kernel:
         self.tile = number % min(tiling.tiles, weights)
         self.freed = {role: self.users[role, "slot", number - tiling.slots] for role in roles}
         if number >= tiling.slots:
-            self.credit = self.signalled("release", "claim", (stripe.slot,), self.freed, number)
+            self.credit = self.credits(stripe.slot, self.freed, number)
         if number < weights or tiling.tiles < weights:  # Weights that all fit are loaded once.
             load = "load_tile", self.tile, stripe.column, stripe.band
             for role in roles:
@@ -167,9 +167,9 @@ class _Kernel:
         return self.sync(work, self.core.wait, step)
 
     def copy(self, work: _Work, words: Any, buffer: str, number: int, blocks: int = 1) -> int:
-        """Moves blocks of a buffer from or to HBM, on the action's semaphore of this number."""
+        """Moves blocks of a buffer from or to HBM, on the array's semaphore of this number."""
         (role, _, rank), (action, *operands) = work, words
-        key, work = (action, number), self.after_copy(work, action, number)
+        key, work = (_ARRAYS[action], number), self.after_copy(work, _ARRAYS[action], number)
         step = Instruction(action, (*operands, self.semaphore(key)))
         _, kept, padded = self.arrays[_ARRAYS[action]]
         each = 2 if any(kept) and kept != padded else 1  # One more DMA for an edge.
@@ -183,23 +183,23 @@ class _Kernel:
         where = self.layout + run.start, self.stripe.row, self.stripe.band
         return self.copy(work, ("move_wide", at, len(run), *where), buffer, number, len(run))
 
-    def after_copy(self, work: _Work, action: str, number: int) -> _Work:
+    def after_copy(self, work: _Work, array: str, number: int) -> _Work:
         """After the last DMA on that semaphore, if there has been one."""
-        last = self.awaited.get((work.role, (action, number)))
+        last = self.awaited.get((work.role, (array, number)))
         return work if last is None else work.after(last)
 
-    def signalled(
-        self, signal: str, wait: str, slot: tuple[int, ...], needs: dict[int, Any], rank: float
-    ) -> dict[int, int]:
+    def credits(self, slot: int | None, needs: dict[int, Any], rank: float) -> dict[int, int]:
         """Every chip signals its neighbours, and then waits for them all at once."""
+        named, barrier = ((), (None,)) if slot is None else ((slot,), ())
         given, waits, hop = {}, {}, max(line.latency for line in self.group.lines)
         for role, links in self.group.links.items():
-            step = Instruction(signal, (*slot, *(link.peer for link in links)))
+            step = Instruction("release", (*named, *(link.peer for link in links)), barrier)
             work = _Work(role, needs[role], rank)
             given[role] = self.sync(work, len(links) * self.core.signal, step, hop)
         for role, links in self.group.links.items():
             work = _Work(role, [given[role], *(given[link.dst] for link in links)], rank)
-            waits[role] = self.sync(work, self.core.wait, Instruction(wait, (*slot, len(links))))
+            step = Instruction("claim", (*named, len(links)), barrier)
+            waits[role] = self.sync(work, self.core.wait, step)
         return waits
 
     def send(self, message: Message, needs: Iterable[int], rank: float) -> int:
@@ -221,7 +221,7 @@ class _Kernel:
 
     def multiply(self, work: _Work, run: range, inputs: int, step: Instruction) -> int:
         role, cycles = work.role, self.core.enter + len(run) * self.cycles(True, inputs)
-        task = self.order(self.after_copy(work, "load_tile", self.tile), cycles, step)
+        task = self.order(self.after_copy(work, "weights", self.tile), cycles, step)
         for used in "slot", "tile":
             self.users[role, used, self.stripe.number].append(task)
         for place in self.places(run):
@@ -255,17 +255,19 @@ class _Gather(_Kernel):
                 self.finish(role, arrived)
                 continue
             for run in self.runs(0, size, arrived):
-                operands = self.base + run.start, len(run), *self.operands(run)
-                work = self.ready(role, run, arrived)
-                self.multiply(work, run, 0, Instruction("accumulate", operands))
+                self.accumulate(self.ready(role, run, arrived), run)
+
+    def accumulate(self, work: _Work, run: range, *end: int) -> int:
+        operands = self.base + run.start, len(run), *self.operands(run), *end
+        return self.multiply(work, run, 0, Instruction("accumulate", operands))
 
     def own(self, role: int) -> int:
         number, _, column, row, _, slot, colour = self.stripe
         at = self.base + colour.layout.index(role)
         work = _Work(role, self.freed[role], number - 0.5)
         if not self.job.int8:
-            return self.copy(work, ("move_own", at, row, column), "pool", slot)
-        loaded = self.copy(work, ("move_own", slot, row, column), "own", slot)
+            return self.copy(work, ("load_own", at, row, column), "pool", slot)
+        loaded = self.copy(work, ("load_own", slot, row, column), "own", slot)
         cycles = self.core.enter + self.cycles(False, 0)
         return self.sync(work.after(loaded), cycles, Instruction("pack_own", (slot, at)))
 
@@ -285,9 +287,8 @@ class _Gather(_Kernel):
         is_burst, tasks = self.tiling.burst > 1, []
         for turn, (rank, run, work) in enumerate(sorted(groups, key=lambda group: group[0])):
             stage = 0 if is_burst else (panel * len(groups) + turn) % STAGES
-            work = self.after_copy(work, "move_wide", stage)
-            step = Instruction("finish", (self.base + run.start, stage * size, *self.operands(run)))
-            tasks.append(self.multiply(work, run, 0, step))
+            work = self.after_copy(work, "wide", stage)
+            tasks.append(self.accumulate(work, run, stage * size))
             self.users |= {(role, panel, place): tasks[-1:] for place in self.places(run)}
             if not is_burst:
                 self.move_wide(_Work(role, tasks[-1:], rank), run, "stage", stage * size, stage)
@@ -304,7 +305,7 @@ class _Sum(NamedTuple):
 
 class _Scatter(_Kernel):
     def exchange(self) -> None:
-        (number, _, column, row, _, slot, colour), tiling = self.stripe, self.tiling
+        (number, _, column, row, band, slot, colour), tiling = self.stripe, self.tiling
         size, roles = self.group.size, self.group.roles
         # For each block of the stripe: the sums that await adding, and the task that last wrote it.
         self.pending: dict[int, list[tuple[_Sum, ...]]] = {role: [()] * size for role in roles}
@@ -317,13 +318,14 @@ class _Scatter(_Kernel):
             for block in range(adds_to, adds_to + blocks):
                 self.pending[link.dst][block] += (arrived,)
         for role in roles:
-            work, own = (
-                _Work(role, self.freed[role], number + tiling.lead),
-                colour.layout.index(role),
-            )
-            work = self.after_copy(work, "move_own", slot)
-            summed = self.add_up(work, range(own, own + 1), final=True)
-            self.copy(work.after(*summed), ("move_own", slot, row, column), "own", slot)
+            work = _Work(role, self.freed[role], number + tiling.lead)
+            work, own = self.after_copy(work, "narrow", slot), colour.layout.index(role)
+            stores = self.users[role, "result", column]
+            if band:  # It adds to what the bands before it have stored.
+                load = "load_own", slot, row, column
+                work = work.after(self.copy(work.after(stores[-1]), load, "own", slot))
+            work = work.after(*self.add_up(work, range(own, own + 1), final=True))
+            stores.append(self.copy(work, ("store_own", slot, row, column), "own", slot))
 
     def add_up(self, work: _Work, blocks: range, *, final: bool) -> list[int]:
         """The tasks that complete these blocks. A product takes in the sums that all blocks of its
@@ -354,7 +356,7 @@ class _Scatter(_Kernel):
         at = self.base + run.start
         target, starts = self.stripe.slot if final else at, [at + offset for offset, _ in inputs]
         operands = target, len(run), *self.operands(run), *starts
-        return Instruction("add_up", operands, (multiplies, final))
+        return Instruction("add_up", operands, (multiplies, final, final and self.stripe.band > 0))
 
     def fetch(self, work: _Work, run: range) -> list[int]:
         """The waits for the wide side of these blocks, which a panel's first stripe loads."""

@@ -43,9 +43,9 @@ class FusedKernel(SimpleNamespace):
         inputs = {source: pieces(x, self.cuts[source]), "weights": pieces(w, self.cuts["weights"])}
         _, kept, *edge = self.cuts[target][-1]
         widths = [wanted, edge[0] - kept] if edge else [kept]
-        each = np.column_stack([self.cast, devices[self.frames], blocks[self.frames]])
+        each = np.column_stack([blocks[self.frames], devices[self.frames], self.cast])
         own = lookup(each[np.argsort(devices)].astype("int32"), lax.axis_index(axes))
-        tables = own, lookup(self.tables, own[0]), jnp.asarray(self.layouts)
+        tables = own, lookup(self.tables, own[-1]), jnp.asarray(self.layouts)
         operands = varying((*tables, inputs))
         in_smem, in_hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pl.ANY)
         record = jax.typeof(operands[0]).manual_axis_type
@@ -97,8 +97,8 @@ def with_zeros(x: Any, shape: Any) -> Any:
 
 
 class FusedCore:
-    """One chip's part of a kernel. `own` holds its role, and for each place first the device and
-    then the block. Most methods are instructions."""
+    """One chip's part of a kernel. `own` holds the block at each place, then the device at each,
+    and last its role. Most methods are instructions; the barrier is the slot None."""
 
     def __init__(self, kernel: Any, axes: Any, *refs: Any) -> None:
         self.kernel, self.axes = kernel, axes
@@ -106,17 +106,9 @@ class FusedCore:
         *results, self.buffers, self.semaphores, self.credits, self.sums = others
         self.arrays = {**inputs, "wide" if kernel.gathers else "narrow": results}
         self.pool, self.tiles, self.wide = (self.buffers[key] for key in ("pool", "tiles", "wide"))
+        self.barrier, self.zeros = pltpu.get_barrier_semaphore(), self.wide.shape[0] - 1
 
     def run(self) -> None:
-        self.barrier = pltpu.get_barrier_semaphore()
-        if self.kernel.gathers:
-            # `sums` says where each block's sum stands: before its first product, in the zeros.
-            self.zeros = self.wide.shape[0] - 1
-
-            @pl.loop(0, self.zeros)
-            def _(block: Any) -> None:
-                self.sums[block] = self.zeros
-
         pl.loop(0, self.table[0])(self.step)  # The first instruction starts where the list ends.
 
     def step(self, number: Any) -> None:
@@ -129,29 +121,21 @@ class FusedCore:
                 pl.when(kind < middle)(partial(carry_out, low, middle))
                 pl.when(kind >= middle)(partial(carry_out, middle, high))
             else:
-                action, variant, operands = self.kernel.kinds[low]
-                getattr(self, action)(
-                    *variant, *(self.table[at + (1 + i)] for i in range(operands))
-                )
+                action, variant, words = self.kernel.kinds[low]
+                getattr(self, action)(*variant, *(self.table[at + i] for i in range(1, words + 1)))
 
         carry_out(0, len(self.kernel.kinds))
 
     def peer(self, place: Any) -> Any:
-        return device_at(self.axes, self.own[1 + place])
-
-    def greet(self, *places: Any) -> None:
-        for place in places:
-            pl.semaphore_signal(self.barrier, 1, device_id=self.peer(place))
-
-    def meet(self, neighbours: Any) -> None:
-        pl.semaphore_wait(self.barrier, neighbours)
+        return device_at(self.axes, self.own[len(self.kernel.cast) + place])
 
     def release(self, slot: Any, *places: Any) -> None:
         for place in places:
-            pl.semaphore_signal(self.credits.at[slot], 1, device_id=self.peer(place))
+            semaphore = self.barrier if slot is None else self.credits.at[slot]
+            pl.semaphore_signal(semaphore, 1, device_id=self.peer(place))
 
     def claim(self, slot: Any, neighbours: Any) -> None:
-        pl.semaphore_wait(self.credits.at[slot], neighbours)
+        pl.semaphore_wait(self.barrier if slot is None else self.credits.at[slot], neighbours)
 
     def send(self, at: Any, count: Any, to: Any, place: Any, sent: Any, landed: Any) -> None:
         ends = self.pool.at[pl.ds(at, count)], self.pool.at[pl.ds(to, count)]
@@ -179,9 +163,12 @@ class FusedCore:
         where = (stripe, band) if self.kernel.gathers != self.kernel.transposed else (band, stripe)
         self.copy("weights", where, self.tiles.at[tile], True, semaphore)
 
-    def move_own(self, at: Any, row: Any, stripe: Any, semaphore: Any) -> None:
+    def load_own(self, at: Any, row: Any, stripe: Any, post: Any, inwards: bool = True) -> None:
         near = self.buffers.get("own", self.pool).at[pl.ds(at, 1)]
-        self.copy("narrow", (0, row, stripe), near, self.kernel.gathers, semaphore)
+        self.copy("narrow", (0, row, stripe), near, inwards, post)
+
+    def store_own(self, at: Any, row: Any, stripe: Any, post: Any) -> None:
+        self.load_own(at, row, stripe, post, inwards=False)
 
     def move_wide(self, at: Any, count: Any, layout: Any, row: Any, band: Any, post: Any) -> None:
         gathers, burst = self.kernel.gathers, self.kernel.burst
@@ -192,48 +179,44 @@ class FusedCore:
 
         def move_one(i: Any) -> None:
             place = self.layouts[layout + i]
-            move(self.block(place), i if gathers else place)
+            move(self.own[place], i if gathers else place)
 
         move(0, 0) if burst > 1 else pl.loop(0, count)(move_one)
 
-    def block(self, place: Any) -> Any:
-        return self.own[1 + len(self.kernel.cast) + place]
-
     def position(self, entry: Any) -> Any:
         """In a bank of the wide side. If one DMA moves it all, the blocks lie as they do in HBM."""
-        return self.block(self.layouts[entry]) if self.kernel.burst > 1 else self.layouts[entry]
+        return self.own[self.layouts[entry]] if self.kernel.burst > 1 else self.layouts[entry]
 
     def clear(self) -> None:
+        """`sums` says where each block's sum stands: before its first product, in the zeros."""
         self.wide[self.zeros] = jnp.zeros(self.wide.shape[1:], jnp.float32)
+
+        @pl.loop(0, self.zeros)
+        def _(block: Any) -> None:
+            self.sums[block] = self.zeros
 
     def pack_own(self, slot: Any, at: Any) -> None:
         self.put(at, self.buffers["own"][slot])
 
-    def accumulate(self, at: Any, count: Any, layout: Any, bank: Any, tile: Any) -> None:
-        @pl.loop(0, count, step=self.kernel.group)
-        def _(i: Any) -> None:
-            for block, total in self.totals(at + i, layout + i, bank, tile):
-                self.wide[block], self.sums[block] = total, block
+    def accumulate(self, at: Any, count: Any, layout: Any, bank: Any, tile: Any, *end: Any) -> None:
+        """Products of a gather. With an `end`, the sums are complete and go there in the stage."""
+        group, stage = self.kernel.group, self.buffers["stage"]
 
-    def finish(self, at: Any, stage: Any, layout: Any, bank: Any, tile: Any) -> None:
-        for i, (block, total) in enumerate(self.totals(at, layout, bank, tile)):
-            where = block - bank if self.kernel.burst > 1 else stage + i
-            self.buffers["stage"][where] = total.astype(self.tiles.dtype)
-            self.sums[block] = self.zeros
+        @pl.loop(0, count, step=group)
+        def _(first: Any) -> None:
+            products = self.products([self.get(at + first + i) for i in range(group)], tile)
+            for i, product in enumerate(products):
+                block = bank + self.position(layout + first + i)
+                total = self.wide[self.sums[block]] + product
+                if end:
+                    where = block - bank if self.kernel.burst > 1 else end[0] + i
+                    stage[where], self.sums[block] = total.astype(stage.dtype), self.zeros
+                else:
+                    self.wide[block], self.sums[block] = total, block
 
-    def totals(self, at: Any, layout: Any, bank: Any, tile: Any) -> Any:
-        """For a group of a gather's blocks: each one's number, and its sum with its product."""
-        group = range(self.kernel.group)
-        products = self.products([self.get(at + i) for i in group], tile)
-        for i, product in enumerate(products):
-            block = bank + self.position(layout + i)
-            yield block, self.wide[self.sums[block]] + product
-
-    def add_up(
-        self, multiplies: bool, final: bool, at: Any, count: Any, layout: Any, *others: Any
-    ) -> None:
+    def add_up(self, multiplies: bool, final: bool, goes_on: bool, *operands: Any) -> None:
         """Partial sums of a scatter. Beside a product, the matrix unit hides the adding."""
-        bank, tile, *inputs = others
+        at, count, layout, bank, tile, *inputs = operands
         group = self.kernel.group if multiplies else 1
 
         @pl.loop(0, count, step=group)
@@ -244,6 +227,7 @@ class FusedCore:
                 products = self.products([self.wide[bank + place] for place in places], tile)
                 terms = [[product, *more] for product, more in zip(products, terms, strict=True)]
             for i, (total, *more) in enumerate(terms):
+                more += [self.buffers["own"][at]] if goes_on else []
                 total = sum((term.astype(jnp.float32) for term in more), total.astype(jnp.float32))
                 if final:
                     self.buffers["own"][at] = total.astype(self.tiles.dtype)

@@ -4,7 +4,7 @@ A block is the tokens of one chip. Its *narrow* side is the one that travels: `x
 result for a scatter. The *wide* side stays in VMEM: a gather's float32 sums, a scatter's `x`.
 
     panel    some rows of every block, whose wide side fits VMEM. It reads the weights once.
-    band     some columns of a gather's wide side, where a panel cannot have them all
+    band     some columns of the wide side, where a panel cannot have them all
     stripe   some columns of a panel's narrow side. It meets one tile of the weights.
     place    a block's number, counted from the chip itself, so that alike chips share a program
     role     the chips that do
@@ -55,7 +55,7 @@ class Tiling:
     banks: int = 1
     """The panels whose wide sides are in VMEM at once."""
     bands: int = 1
-    """Those of a gather. Each is a panel of its own, for which the narrow side travels again."""
+    """Each is a panel of its own, for which the narrow side travels again."""
     group: int = 1
     """The blocks in one product."""
     piece: int = 1
@@ -221,10 +221,10 @@ class Instruction(NamedTuple):
 
     action: str
     operands: tuple[int, ...]
-    variant: tuple[str | int, ...] = ()
+    variant: tuple[str | int | None, ...] = ()
 
     @property
-    def kind(self) -> tuple[str, tuple[str | int, ...], int]:
+    def kind(self) -> tuple[str, tuple[str | int | None, ...], int]:
         """Instructions of one kind share their code."""
         return self.action, self.variant, len(self.operands)
 

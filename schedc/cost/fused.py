@@ -91,7 +91,8 @@ def of_kernel(program: FusedProgram) -> Estimate:
     job, tiling, topology = program.job, program.tiling, program.job.topology
     padding, launch = padding_bytes(job, tiling), topology.fixed_costs.collective
     reads = job.panels(tiling) // tiling.bands if tiling.tiles < job.tiles(tiling) else 1
-    hbm_bytes = _hbm_bytes(job, reads, tiling.bands) + padding
+    moves = tiling.bands if job.spec.gathers else 2 * tiling.bands - 1
+    hbm_bytes = _hbm_bytes(job, reads, moves) + padding
     busy: dict[Limit, float] = {
         "arithmetic": program.busy["core"],
         "memory": _in_memory(topology, hbm_bytes),
@@ -161,8 +162,8 @@ def _collective(job: Job) -> specs.Spec:
     return specs.ReduceScatter(shape, job.spec.dtype, axes=job.axes)
 
 
-def _hbm_bytes(job: Job, weight_reads: int = 1, narrow_reads: int = 1) -> int:
-    sides = job.tokens * (narrow_reads * job.narrow + job.members * job.wide)
+def _hbm_bytes(job: Job, weight_reads: int = 1, narrow_moves: int = 1) -> int:
+    sides = job.tokens * (narrow_moves * job.narrow + job.members * job.wide)
     return job.itemsize * (sides + weight_reads * job.narrow * job.wide)
 
 

@@ -45,8 +45,8 @@ from schedc.verifier.verdict import Counterexample, Verdict
 MOST_CHIPS = 256
 MOST_ROWS, MOST_WIDTH, MOST_GROUP = 1024, 4096, 64
 """Of one product, whose code the TPU compiler unrolls."""
-BAND_BYTES = 16384
-"""The VMEM that a column of a gather's wide side should have: a float32 for 4,096 tokens."""
+BAND_TOKENS = 4096
+"""Bands are tried if VMEM cannot hold the wide side of so many."""
 BURST_BYTES = 2**14
 """A block of the wide side up to this size moves sooner than its own DMA would be started."""
 EFFORT = 25_000
@@ -193,14 +193,13 @@ def _misfit(job: Job, group: Group, tiling: Tiling) -> str | None:
     """The limit that a tiling is past, if any."""
     if group.size % tiling.group or tiling.group > MOST_GROUP or tiling.passes > 64:
         return f"group must divide {group.size}, up to {MOST_GROUP}; passes go up to 64"
-    if (tiling.bands > 1 and not job.spec.gathers) or tiling.burst not in (1, group.size):
-        return f"only a gather has bands, and burst is 1 or {group.size}"
+    if tiling.burst not in (1, group.size):
+        return f"burst is 1 or {group.size}"
     if tiling.fold > 1 and (job.tokens > tiling.rows or tiling.width % (tiling.fold * LANES)):
         return "under 8 rows must hold all the tokens, and 1,024 must divide rows x width"
     values = tiling.rows * tiling.width
-    if job.int8 and (
-        values % _INT8_UNIT or tiling.fold > 1 or values > job.int8 * INT8_TILES * LANES
-    ):
+    codable = range(_INT8_UNIT, job.int8 * INT8_TILES * LANES + 1, _INT8_UNIT)
+    if job.int8 and (tiling.fold > 1 or values not in codable):
         return f"int8 cannot code a block of {values:,} values"
     blocks, messages = slot_size(group, job.spec.gathers, tiling.piece, tiling.group)
     vmem = job.vmem_bytes(tiling, max(tiling.slots, 2) * blocks) + SPILL_BYTES
@@ -240,7 +239,8 @@ class _Search:
 
     def __init__(self, job: Job) -> None:
         self.job, self.group, self.core = job, Group(job), core_of(job.topology)
-        self.choices = _choices(job, self.group)
+        self.choices, self.timed = _choices(job, self.group), dict[Tiling, float]()
+        self.effort = EFFORT * max(job.members / 8, 1) ** (2 / 3)
 
     def best(self) -> Tiling:
         *cuts, pieces, _ = self.choices
@@ -251,32 +251,24 @@ class _Search:
         if not queue:
             title = f"{self.job.spec} on {self.job.topology}"
             raise SchedcError(f"no kernel for {title}: {self.refusal()}; use smaller matrices")
-        timed: dict[Tiling, float] = {}
-        queue, effort = sorted(queue)[:STARTS], EFFORT * max(self.job.members / 8, 1) ** (2 / 3)
-        while queue and effort > 0 and queue[0][0] < SLACK * min(timed.values(), default=math.inf):
+        queue, seen = sorted(queue)[:STARTS], set[float]()
+        while queue and self.effort > 0 and queue[0][0] < SLACK * min(seen, default=math.inf):
             _, point, tiling = heapq.heappop(queue)
-            if tiling not in timed:
-                seconds, instructions = self.sampled(tiling)
-                if seconds not in timed.values():  # Of tilings that tie, one is enough to follow.
-                    for near in self.guessed(self.neighbours(point), seconds / self.guess(tiling)):
-                        heapq.heappush(queue, near)
-                timed[tiling], effort = seconds, effort - instructions
+            if (seconds := self.sampled(tiling)) not in seen:  # Of those that tie, one is followed.
+                for near in self.guessed(self.neighbours(point), seconds / self.guess(tiling)):
+                    heapq.heappush(queue, near)
+                seen.add(seconds)
         # The lead can change the ranking, so the effort that is left goes to the runners-up.
-        for good in sorted(timed, key=timed.__getitem__)[:FINALISTS]:
+        for good in sorted(self.timed, key=self.sampled)[:FINALISTS]:
             for share in 0.125, 0.25, 1, 2:
-                if (tiling := replace(good, lead=math.ceil(share * good.slots))) not in timed:
-                    timed[tiling], instructions = self.sampled(tiling)
-                    effort -= instructions
-            if effort <= 0:
+                self.sampled(replace(good, lead=math.ceil(share * good.slots)))
+            if self.effort <= 0:
                 break
-        best = min(timed, key=timed.__getitem__)
         # A matrix unit with time to spare need not wait for as many blocks as fill it.
-        half, other = best.group // math.gcd(best.group, 2), self.group.size // best.burst
-        for change in {"group": half}, {"burst": other}:
-            tiling = replace(best, **change)
-            if tiling not in timed and not _misfit(self.job, self.group, tiling):
-                timed[tiling], _ = self.sampled(tiling)
-                best = min(best, tiling, key=timed.__getitem__)
+        best = min(self.timed, key=self.sampled)
+        half = replace(best, group=best.group // math.gcd(best.group, 2))
+        best = min(best, half, key=self.sampled)
+        best = min(best, replace(best, burst=self.group.size // best.burst), key=self.sampled)
         return replace(best, passes=6 if _instructions(self.job, self.group, best) < LONG else 2)
 
     def guessed(self, points: Iterable[_Point], error: float = 1) -> list[Any]:
@@ -284,12 +276,15 @@ class _Search:
         fitted = ((point, self.fitted(point)) for point in points)
         return [(error * self.guess(tiling), point, tiling) for point, tiling in fitted if tiling]
 
-    def sampled(self, tiling: Tiling) -> tuple[float, int]:
-        """The time, and the instructions scheduled. Of many panels, the first stand for all."""
+    def sampled(self, tiling: Tiling) -> float:
+        """The time, which is infinite unless it fits. Of many panels, the first stand for all."""
         job, panels = self.job, self.job.panels(tiling)
-        first = min(panels, max(tiling.banks, SAMPLE // job.stripes(tiling)))
-        program = fuse(job, self.group, tiling, first)
-        return self.charged(tiling, program.seconds * panels / first), sum(map(len, program.roles))
+        if tiling not in self.timed and not _misfit(job, self.group, tiling):
+            first = min(panels, max(tiling.banks, SAMPLE // job.stripes(tiling)))
+            program = fuse(job, self.group, tiling, first)
+            self.timed[tiling] = self.charged(tiling, program.seconds * panels / first)
+            self.effort -= sum(map(len, program.roles))
+        return self.timed.get(tiling, math.inf)
 
     def neighbours(self, point: _Point) -> Iterator[_Point]:
         for name, value, values in zip(point._fields, point, self.choices, strict=True):
@@ -323,11 +318,11 @@ class _Search:
         return None
 
     def refusal(self) -> str:
-        """Small tilings have too many instructions for SMEM, or else even they exceed a limit."""
+        """The limit that some tiling comes nearest to: SMEM, if one fits VMEM."""
         points = map(_Point._make, itertools.product(*self.choices[:-1], [1]))
         tilings = (self.tiling(point, 1) for point in points if point.rows >= SUBLANES)
         reasons = [str(_misfit(self.job, self.group, tiling)) for tiling in tilings]
-        return next((reason for reason in reversed(reasons) if "SMEM" in reason), reasons[0])
+        return min(reasons, key=lambda why: ("SMEM" not in why, "VMEM" not in why, len(why), why))
 
     def guess(self, tiling: Tiling) -> float:
         """Each stripe at the pace of what binds, and the time to fill and drain the pipeline."""
@@ -360,20 +355,17 @@ class _Search:
 
 def _choices(job: Job, group: Group) -> list[list[Any]]:
     """For each field of a point, in rising order. The cuts leave little or nothing to pad."""
-    core, gathers = core_of(job.topology), job.spec.gathers
     widths = _lengths(job.narrow, LANES, MOST_WIDTH)
     units = {_INT8_UNIT // math.gcd(_INT8_UNIT, width) if job.int8 else 1 for width in widths}
     rows = {n for unit in units for n in _lengths(job.tokens, math.lcm(SUBLANES, unit), MOST_ROWS)}
     for few in (n for n in (1, 2, 4) if n >= job.tokens and not job.int8):
         rows.add(few)
         widths |= _lengths(job.narrow, SUBLANES // few * LANES, MOST_WIDTH)
-    bands, columns = {1}, core.vmem_bytes // BAND_BYTES
-    if gathers and job.wide > columns:
-        bands |= {
-            -(-job.wide // band) for band in sorted(_lengths(job.wide, LANES, 4 * columns))[-4:]
-        }
+    columns = core_of(job.topology).vmem_bytes // BAND_TOKENS // (4 if job.spec.gathers else 2)
+    cuts = sorted(_lengths(job.wide, LANES, 4 * columns))[-4:] if job.wide > columns else []
+    bands = {1, *(-(-job.wide // band) for band in cuts)}
     longest = max(message.blocks for colour in group.colours for message in colour.messages)
-    pieces = {-(-longest // 2**cuts) for cuts in range(longest.bit_length() + 1)}
+    pieces = {-(-longest // 2**n) for n in range(longest.bit_length() + 1)}
     choices: Any = rows, widths, (1, 2), bands, pieces, (0.125, 0.25, 0.5, 1)
     return [sorted(values) for values in choices]
 

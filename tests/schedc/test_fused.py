@@ -71,9 +71,7 @@ def test_rings_xla_and_numpy_multiply_as_numpy_does(gathers, topology, options, 
 def test_a_kernel_that_reuses_every_buffer_is_right_in_the_interpreter(gathers):
     line = Topology.torus((4,), wrap=False)
     spec = spec_of(gathers, 4, 21, 300, 130)
-    schedule = with_tiling(
-        spec, line, f"rows=8 width=128 slots=2 tiles=2 banks=2 group=2 bands={1 + gathers}"
-    )
+    schedule = with_tiling(spec, line, "rows=8 width=128 slots=2 tiles=2 banks=2 group=2 bands=2")
     inputs = operands(spec, line)
     np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, line, *inputs))
 
@@ -97,7 +95,7 @@ def test_a_ragged_side_is_padded_to_whole_tiles_for_the_dmas(gathers, narrow, tr
 @pytest.mark.parametrize(("narrow", "wide", "transposed"), [(400, 406, False), (384, 432, True)])
 def test_only_the_edges_of_large_arrays_are_padded(gathers, narrow, wide, transposed):
     pair, spec = Topology.torus((2,)), spec_of(gathers, 2, 64, narrow, wide, transposed=transposed)
-    schedule = with_tiling(spec, pair, f"rows=32 width=256 slots=2 tiles=2 bands={1 + gathers}")
+    schedule = with_tiling(spec, pair, "rows=32 width=256 slots=2 tiles=2 bands=2")
     inputs = operands(spec, pair)
     np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, pair, *inputs))
     assert schedc.verify(schedule)
@@ -129,7 +127,7 @@ def test_few_tokens_travel_folded_and_not_padded(gathers, tokens, rows, transpos
 def test_one_dma_moves_the_wide_side_of_all_blocks_in_their_own_order(gathers, tokens, rows, wide):
     square = Topology.torus((2, 2))
     spec = spec_of(gathers, 4, tokens, 256, wide, axes=("y", "x"))
-    cut = f"rows={rows} width=128 slots=2 tiles=2 banks=2 group=2 bands={1 + gathers}"
+    cut = f"rows={rows} width=128 slots=2 tiles=2 banks=2 group=2 bands=2"
     schedule, inputs = with_tiling(spec, square, f"{cut} burst=4"), operands(spec, square)
     np.testing.assert_array_equal(schedule.to_jax()(*inputs), expected(spec, square, *inputs))
     assert schedc.verify(schedule)
@@ -197,13 +195,14 @@ def test_int8_errs_by_about_a_step_in_the_kernel_and_in_numpy(gathers):
         (GRID, "slots=1 tiles=1 group=3 piece=2"),
         (Topology.torus((4, 2)), "slots=2 tiles=3 banks=2 piece=4"),
         (GRID, "slots=2 tiles=1 group=2 burst=6"),
+        (Topology.torus((2, 2)), "slots=4 tiles=2 banks=2 bands=3"),
         pytest.param(Topology.torus((5,)), "slots=2 tiles=1 group=5", marks=pytest.mark.slow),
         pytest.param(Topology.torus((6, 3)), "slots=3 tiles=2 group=2", marks=pytest.mark.slow),
         pytest.param(Topology.tpu("v4:2x4x4"), "slots=2 tiles=2 group=4", marks=pytest.mark.slow),
     ],
 )
 def test_any_tiling_of_any_grid_or_torus_is_proved(gathers, topology, tiling):
-    spec = spec_of(gathers, topology.size, 16, 384, 128, "bfloat16")
+    spec = spec_of(gathers, topology.size, 16, 384, 384, "bfloat16")
     assert schedc.verify(with_tiling(spec, topology, f"rows=8 width=128 {tiling}"))
 
 
@@ -213,7 +212,7 @@ def test_compile_refuses_a_kernel_that_lacks_an_instruction(gathers, lost, monke
     def faulty(*arguments):
         program = fuse.fuse(*arguments)
         (steps,) = map(list, program.roles)
-        steps.remove(next(step for step in steps if step.action in lost.split()))
+        steps.remove(next(s for s in steps if s.action in lost.split() and None not in s.variant))
         return fused.replace(program, roles=(tuple(steps),))
 
     tiling = fused.Tiling(8, 128, 1, 1)
@@ -248,12 +247,18 @@ def test_a_layer_takes_little_more_than_its_links_do(gathers):
 
 @pytest.mark.slow
 def test_a_long_table_fits_smem_since_its_instructions_recur():
-    spec = spec_of(False, 8, 1024, 16384, 6656, "bfloat16")
+    spec = spec_of(False, 8, 1536, 16384, 6656, "bfloat16")
     head = str(schedc.compile(spec_of(False, 8, 8, 128, 128), "v4:2x2x2", backend="pallas"))
     request = fused.replace(schedc.parse(head)._module, specs=(spec,))
     program = schedc.Schedule(fused.lowered(request, "auto", "pallas"))._fusion.program
     assert len(program.roles[0]) > 30_000
-    assert program.seconds < 1.1 * 2 * 8192 * 16384 * 6656 / (2**17 * 1.05e9)
+    assert program.seconds < 1.06 * 2 * 12288 * 16384 * 6656 / (2**17 * 1.05e9)
+
+
+def test_a_scatter_whose_weights_have_too_many_rows_for_vmem_takes_them_in_bands():
+    spec = spec_of(False, 4, 8, 128, 2**15, "bfloat16")  # A tile of them all would take half.
+    seconds = schedc.compile(spec, "v4:2x2x1", backend="pallas").estimate().seconds
+    assert seconds < 3 * 2 * 128 * 128 * 2**15 / (2**17 * 1.05e9)
 
 
 @pytest.mark.parametrize("backend", ["pallas", "ppermute"])
@@ -285,7 +290,7 @@ def test_a_tiling_that_does_not_fit_is_refuted():
 @pytest.mark.parametrize(
     ("spec", "topology", "options", "limit"),
     [
-        (spec_of(False, 8, 8, 128, 2**20), "v4:2x2x2", {}, "bytes of VMEM"),
+        (spec_of(False, 256, 8, 128, 128), "v4:4x8x8", {"compression": "int8"}, "bytes of VMEM"),
         (spec_of(True, 8, 2**20, 8192, 4096), "v4:2x2x2", {}, "bytes of SMEM"),
         (spec_of(True, 8, 8, 128, 128), Topology.tpu("v5e:2x2", 2), {}, "crosses a switch"),
         (spec_of(True, 512, 8, 128, 128), "v5p:8x8x8", {}, "2 to 256 chips"),
