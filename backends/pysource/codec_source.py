@@ -65,17 +65,16 @@ class KernelSource:
 
     def codec(self, codec: Codec) -> str:
         """Copy a codec. The name is that of an object with its `encode` and `decode`."""
-        key = type(codec), str(codec)
-        if key not in self._names:
+        if codec not in self._names:
             try:
                 values = self._copy_class(codec)
             except SchedcError as error:
                 raise SchedcError(f"cannot emit the codec {codec}: {error}") from error
-            name = self._names[key] = self.fresh(codec.name.upper())
+            name = self._names[codec] = self.fresh(codec.name.upper())
             self._instances.append(block([f"{name} = {call(self._class(type(codec)), **values)}"]))
             if not type(codec).__module__.startswith("schedc."):
                 self._try_copy(codec, name)
-        return self._names[key]
+        return self._names[codec]
 
     def table(self, wish: str, expression: str) -> str:
         """The name of a constant with this value. `tables` defines it."""

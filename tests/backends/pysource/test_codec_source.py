@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 
 import ml_dtypes
 import numpy as np
+import plugins
 import pytest
 from numpy.typing import ArrayLike
 
 from schedc.backends.pysource.codec_source import KernelSource
 from schedc.backends.pysource.function_text import imports_for, literal
 from schedc.codecs import arithmetic
-from schedc.ir.codec import Codec
+from schedc.ir.codec import Codec, register
 from schedc.support.errors import SchedcError
 
 ROWS = np.linspace(-3, 3, 24, dtype="float32").reshape(2, 12)
@@ -81,6 +82,24 @@ def test_a_function_comes_with_those_it_calls_and_no_others():
 
 def test_codecs_keep_their_fields_bases_properties_and_constants():
     codecs = Fixed(), Negated(steps=4), Fixed(steps=8)
+    for copy, codec in zip(copies(*codecs)[0], codecs, strict=True):
+        assert_same(copy, codec)
+
+
+def test_codecs_that_print_alike_get_a_copy_each():
+    @dataclass(frozen=True)
+    class Levelled(Fixed):
+        name = "levelled"
+        table: Any = None
+
+        @property
+        def scale(self):
+            return float(self.table["levels"][1000])
+
+    with plugins.forgotten():
+        tables = ({"levels": np.insert(np.zeros(2000), 1000, scale)} for scale in (4, 16))
+        codecs = [register(Levelled)(table=table) for table in tables]
+    assert str(codecs[0]) == str(codecs[1])
     for copy, codec in zip(copies(*codecs)[0], codecs, strict=True):
         assert_same(copy, codec)
 
