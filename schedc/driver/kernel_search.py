@@ -232,8 +232,7 @@ def candidates(job: Job, algorithm: str) -> Iterator[Module]:
 
 
 def short_candidates(job: Job, slots: int = MOST_SLOTS) -> Iterator[Module]:
-    """Patterns of fewer hops, or of cells that are passed on sooner. Where `few_hops` has none, the
-    shortest try shortest paths."""
+    """Patterns of fewer hops. Where `few_hops` has none, the shortest try shortest paths."""
     partial = next((op.dtype for op in job.before if isinstance(op, ops.Cast)), job.operand.dtype)
     request, nbytes = _request(job), job.operand.size * dtypes.itemsize(partial)
     links = job.topology.links
@@ -246,9 +245,6 @@ def short_candidates(job: Job, slots: int = MOST_SLOTS) -> Iterator[Module]:
     if not found and sending < SHORTEST_HOPS * hop and request.members <= few_hops.MOST_MEMBERS:
         with suppress(SchedcError):
             yield from candidates(job, "low_latency")
-    shard = request.whole_bytes * nbytes / request.nbytes / request.members
-    for packing in packed.finer(job.topology, job.op, shard / links.bandwidth.max()):
-        yield planned(packing.algorithm, request)
 
 
 def _registered(job: Job) -> Iterator[Module]:

@@ -7,10 +7,8 @@ takes the fewest rounds on any graph, and on a torus it also meets the bandwidth
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
-from itertools import product
+from functools import lru_cache
 
 import numpy as np
 
@@ -31,72 +29,34 @@ from schedc.planners.network import (
 from schedc.planners.plan import Algorithm, Colour, DoesNotApplyError, Plan, Request, Step
 from schedc.planners.timetable import Forest, Sweep
 
-_NEAR = 3
+Wires = tuple[int, ...]
+"""A number for each of a member's links, the same for those that share their load."""
 _SLOWEST = 1e-6
 """Of the fastest link's rate. The solver would take a far smaller one for zero."""
 MOST_CHOICES = 30_000
 """The most unknowns in a linear program. A torus has about three times as many with each axis."""
 
 
-def levelled(rounds: np.ndarray, options: np.ndarray, rates: np.ndarray, pieces: int) -> np.ndarray:
+def levelled(
+    rounds: np.ndarray, options: np.ndarray, rates: np.ndarray, pieces: int, wires: Wires = ()
+) -> np.ndarray:
     """How many of each shard's pieces take each link. Shard i arrives in `rounds[i]`, over the
-    links that `options[i]` marks."""
-    number, marked, which = _kinds(rounds, options)
+    links that `options[i]` marks.
+
+    With `wires` the rounds overlap, as in a kernel, and the busiest wire's total is least. While
+    the pipeline fills or drains only the last rounds carry anything, so within that, the rounds
+    from any one to the last load the links as evenly as they can.
+    """
+    keys = np.column_stack([rounds, np.packbits(options, axis=1)])
+    _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    number, marked, which = rounds[first], options[first].astype(np.int64), which.ravel()
     totals = np.bincount(which) * pieces
     even, odd = divmod(totals, marked.sum(axis=1))
     amounts = marked * even[:, None]
     seconds = np.array([np.bincount(number, column) for column in amounts.T]) / rates[:, None]
     if marked.sum(axis=1).max() > 1 and (len(rates) != 2 or odd.any() or np.ptp(seconds, 0).any()):
-        amounts = _solved(number, marked, totals, np.maximum(rates / rates.max(), _SLOWEST))
+        amounts = _solved(number, marked, totals, np.maximum(rates / rates.max(), _SLOWEST), wires)
     return _dealt(amounts, which, pieces)
-
-
-def levelled_all_along(
-    rounds: np.ndarray, options: np.ndarray, rates: np.ndarray, wires: np.ndarray, pieces: int
-) -> np.ndarray:
-    """As `levelled`, for rounds that overlap. Links with the same number in `wires` share their
-    load, and the busiest wire's total is least. Within that, the rounds from any one to the last
-    load the links as evenly as they can.
-
-    That is a flow of least cost: down a chain of rounds for each link, and then through its wire.
-    """
-    import networkx as nx
-
-    capacity = np.bincount(wires, rates)
-    reaches = options @ (wires[:, None] == np.arange(len(capacity)))
-    loads = levelled(np.ones_like(rounds), reaches, capacity, pieces).sum(axis=0)
-    number, marked, which = _kinds(rounds, options)
-    graph = nx.MultiDiGraph()
-    graph.add_node("done", demand=len(rounds) * pieces)
-    for kind, count in enumerate(np.bincount(which).tolist()):
-        graph.add_node(kind, demand=-count * pieces)
-        graph.add_edges_from((kind, (link, number[kind])) for link in np.flatnonzero(marked[kind]))
-    for link, last in product(range(len(rates)), range(1, rounds.max() + 1)):
-        fair = np.count_nonzero(rounds >= last) * pieces * rates[link] / rates.sum()
-        onward = (link, last - 1) if last > 1 else ("wire", wires[link])
-        graph.add_edges_from(((link, last), onward, arc) for arc in _dearer_past(fair))
-    for wire, most in enumerate((loads / capacity).max() * capacity):
-        graph.add_edge(("wire", wire), "done", capacity=int(most + 1e-9))
-    flow, amounts = nx.network_simplex(graph)[1], np.zeros_like(marked)
-    for kind, link in zip(*np.nonzero(marked), strict=True):
-        amounts[kind, link] = flow[kind][link, number[kind]][0]
-    return _dealt(amounts, which, pieces)
-
-
-def _dearer_past(fair: float) -> Iterator[dict[str, int]]:
-    """Parallel arcs whose cost is the square of the flow's distance from `fair`, near that."""
-    first = max(0, int(fair) - _NEAR)
-    yield {"capacity": first, "weight": -100 * (_NEAR + 1)}
-    for unit in range(first, int(fair) + _NEAR + 1):
-        yield {"capacity": 1, "weight": round(100 * (unit + 0.5 - fair))}
-    yield {"weight": 100 * (_NEAR + 1)}
-
-
-def _kinds(rounds: np.ndarray, options: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The round and the options of each kind of shard, and each shard's kind."""
-    keys = np.column_stack([rounds, np.packbits(options, axis=1)])
-    _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    return rounds[first], options[first].astype(np.int64), which.ravel()
 
 
 def _dealt(amounts: np.ndarray, which: np.ndarray, pieces: int) -> np.ndarray:
@@ -109,7 +69,7 @@ def _dealt(amounts: np.ndarray, which: np.ndarray, pieces: int) -> np.ndarray:
 
 
 def _solved(
-    rounds: np.ndarray, options: np.ndarray, totals: np.ndarray, rates: np.ndarray
+    rounds: np.ndarray, options: np.ndarray, totals: np.ndarray, rates: np.ndarray, wires: Wires
 ) -> np.ndarray:
     """A linear program finds each round's least length. That sets whole-numbered limits on the
     links, under which a second one is a flow problem, so that its solution is whole too."""
@@ -118,19 +78,30 @@ def _solved(
             f"levelling its links takes {choices:,} choices, past the limit of {MOST_CHOICES:,}"
         )
     from scipy.optimize import linprog
-    from scipy.sparse import coo_matrix, hstack
+    from scipy.sparse import block_diag, coo_matrix, hstack, vstack
 
     kind, link = np.nonzero(options)
     columns, ones = np.arange(len(kind)), np.ones(len(kind))
-    uses, row = np.unique(rounds[kind] * len(rates) + link, return_inverse=True)
+    choice, when, port = columns, rounds[kind], link
+    if wires:
+        # A choice counts in every round up to its own, and in round 0 for its wire.
+        when, choice = np.nonzero(np.arange(rounds.max() + 1)[:, None] <= rounds[kind])
+        port = np.where(when, link[choice], len(rates) + np.array(wires)[link[choice]])
+        rates = np.append(rates, np.bincount(wires, rates))
+    uses, row = np.unique(when * len(rates) + port, return_inverse=True)
     when, rate = uses // len(rates), rates[uses % len(rates)]
-    covers, loads = coo_matrix((ones, (kind, columns))), coo_matrix((ones, (row, columns)))
+    covers, loads = coo_matrix((ones, (kind, columns))), coo_matrix((ones[choice], (row, choice)))
     lengths = coo_matrix((-rate, (np.arange(len(uses)), when)))
-    spans = lengths.shape[1]
-    objective, within = np.append(0 * ones, np.ones(spans)), hstack([loads, lengths])
-    covered = hstack([covers, coo_matrix((len(totals), spans))])
-    relaxed = linprog(objective, within, 0 * rate, covered, totals, method="highs-ds")
-    limits = np.ceil(relaxed.x[len(kind) :][when] * rate - 1e-6)
+    weights = np.ones(lengths.shape[1])
+    if wires:
+        # The wires come first, and the least load of each round is raised too.
+        weights = np.concatenate([[10 * len(weights)], weights[1:], [0], -weights[1:]])
+        loads, lengths = vstack([loads, -loads]), block_diag([lengths, -lengths])
+    objective, within = np.append(0 * ones, weights), hstack([loads, lengths])
+    covered = hstack([covers, coo_matrix((len(totals), len(weights)))])
+    zeros = np.zeros(loads.shape[0])
+    relaxed = linprog(objective, within, zeros, covered, totals, method="highs-ds")
+    limits = np.ceil(-lengths.tocsr() @ relaxed.x[len(kind) :] - 1e-6)
     # Where limits were rounded up, the slack goes to the slow links.
     whole = linprog(1 / rates[link], loads, limits, covers, totals, method="highs-ds")
     amounts = np.zeros_like(options)
@@ -196,7 +167,7 @@ def write(request: Request) -> Program:
     inward = isinstance(op, ops.ReduceScatter)
     if request.shards > 1 and (alike := symmetry(request.topology, op.axes)):
         # On two-way links both halves of an AllReduce can share one solution.
-        table = _shifted(alike, op.pieces, inward and alike.network.mirror is None)
+        table = shifted(alike, op.pieces, inward and alike.network.mirror is None)
         table = reversed_table(table) if inward else table
         return Program("breadth_first", request.members, op.pieces, table, alike.shifts)
     if isinstance(op, ops.AllReduce | ops.AllToAll):
@@ -205,20 +176,14 @@ def write(request: Request) -> Program:
 
 
 @lru_cache(maxsize=16)
-def _shifted(alike: Symmetry, pieces: int, inward: bool) -> np.ndarray:
-    return shifted(alike, partial(levelled, pieces=pieces), inward)
-
-
-def shifted(alike: Symmetry, split: Callable[..., np.ndarray], inward: bool = False) -> np.ndarray:
+def shifted(alike: Symmetry, pieces: int, inward: bool = False, wires: Wires = ()) -> np.ndarray:
     """How shard 0 spreads; if `inward`, against the links. All shards together then load each of
-    a member's links as this one loads all the links of that direction.
-
-    `split` is `levelled` or its like, and is given the first three arguments.
-    """
+    a member's links as this one loads all the links of that direction."""
     hops, members = alike.network.hops(0, inward=inward), np.arange(1, alike.network.size)
     back = alike.shifts.add if inward else alike.shifts.subtract
     senders = back(members[:, None], alike.offsets)
-    amounts = split(hops[members], hops[senders] < hops[members, None], alike.rates)
+    nearer = hops[senders] < hops[members, None]
+    amounts = levelled(hops[members], nearer, alike.rates, pieces, wires)
     row, port = np.nonzero(amounts)
     stop = amounts.cumsum(axis=1)[row, port]
     start, dst = stop - amounts[row, port], members[row]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from schedc.topology.topology import Topology
 NAME = "packed"
 MOST_TREES = 32
 MOST_PIECES = 3
-PIECE_SECONDS, MOST_SLOTS = 4e-7, 256
-"""In a lone stripe, the best time for a piece on a link, and the most pieces of all shards."""
 ENTRIES = 4_000
 """Without symmetry, shards are cut into pieces only while a table stays about this short."""
 
@@ -54,7 +52,7 @@ class Packing:
             # Long messages, since only the paths matter here.
             return program(request, "routes", slots, lambda network: routes.table(network, 2**20))
         if request.shards > 1 and (alike := symmetry(request.topology, op.axes)):
-            table = _shifted(alike, self.pieces, self.both_ways)
+            table = breadth_first.shifted(alike, self.pieces, wires=_wires(alike, self.both_ways))
             table = reversed_table(table) if isinstance(op, ops.ReduceScatter) else table
             return Program(NAME, request.members, self.pieces, table, alike.shifts)
         return program(
@@ -85,7 +83,7 @@ def packings(topology: Topology, op: ops.Collective, lossy: bool) -> Iterator[Pa
         fewest = int(np.bincount(network.links.dst).min())
         yield from (Packing(trees) for trees in sorted({1, fewest, 2 * fewest}))
     elif alike:
-        ways = int(_wires(alike, summed).max()) + 1
+        ways = max(_wires(alike, summed)) + 1
         yield from (Packing(p, False, summed) for p in _even(network.size - 1, ways, MOST_PIECES))
     elif lossy or not summed:
         affordable = max(1, min(MOST_PIECES, ENTRIES // network.size**2))
@@ -97,14 +95,6 @@ def packings(topology: Topology, op: ops.Collective, lossy: bool) -> Iterator[Pa
         yield from (Packing(trees, True, True) for trees in counts)
 
 
-def finer(topology: Topology, op: ops.Collective, shard_seconds: float) -> Iterator[Packing]:
-    """On a torus, those whose pieces cross a link in a fraction of a hop, if a shard takes more."""
-    if (alike := symmetry(topology, op.axes)) and not isinstance(op, ops.AllToAll | ops.Broadcast):
-        most = min(round(shard_seconds / PIECE_SECONDS), MOST_SLOTS // alike.network.size)
-        summed = isinstance(op, ops.AllReduce)
-        yield from (Packing(pieces, False, summed) for pieces in (most, most // 2) if pieces > 1)
-
-
 def _even(edges: int, wires: int, most: int) -> list[int]:
     """The fewest copies of a tree whose edges divide among the wires roughly, well, and at best."""
     copies = np.arange(1, most + 1)
@@ -113,21 +103,9 @@ def _even(edges: int, wires: int, most: int) -> list[int]:
     return sorted({int(copies[(waste <= allowed).argmax()]) for allowed in enough})
 
 
-def _wires(alike: Symmetry, both_ways: bool) -> np.ndarray:
-    """A number for each of a member's links, the same for those that share their load."""
+def _wires(alike: Symmetry, both_ways: bool) -> breadth_first.Wires:
     opposite = alike.shifts.subtract(0, alike.offsets) if both_ways else alike.offsets
-    return np.unique(np.minimum(alike.offsets, opposite), return_inverse=True)[1]
-
-
-@lru_cache(maxsize=16)
-def _shifted(alike: Symmetry, pieces: int, both_ways: bool) -> np.ndarray:
-    """How shard 0 spreads by shortest paths.
-
-    While a pipeline fills or drains, only the outer levels of the tree carry anything. So those
-    must load the links evenly by themselves, or the busiest link holds up the rest.
-    """
-    split = partial(breadth_first.levelled_all_along, wires=_wires(alike, both_ways), pieces=pieces)
-    return breadth_first.shifted(alike, split)
+    return tuple(np.unique(np.minimum(alike.offsets, opposite), return_inverse=True)[1].tolist())
 
 
 @lru_cache(maxsize=16)
