@@ -38,12 +38,11 @@ class Tuning:
     patience: int = 0
     """The steps for which a cell that was sent early may lie unread."""
     credit_every: int = 1
-    """The steps from one credit to the next. With 0 there are none: every cell of every stripe
-    lands in a place of its own, which suits a short message."""
+    """The steps from one credit to the next, or 0 for those of a tick."""
     lead: int = 1
     """The steps that a copy from or to HBM is given."""
     unrolled: int = 0
-    """From 1, a lone stripe without credits runs in one tick, of as many steps as it takes; the
+    """From 1, a lone stripe runs in one tick, without credits, in as many steps as it takes; the
     busiest link has cells for `steps` of them. With 1 no VMEM serves twice, which spares waits."""
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ INPUT, OUTPUT, INBOX, OUTBOX = "input", "output", "inbox", "outbox"
 HELD_PAYLOAD = f"held_{PAYLOAD}"
 LOADED, STORED, SENT, ARRIVED, CREDIT = "loaded", "stored", "sent", "arrived", "credit"
 """The semaphores. The last counts signals, and the others bytes."""
-POSTS = {LOADED: INPUT, STORED: OUTPUT, SENT: OUTBOX, ARRIVED: INBOX}
+POSTS = {LOADED: INPUT, SENT: OUTBOX, STORED: OUTPUT, ARRIVED: INBOX}
 """The buffer whose cells each DMA semaphore counts."""
 Stage = str | int
 """A kind of instruction: a field of a step, a formula by its number, or the `BARRIER`."""
@@ -144,8 +144,8 @@ class Step(NamedTuple):
     """
 
     loaded: tuple[Await, ...] = ()
-    stored: tuple[Await, ...] = ()
     sent: tuple[Await, ...] = ()
+    stored: tuple[Await, ...] = ()
     arrived: tuple[Await, ...] = ()
     computes: tuple[Compute, ...] = ()
     takes: tuple[Take, ...] = ()

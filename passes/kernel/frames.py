@@ -44,8 +44,8 @@ MOST_RESULTS = 3
 
 
 def framed(work: Work, tuning: Tuning, stripes: int) -> Kernel:
-    if tuning.unrolled and (stripes > 1 or tuning.credit_every):
-        raise SchedcError("only a kernel of one stripe without credits can be unrolled")
+    if tuning.unrolled and stripes > 1:
+        raise SchedcError("only a kernel of one stripe can be unrolled")
     return _Framer(work, tuning, stripes).run()
 
 
@@ -56,6 +56,7 @@ class _Framer:
         """The steps from the one that ends with a copy to the one that opens with its wait."""
         self.meets = 1 if tuning.unrolled else self.flight
         """The step of the first sends."""
+        self.every, self.slack = tuning.credit_every or tuning.steps, max(1, tuning.reach - 1)
         self.step: dict[Any, int] = {t: at + self.meets for t, at in timed(work, tuning).items()}
         self.flat = self.flat_buffers()
         if tuning.unrolled:
@@ -119,22 +120,19 @@ class _Framer:
 
     def run(self) -> Kernel:
         work, found = self.work, self.work.found
-        slack = max(1, self.tuning.reach - 1)
         self.messages()
         self.copies()
         for (semaphore, role, step, shift), lags in self.awaited.items():
             self.add(role, step, semaphore, device.Await(shift, _counts(lags)))
         formulas = self.computes()
-        buffers, steps = self.buffers(slack), self.steps
+        buffers, steps = self.buffers(), self.steps
         semaphores = {
             LOADED: Ring(self.flight, steps),
             STORED: Ring(self.flight, steps),
             SENT: Ring(self.tuning.reach, steps),
-            ARRIVED: Ring((self.stripes + self.lags) * steps, steps),
-            CREDIT: Ring(1, 1),
+            ARRIVED: Ring(steps, steps) if self.tuning.unrolled else buffers[INBOX].ring,
+            CREDIT: Ring(1, 1) if self.tuning.unrolled else self.credits(),
         }
-        if self.tuning.credit_every:
-            semaphores |= {ARRIVED: buffers[INBOX].ring, CREDIT: self.credits(slack)}
         group = found.module.topology.groups(found.axes).shape[1]
         closed = found.alike or group == len(work.cast)
         from_all = closed and not any(isinstance(op, Broadcast) for op in found.collectives)
@@ -151,7 +149,7 @@ class _Framer:
             work.cast,
             work.peers,
             work.cells,
-            meets=0 if self.tuning.credit_every else self.meets,
+            meets=1 if self.tuning.unrolled else 0,
             together=group if from_all else 0,
         )
 
@@ -159,7 +157,7 @@ class _Framer:
         """A chip greets those that will send to it, or give it credits."""
         ports = [set(range(len(rates))) for rates in self.work.rates]
         incoming, outgoing = ports, ports
-        if not self.tuning.credit_every:
+        if self.tuning.unrolled:
             incoming, outgoing = [set() for _ in ports], [set() for _ in ports]
             for task in filter(lambda task: task.sends, self.work.tasks):
                 incoming[task.receiver].add(task.back)
@@ -276,9 +274,9 @@ class _Framer:
             return OUTBOX
         return OUTPUT if task.cell >= 0 else f"held_{task.dtype}"
 
-    def credits(self, slack: int) -> Ring:
+    def credits(self) -> Ring:
         """A chip signals all its peers, and waits for theirs `slack` steps later."""
-        every = self.tuning.credit_every
+        every, slack = self.every, self.slack
         turn = self.steps // every
         for role, rates in enumerate(self.work.rates):
             for step in range(0, self.steps * bool(rates), every):
@@ -291,15 +289,11 @@ class _Framer:
         # A peer has taken a credit once its own next one has come back.
         return Ring(2 * -(-slack // every), turn)
 
-    def buffers(self, slack: int) -> dict[str, Buffer]:
-        """A frame of the inbox is free once it has been read and a credit has said so. Without
-        credits, each stripe has frames of its own."""
+    def buffers(self) -> dict[str, Buffer]:
+        """A frame of the inbox is free once it has been read and a credit has said so."""
         frames = {name: life + 1 for name, life in self.lives.items()}
-        frames[INBOX] = self.lives[INBOX] + slack + self.tuning.credit_every - 1
+        frames[INBOX] = self.lives[INBOX] + self.slack + self.every - 1
         frames |= {INPUT: self.lives[INPUT], OUTPUT: self.flight, OUTBOX: self.tuning.reach}
-        if not self.tuning.credit_every:
-            whole = self.stripes * self.steps
-            frames = {name: min(count, whole) for name, count in frames.items()} | {INBOX: whole}
         dtypes = {self.target(task): task.dtype for task in self.work.tasks}
         dtypes |= {INPUT: self.work.found.operand.dtype, INBOX: dtypes[OUTBOX]}
         cells: dict[str, int] = defaultdict(int)

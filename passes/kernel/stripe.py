@@ -191,14 +191,16 @@ class _Writer:
         stripes = -(-size // (cells * tuning.rows * LANES))
         cell = stripes * tuning.rows * LANES
         value = add(ops.Pad((operand,), length=cells * cell, rows=job.shards))
-        value = add(ops.Transpose((value,), shape=(job.shards, stripes, cells), order=(0, 2, 1)))
+        # An unrolled kernel has one stripe, in which each of the pattern's cells is cut instead.
+        dealt = (1, stripes * cells) if tuning.unrolled else (stripes, cells)
+        value = add(ops.Transpose((value,), shape=(job.shards, *dealt), order=(0, 2, 1)))
         for op in job.before:
             value = add(replace(op, args=(value,)))
         value = self.stretched(pattern, value, cell, job.codec)
         for op in job.after:
             value = add(replace(op, args=(value,)))
         shards = self.builder.size(value) // (cells * cell)
-        value = add(ops.Transpose((value,), shape=(shards, cells, stripes), order=(0, 2, 1)))
+        value = add(ops.Transpose((value,), shape=(shards, *dealt[::-1]), order=(0, 2, 1)))
         value = add(ops.Slice((value,), start=0, stop=size, rows=shards))
         self.regions.append(Region(operand, value, tuning))
         return value

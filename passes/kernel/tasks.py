@@ -9,7 +9,7 @@ Rounds and in-place updates give way to values. Whatever is used once is fused i
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -47,16 +47,13 @@ class Task:
     dtype: str
     expression: Expression
     operands: tuple[Task | int, ...]
+    sends: bool = False
     port: int = -1
     receiver: int = -1
     back: int = -1
     """The receiver's port to the sender."""
     cell: int = -1
     readers: list[Task] = field(default_factory=list)
-
-    @property
-    def sends(self) -> bool:
-        return self.port >= 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +88,20 @@ class Work:
     def loads(self) -> Counter[tuple[int, int]]:
         """The cells that each role sends by each port."""
         return Counter((task.role, task.port) for task in self.tasks if task.sends)
+
+    @cached_property
+    def bottlenecks(self) -> set[tuple[int, float]]:
+        """For each link, the hops before its first cell plus those after its last, and its share
+        of the busiest link's time."""
+        done: dict[Task | int, int] = {}
+        ends: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+        for task in self.tasks:
+            done[task] = task.sends + max(done.get(operand, 0) for operand in task.operands)
+            ends[task.role, task.port].append((done[task] - 1, self.hops_left[task] - 1))
+        return {
+            (sum(map(min, zip(*ends[r, p], strict=True))), n / self.rates[r][p] / self.longest_load)
+            for (r, p), n in self.loads.items()
+        }
 
     @cached_property
     def longest_load(self) -> float:
@@ -181,7 +192,7 @@ class _Splitter:
             (sent,) = value.operands
             task = self.task(sent)
             task.port, task.receiver = self.port(sent.chip, value.chip), self.role(value.chip)
-            task.back = self.port(value.chip, sent.chip)
+            task.sends, task.back = True, self.port(value.chip, sent.chip)
             return 0, (task,)
         while sum(len(self.fused[part][1]) for part in value.operands) > MOST_OPERANDS:
             widest = max(value.operands, key=lambda part: len(self.fused[part][1]))

@@ -36,6 +36,12 @@ def timed(work: Work, tuning: Tuning) -> dict[Task, int]:
             due = next(s for s in (*later, *earlier) if free[s % len(free)])
             free[due % len(free)] -= 1
         step[task] = due
+    if tuning.unrolled:
+        # What a chip keeps of its own input waits until that is loaded for a send.
+        loaded = {(t.role, t.operands): step[t] for t in reversed(order) if t.sends}
+        for task in order:
+            if task.cell >= 0 and isinstance(task.operands[0], int) and len(task.operands) == 1:
+                step[task] = loaded.get((task.role, task.operands), step[task])
     return step
 
 
@@ -48,11 +54,16 @@ def _packed(
     most, reach = work.longest_load / tuning.steps, tuning.reach
     period = 2 * (tuning.steps + reach * work.hops) if tuning.unrolled else tuning.steps
     room = {(r, p): [math.ceil(most * work.rates[r][p] - 1e-9)] * period for r, p in work.loads}
+    # Cells so few that all set off within a hop do so in turn, and never again wait for the core.
+    cells = work.found.operand.cells
+    in_turn = tuning.unrolled and max(cells, tuning.steps) <= reach
     for task in order:
         at = 0
         for other in task.readers if backward else task.operands:
             if isinstance(other, Task):
                 at = max(at, step[other] + reach * (task if backward else other).sends)
+            elif in_turn:
+                at = max(at, other % cells)
         if task.sends:
             free = room[task.role, task.port]
             while not free[at % period]:
@@ -65,11 +76,18 @@ def _packed(
 def _tightest(work: Work, tuning: Tuning) -> list[Task]:
     """An order for a stripe that has no other to fill its gaps. Packing a schedule against its end,
     and then against its start, closes most of them."""
-    cell: dict[Task, int] = {}
+    program, cells = work.found.programs[0], work.cells.shape[1]
+    parts = max(1, cells // (program.slots * program.lanes))
+    turn: dict[Task | int, float] = {c: (c % parts + c / cells) / parts for c in range(cells)}
     for task in work.tasks:
-        cell[task] = max(o if isinstance(o, int) else cell[o] for o in task.operands)
-    stagger = STAGGER * tuning.steps / work.cells.shape[1]
-    due = {task: stagger * cell[task] - tuning.reach * work.hops_left[task] for task in work.tasks}
-    early, _ = _packed(work, tuning, sorted(work.tasks, key=due.__getitem__))
-    late, _ = _packed(work, tuning, sorted(work.tasks, key=early.__getitem__)[::-1], backward=True)
-    return sorted(work.tasks, key=late.__getitem__, reverse=True)
+        turn[task] = max(map(turn.__getitem__, task.operands))
+
+    def late(stagger: float) -> dict[Task, int]:
+        due = {t: stagger * turn[t] - tuning.reach * work.hops_left[t] for t in work.tasks}
+        early, _ = _packed(work, tuning, sorted(work.tasks, key=due.__getitem__))
+        return _packed(work, tuning, sorted(work.tasks, key=early.__getitem__)[::-1], True)[0]
+
+    # One role is cheap to time twice, and on a torus cells may as well start together.
+    staggers = (STAGGER * tuning.steps, 0)[: 1 + (len(work.rates) == 1)]
+    shortest = min(map(late, staggers), key=lambda step: max(step.values()))
+    return sorted(work.tasks, key=shortest.__getitem__, reverse=True)

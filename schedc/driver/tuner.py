@@ -9,9 +9,8 @@ the same choice.
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from operator import itemgetter
@@ -39,8 +38,9 @@ TASK_EFFORT = 4
 SHARE = 0.15
 """Of the effort, the most for a pattern's guesses, and for a pattern that does not lead."""
 GUESSES = 16
-HOPELESS = 1.15
-"""A tuning whose guess is this far behind the best is not played."""
+HOPELESS, CLOSE = 1.15, 1.06
+"""A tuning whose guess is this far behind the best is not played. An unrolled kernel has less to
+gain from further tunings, and each takes longer to play."""
 GAIN = 0.9995
 """A move must be at least this much faster."""
 MOST_LEAPS, SECONDS_FOR_A_LEAP = 300, 1e-6
@@ -50,12 +50,14 @@ MOST_ROWS = 1024
 HEADROOM = 0.02
 """A tuning is judged by its time plus this share of its core's. Bundle counts leave out stalls, so
 of two that are about as fast, the one that asks less of the core is the safer."""
-MOST_STEPS = 256
+MOST_STEPS, MOST_CELLS, MOST_TASKS = 256, 256, 50_000
+"""Of an unrolled kernel. The last two limit only how finely it cuts a pattern's cells."""
 _MULTIPLES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 _STEPS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 44, 64
-_FEW_STRIPES = 1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 43, 64
 _STAGES = 24
 """About how many kinds of instruction a kernel has."""
+_UNROLLED = 0.55
+"""About what is left of the core's scalar work in an unrolled kernel."""
 _JITTER = 1.1
 """Steps differ, so a limit of the core or of latency binds this much before its average does."""
 _RIPPLE = 0.6
@@ -79,64 +81,46 @@ def device_program(found: Striping) -> Kernel:
 @collector_paused()
 def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Module, Tuning]:
     """Raises DoesNotApplyError if no pattern makes a kernel that fits."""
-    demands: list[tuple[Module, Demand]] = []
+    trials, guesses = [], []
     reason = "its tables need more VMEM, SMEM or semaphores than a core has"
-    core = cores.core_of(job.topology)
     for pattern in dict.fromkeys(patterns):
         try:
-            module = alone(job, pattern, Tuning(row_multiple(job.codec, job.dtypes)))
-            demands.append((pattern, Demand(tasks(striping(module, module.body.kernels[0])), core)))
+            demand = Demand(job, pattern)
         except SchedcError as error:
             reason = str(error)
-    guesses = sorted(_guesses(demands))
-    trials = list(dict.fromkeys(guess.trial for guess in guesses))
+            continue
+        for some in demand.lone_guesses(), demand.long_guesses():
+            trials.append(trial := _Trial(demand))
+            ranked = enumerate(sorted(some, key=itemgetter(0))[: 8 * GUESSES])
+            guesses += [(rank > 0, seconds, tuning, trial) for rank, (seconds, tuning) in ranked]
 
     def spent() -> int:
         return sum(trial.spent for trial in trials)
 
-    for number, guess in enumerate(guesses):
-        enough = number >= GUESSES or guess.hopeless or spent() > effort // 2
-        favourite = guess.behind == 1 and not guess.is_repeat and spent() < EFFORT // 2
-        if enough and not favourite and any(trial.tuning for trial in trials):
+    # The formulas are rough, so each trial's first guess comes before any one's second.
+    guesses.sort(key=itemgetter(0, 1))
+    for _, seconds, tuning, trial in guesses:
+        fastest, played = min(t.seconds for t in trials), sum(len(t.tried) for t in trials)
+        if fastest < math.inf and (played >= GUESSES or spent() > effort // 2):
             break
-        if not guess.trial.tuning or guess.trial.spent < effort * SHARE:
-            guess.trial.better(guess.tuning)
+        has_effort = not trial.tuning or trial.spent < effort * SHARE
+        margin = CLOSE if tuning.unrolled and trial.tuning else HOPELESS
+        if has_effort and seconds < margin * max(fastest, guesses[0][1]):
+            trial.better(tuning)
     hopeful = sorted((trial for trial in trials if trial.tuning), key=lambda trial: trial.seconds)
     if not hopeful:
         raise DoesNotApplyError(reason)
     hopeful[0].climb(hopeful[0].spent + effort - spent())
     for trial in hopeful[1:]:
-        if trial.seconds < HOPELESS * hopeful[0].seconds:
+        if trial.seconds < (CLOSE if trial.kernel.is_unrolled else HOPELESS) * hopeful[0].seconds:
             trial.climb(min(trial.spent + effort - spent(), effort * SHARE))
     best = min(hopeful, key=lambda trial: trial.seconds)
     assert best.tuning
-    if best.tuning.credit_every:
+    if not best.tuning.unrolled:
         best.wander(best.spent + effort - spent())
-    module = alone(job, best.pattern, best.tuning)
     _latest.clear()
-    _latest[striping(module, module.body.kernels[0]).essence] = best.kernel
-    return best.pattern, best.tuning
-
-
-@dataclass(order=True)
-class _Guess:
-    """`behind` is its time over that of the best guess of its kind, since the formulas err in
-    different ways. They are rough, so each trial's first guess comes before any one's second."""
-
-    hopeless: bool
-    is_repeat: bool
-    behind: float
-    tuning: Tuning = field(compare=False)
-    trial: _Trial = field(compare=False)
-
-
-def _guesses(demands: list[tuple[Module, Demand]]) -> Iterator[_Guess]:
-    for kind in Demand.lone_guesses, Demand.long_guesses, Demand.short_guesses:
-        ranked = {_Trial(pattern, demand): kind(demand) for pattern, demand in demands}
-        least = min([sys.float_info.max, *(some[0][0] for some in ranked.values() if some)])
-        for trial, some in ranked.items():
-            for rank, (seconds, tuning) in enumerate(some[: 8 * GUESSES]):
-                yield _Guess(seconds / least > HOPELESS, rank > 0, seconds / least, tuning, trial)
+    _latest[best.demand.region(best.tuning).essence] = best.kernel
+    return best.demand.pattern, best.tuning
 
 
 def misfit(kernel: Kernel, core: cores.Core) -> str | None:
@@ -156,8 +140,8 @@ def misfit(kernel: Kernel, core: cores.Core) -> str | None:
 class _Trial:
     """One pattern, and the best tuning of it so far."""
 
-    def __init__(self, pattern: Module, demand: Demand) -> None:
-        self.pattern, self.topology, self.demand = pattern, pattern.topology, demand
+    def __init__(self, demand: Demand) -> None:
+        self.demand = demand
         self.tuning: Tuning | None = None
         self.kernel: Kernel
         self.tried: set[Tuning] = set()
@@ -187,12 +171,13 @@ class _Trial:
         if tuning is None or tuning in self.tried:
             return False
         self.tried.add(tuning)
-        work, core = self.demand.work, self.demand.core
-        kernel = framed(work, tuning, self.demand.stripes(tuning.rows))
+        demand, core = self.demand, self.demand.core
+        work, stripes = demand.cut(tuning)
+        kernel = framed(work, tuning, stripes)
         self.spent += TASK_EFFORT * len(work.tasks) + kernel.steps * len(kernel.roles)
         if misfit(kernel, core):
             return False
-        played = simulate(kernel, self.topology, core)
+        played = simulate(kernel, demand.job.topology, core)
         seconds = played.seconds + HEADROOM * played.busy["arithmetic"]
         self.spent += (kernel.lags + played_stripes(kernel)) * kernel.steps * len(kernel.roles)
         if seconds >= self.seconds * GAIN:
@@ -205,10 +190,16 @@ class Demand:
     """What a stripe asks of the busiest link, core and memory. The `row_` figures are seconds or
     bytes for each row of a cell. `work` is for the least cell that its types and codec allow."""
 
-    def __init__(self, work: Work, core: cores.Core) -> None:
-        found = work.found
-        topology, least = found.module.topology, found.region.tuning.rows
+    def __init__(self, job: Job, pattern: Module) -> None:
+        self.job, self.pattern, topology = job, pattern, job.topology
+        core, least = cores.core_of(topology), row_multiple(job.codec, job.dtypes)
+        work = tasks(found := self.region(Tuning(least)))
         self.work, self.core, self.least, self.hops = work, core, least, work.hops
+        most = min(found.stripes, MOST_ROWS / least)
+        self.sizes = [least * n for n in sorted({*_MULTIPLES, found.stripes}) if n <= most]
+        """The rows that a cell may have, with credits."""
+        self.cuts = {1: work}
+        """The work of a lone stripe, by the parts into which it cuts the pattern's cells."""
         self.latency, self.most_sent = topology.links.latency.max(), max(work.loads.values())
         self.alike = len(work.rates) == 1
         """Whether all chips share one role, as on a torus."""
@@ -233,78 +224,81 @@ class Demand:
         self.row_vector, self.scalar = max(vectors) / core.clock, max(scalars) / core.clock
         self.row_copied = max(copied) * row_bytes(found.operand.dtype)
         self.row_memory = self.row_copied / (topology.hbm or math.inf)
-        self.sending = found.stripes * least * self.row_link
-        """The time of the busiest link for all the stripes."""
+
+    def region(self, tuning: Tuning) -> Striping:
+        module = alone(self.job, self.pattern, tuning)
+        return striping(module, module.body.kernels[0])
+
+    def cut(self, tuning: Tuning) -> tuple[Work, int]:
+        """The work of a stripe, and how many there are."""
+        stripes = self.stripes(tuning.rows)
+        if tuning.unrolled and stripes not in self.cuts:
+            self.cuts[stripes] = tasks(self.region(tuning))
+        return (self.cuts[stripes], 1) if tuning.unrolled else (self.work, stripes)
 
     def stripes(self, rows: int) -> int:
         operand = self.work.found.operand
         return -(-operand.size // (operand.cells * rows * LANES))
 
-    def sizes(self, credits: bool) -> list[int]:
-        """The rows that a cell may have. Where stripes are few, the last must not be half empty."""
-        enough = self.work.found.stripes
-        multiples = {*_MULTIPLES, enough} if credits else {-(-enough // n) for n in _FEW_STRIPES}
-        most = min(enough, MOST_ROWS / self.least)
-        return [self.least * n for n in sorted(multiples) if n <= most]
-
     def paced(self, tuning: Tuning) -> Tuning:
         """With enough steps for one step's cells to come from HBM while others go there."""
-        if not tuning.credit_every:
-            return replace(tuning, lead=max(1, tuning.reach - 1))
         copying = tuning.rows * self.row_memory / tuning.steps + cores.COPY_SECONDS
         step = max(tuning.rows * self.row_link / tuning.steps, 1e-6)
         return replace(tuning, lead=min(4, math.ceil(copying / step)))
 
     def long_guesses(self) -> list[Guess]:
-        """With credits. Where the links' time is near that of the hops, they are a last resort."""
+        """With credits: those that look as if they fit, or else the smallest."""
         alike, found = self.alike, []
         lengths = [steps for steps in _STEPS if not alike or steps <= self.most_sent + 1]
-        for rows, reach in product(self.sizes(True), range(1, 8 if alike else 5)):
+        for rows, reach in product(self.sizes, range(1, 8 if alike else 5)):
             depth = reach * self.hops
             # With no message to hide behind, a stripe may as well finish within its tick.
             for steps in lengths if reach > 1 else [min(MOST_STEPS, depth + 5)]:
                 every = steps if steps < 5 or reach == 1 else 1
                 patient = sorted({1, min(depth, 1024)}) if alike else [0]
                 found += [Tuning(rows, steps, reach, patience, every) for patience in patient]
-        ranked = self.ranked(found) or [(self.seconds(found[0]), self.paced(found[0]))]
-        is_short = self.sending < 2 * self.hops * self.latency and self.lone_guesses()
-        return [(math.inf, tuning) for _, tuning in ranked] if is_short else ranked
+        paced = [*map(self.paced, found)]
+        fitting = [tuning for tuning in paced if self.vmem_bytes(tuning) < self.core.vmem_bytes]
+        return [(self.seconds(tuning), tuning) for tuning in fitting or paced[:1]]
 
-    def short_guesses(self) -> list[Guess]:
-        """For a message that fits VMEM whole, in a few stripes of one step each."""
-        return self.ranked(
-            Tuning(rows, 1, reach, reach * self.hops, credit_every=0)
-            for rows, reach in product(self.sizes(False), (1, 2, 3, 4, 6))
-            if max(2, reach) <= self.stripes(rows) < cores.SEMAPHORES - reach * self.hops
+    def lone_guesses(self) -> Iterator[Guess]:
+        """Unrolled, in four steps or in as many as the core can keep up with."""
+        whole, work = self.work.found.stripes, self.work
+        finest = max(1, min(MOST_CELLS // work.cells.shape[1], MOST_TASKS // len(work.tasks)))
+        sizes = {self.least * -(-whole // parts) for parts in _MULTIPLES if parts <= finest}
+        for rows in sorted(rows for rows in sizes if rows <= MOST_ROWS):
+            cell, sent = rows * self.row_link / self.most_sent, self.stripes(rows) * self.most_sent
+            most = -(-sent // math.ceil(0.9 * STEP_SECONDS / cell))
+            for steps in sorted({most, max(most, min(4, sent))}):
+                yield from self.lone(rows, steps)
+
+    def lone(self, rows: int, steps: int) -> Iterator[Guess]:
+        """With the reach and the lead that such steps need, if it looks as if it fits. A link's
+        bytes overlap with the hops in which it has work, and the shorter then counts for little."""
+        parts = self.stripes(rows)
+        link, vector = (parts * rows * row / steps for row in (self.row_link, self.row_vector))
+        busy = _UNROLLED * (self.idle(0) + parts * self.scalar / steps) + vector
+        hop, sending = self.latency + link + 0.4 * busy, steps * max(link, busy)
+        crossing = max(
+            spare * hop + math.hypot(share * sending, (self.hops - spare) * hop)
+            for spare, share in self.work.bottlenecks
         )
+        reach = steps if steps < hop / link + 1 else math.ceil(hop / max(link, 0.7 * busy) - 0.2)
+        reach, lead = min(reach, 16), min(math.ceil(1.2 * cores.COPY_SECONDS / link), 16)
+        room = self.core.vmem_bytes / (parts * rows) - self.row_landed
+        lead, unrolled = (lead, 1) if room > 1.25 * (self.row_landed + self.row_copied) else (1, 2)
+        if room > self.row_copied / 8 and steps + reach * self.hops <= MOST_STEPS:
+            seconds = self.latency + cores.COPY_SECONDS + crossing + HEADROOM * steps * busy
+            yield seconds, Tuning(rows, steps, reach, MOST_STEPS, 0, lead, unrolled)
 
-    def lone_guesses(self) -> list[Guess]:
-        """The same unrolled, in four steps or in as many as the core can keep up with."""
-        rows, found = self.work.found.stripes * self.least, []
-        room = self.core.vmem_bytes / rows - self.row_landed
-        if rows > MOST_ROWS or room < self.row_copied / 8:
-            return []
-        unrolled = 1 if room > 1.25 * (self.row_landed + self.row_copied) else 2
-        cells = math.ceil(0.9 * STEP_SECONDS * self.most_sent / self.sending)
-        most = -(-self.most_sent // cells)
-        for steps in sorted({most, max(most, min(4, self.most_sent))}):
-            hop = self.latency + STEP_SECONDS / 2 + self.sending / steps
-            # Too long a reach costs little, since a step in which nothing arrives is short.
-            reach = min(steps, 16, math.ceil(hop * steps / self.sending - 0.1))
-            if steps + reach * self.hops <= MOST_STEPS:
-                lead = reach if unrolled == 1 else 1
-                tuning = Tuning(rows, steps, reach, MOST_STEPS, 0, lead, unrolled)
-                found.append((self.hops * hop + self.sending, tuning))
-        return sorted(found, key=itemgetter(0))
-
-    def ranked(self, tunings: Iterable[Tuning]) -> list[Guess]:
-        """Those that look as if they fit, the likeliest first."""
-        fitting = (t for t in map(self.paced, tunings) if self.vmem_bytes(t) < self.core.vmem_bytes)
-        return sorted(((self.seconds(t), t) for t in fitting), key=itemgetter(0))
+    def idle(self, signals: float) -> float:
+        """The core's seconds for a step apart from its cells, with so many signals to a port."""
+        core = self.core
+        port = core.send + core.signal * signals
+        cycles = _STAGES * (core.skip + core.enter / 2) + 4 * core.wait
+        return (cycles + port * max(map(len, self.work.rates))) / core.clock
 
     def vmem_bytes(self, tuning: Tuning) -> float:
-        if not tuning.credit_every:
-            return self.stripes(tuning.rows) * tuning.rows * (self.row_landed + self.row_copied / 2)
         frames = 3 * tuning.reach + tuning.patience / 3 + tuning.credit_every
         if self.alike:
             # Every step is full, so some cell waits most of a tick for its turn.
@@ -320,10 +314,7 @@ class Demand:
         than an empty one, and a share of a full one that a longer reach smooths out. The root and
         the share are fitted to the simulation; they only decide what is played first.
         """
-        steps, reach, core = tuning.steps, tuning.reach, self.core
-        port = core.send + (core.signal / tuning.credit_every if tuning.credit_every else 0)
-        cycles = _STAGES * (core.skip + core.enter / 2) + 4 * core.wait
-        idle = (cycles + port * max(map(len, self.work.rates))) / core.clock
+        steps, reach, idle = tuning.steps, tuning.reach, self.idle(1 / tuning.credit_every)
         link, memory = (tuning.rows * row / steps for row in (self.row_link, self.row_memory))
         busy = idle + (self.scalar + tuning.rows * self.row_vector) / steps
         trip = link * steps * -(-self.most_sent // steps) / self.most_sent + self.latency + busy
@@ -331,7 +322,8 @@ class Demand:
         empty = max(idle, self.latency / reach)
         lost = empty * math.sqrt(empty / full) + _RIPPLE * full / reach**2
         filling = self.hops * reach * (lost if self.alike else (empty + full) / 2)
-        return self.stripes(tuning.rows) * steps * (full + HEADROOM * busy) + filling
+        seconds = self.stripes(tuning.rows) * steps * (full + HEADROOM * busy) + filling
+        return max(seconds, 1.3 * (self.hops + 2) * self.latency)
 
 
 def _neighbours(now: Tuning, demand: Demand) -> Iterator[Tuning | None]:
@@ -342,9 +334,11 @@ def _neighbours(now: Tuning, demand: Demand) -> Iterator[Tuning | None]:
         return demand.paced(tuning) if tuning and changes.keys() & {"rows", "steps"} else tuning
 
     if now.unrolled:
-        yield from (changed(reach=now.reach + change) for change in (-1, 1))
-        yield from (changed(lead=lead) for lead in (1, now.steps + now.reach))
-        yield changed(steps=demand.most_sent)
+        link = demand.stripes(now.rows) * now.rows * demand.row_link / now.steps
+        starves = link > STEP_SECONDS and (now.reach - 2) * link < demand.latency
+        yield _changed(now, {"steps": demand.stripes(now.rows) * demand.most_sent})
+        yield None if starves else changed(reach=now.reach - 1)
+        yield changed(reach=now.reach + 1) if now.reach < now.steps else None
         return
     for change in 1, -1:
         rows = _next_size(now, demand, change)
@@ -356,11 +350,8 @@ def _neighbours(now: Tuning, demand: Demand) -> Iterator[Tuning | None]:
         yield changed(lead=now.lead + change)
     yield changed(patience=2 * now.patience + 2)
     yield changed(patience=now.reach * demand.hops)
-    if now.credit_every:
-        yield changed(credit_every=now.steps if now.credit_every == 1 else 1)
-        yield changed(credit_every=2)
-    else:
-        yield changed(patience=0)
+    yield changed(credit_every=now.steps if now.credit_every == 1 else 1)
+    yield changed(credit_every=2)
 
 
 def _leap(now: Tuning, demand: Demand, random: Random) -> Tuning | None:
@@ -385,7 +376,7 @@ def _leap(now: Tuning, demand: Demand, random: Random) -> Tuning | None:
 
 
 def _next_size(now: Tuning, demand: Demand, change: int) -> int:
-    sizes = demand.sizes(bool(now.credit_every))
+    sizes = demand.sizes
     return sizes[min(max(sizes.index(now.rows) + change, 0), len(sizes) - 1)]
 
 

@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, permutations, product, starmap
+from itertools import islice, pairwise, permutations, product, starmap
 from random import Random
 from typing import NamedTuple
 
@@ -81,10 +81,12 @@ def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> lis
     if wanted >= 2 * most or (torus and is_long and network.size > 16):
         return []
     size = max(round(registers / wanted), -(-registers // most))
-    count = -(-registers // size)
-    mixes = hubs.mixes(count, 1 + (latency + STEP_SECONDS / 2) * registers / size / seconds)
-    offered = 1 if count * network.size > MOST_CELLS else 2
-    return [_algorithm(request, tables) for tables in mixes[:offered]]
+    cells, found = -(-registers // size) * network.size, list[list[np.ndarray]]()
+    # The tuner can halve a slot, but not take a third off it.
+    for each in (3, 2) if size == 3 and cells < MOST_CELLS / 8 else (size,):
+        pace = 1 + (latency + STEP_SECONDS / 2) * registers / each / seconds
+        found += islice(hubs.mixes(-(-registers // each), pace), 1 if cells > MOST_CELLS else 2)
+    return [_algorithm(request, tables) for tables in found]
 
 
 def _wanted_slots(links: Links, nbytes: int, hops: int) -> float:
@@ -120,7 +122,7 @@ class _Hubs:
         links = self.network.links.find(sends[:, SRC], sends[:, DST])
         return Hub(members.ravel(), sends[:, ROUND] // BEAT, links), table
 
-    def mixes(self, count: int, pace: float) -> list[list[np.ndarray]]:
+    def mixes(self, count: int, pace: float) -> Iterator[list[np.ndarray]]:
         """For each number of hops that may pay, the tables of so many slots, best first. `pace` is
         that of `Forests`. Its bounds flatter tall forests, so each hop pays a toll too."""
         made: list[tuple[Hub, np.ndarray]] = []
@@ -133,10 +135,11 @@ class _Hubs:
             drawn = random.sample(some, min(len(some), MOST_HUBS))
             made = [*made[-MOST_HUBS // 2 :], *starmap(self.hub, drawn)]
             hubs, tables = zip(*made, strict=True)
-            time, slots = Forests(self.network, hubs, hops, pace).grown(count)
-            times.append(time + hops * toll)
-            found.append([_through(tables[slot.hub], slot) for slot in slots])
-        return [found[number] for number in np.argsort(times[1:], kind="stable")]
+            forests = Forests(self.network, hubs, hops, pace).planted(count)
+            found.append((forests, tables))
+            times.append(forests.best[0] + hops * toll)
+        for forests, tables in (found[number] for number in np.argsort(times[1:], kind="stable")):
+            yield [_through(tables[slot.hub], slot) for slot in forests.improved()]
 
 
 def _through(hub: np.ndarray, slot: Slot) -> np.ndarray:

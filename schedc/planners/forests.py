@@ -20,8 +20,8 @@ import numpy as np
 
 from schedc.planners.network import Network
 
-SWEEPS = 16
-"""How often each slot chooses again."""
+HUB_SWEEPS, SWEEPS = 4, 12
+"""How often each slot chooses again with its hub, and then without."""
 STEEPNESS = 0.7
 """A price rises by this exponent with each slot."""
 CROWDING = 1.5
@@ -135,14 +135,19 @@ class Forests:
         moved = self.near[ports, self.members]
         return Slot(hub, np.where(moves, below + 1, levels), np.where(moves, moved, parents))
 
-    def grown(self, count: int) -> tuple[float, list[Slot]]:
-        """The best time that so many slots reach, and those slots. Hubs change only at first."""
-        slots = [self.add(self.cheapest(self.prices()), 1) for _ in range(count)]
-        best = self.time(), slots
-        for sweep in range(SWEEPS):
-            slots = [self.chosen_again(slot, with_hub=sweep < SWEEPS // 4) for slot in slots]
-            best = min((self.time(), slots), best, key=itemgetter(0))
-        return best
+    def planted(self, count: int) -> Forests:
+        """With so many slots, which have settled on their hubs."""
+        self.slots = [self.add(self.cheapest(self.prices()), 1) for _ in range(count)]
+        self.best = self.time(), self.slots
+        self.improved(HUB_SWEEPS, with_hub=True)
+        return self
+
+    def improved(self, sweeps: int = SWEEPS, with_hub: bool = False) -> list[Slot]:
+        """The best slots so far."""
+        for _ in range(sweeps):
+            self.slots = [self.chosen_again(slot, with_hub) for slot in self.slots]
+            self.best = min((self.time(), self.slots), self.best, key=itemgetter(0))
+        return self.best[1]
 
     def chosen_again(self, slot: Slot, with_hub: bool) -> Slot:
         self.add(slot, -1)

@@ -27,8 +27,8 @@ CASES = [
     (schedc.AllGather, Topology.torus((3,), wrap=False), Tuning(8, 2, 1, 0, 2, 2)),
     (schedc.AllToAll, Topology.torus((3,), wrap=False), Tuning(8, 1, 2)),
     (schedc.Broadcast, Topology.torus((2, 2)), Tuning(8, 2, 3)),
-    (schedc.AllReduce, Topology.torus((3,), wrap=False), Tuning(128, 1, 2, 4, 0)),
-    (schedc.Broadcast, Topology.torus((3,)), Tuning(256, 2, 1, 0, 0)),
+    (schedc.AllReduce, Topology.torus((3,), wrap=False), Tuning(128, 2, 2, 4, unrolled=1)),
+    (schedc.Broadcast, Topology.torus((3,)), Tuning(256, 2, 1, unrolled=2)),
 ]
 COMBINE = {"sum": int.__add__, "max": max, "min": min}
 

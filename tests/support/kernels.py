@@ -31,4 +31,6 @@ def tunings(draw, rows=16):
     steps = draw(st.integers(1, 4))
     every = draw(st.sampled_from([n for n in range(steps + 1) if not n or steps % n == 0]))
     reach, patience, lead = (draw(st.integers(*ends)) for ends in [(1, 3), (0, 4), (1, 2)])
-    return Tuning(rows, steps, reach, patience, every, lead)
+    return Tuning(
+        rows, steps, reach, patience, every, lead, 0 if every else draw(st.integers(0, 2))
+    )

@@ -5,7 +5,7 @@ On endless rings each cell is written once and each semaphore awaited once, so o
 can be read off one stripe. And the real rings behave as endless ones, because each frame is known
 to be finished with before the next that shares its memory is touched. Ticks are all alike, so both
 halves are arithmetic on lags and shifts, in which the number of stripes does not appear, except
-that a ring with room for them all is never reused.
+that a kernel of one tick may never reuse a ring.
 """
 
 from __future__ import annotations

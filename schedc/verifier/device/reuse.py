@@ -8,6 +8,7 @@ the only evidence used, since they alone are given in every tick, whichever stri
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,8 +35,11 @@ def check_reuse(order: Order) -> None:
     kernel, wiring, _ = order
     rings = kernel.semaphores | {name: buffer.ring for name, buffer in kernel.buffers.items()}
     accesses = list(_accesses(order))
-    spacious = {name for name in rings if _is_never_reused(kernel, name, accesses)}
-    accesses = [access for access in accesses if access.ring not in spacious]
+    if kernel.is_unrolled:
+        # In one tick, a ring that has room for all the shifts that name it never reuses a frame.
+        shifts = {name: [a.shift for a in accesses if a.ring == name] or [0] for name in rings}
+        reused = {n for n, some in shifts.items() if max(some) - min(some) >= rings[n].frames}
+        accesses = [access for access in accesses if access.ring in reused]
     last: dict[tuple[int, str], dict[int, Moment]] = defaultdict(dict)
     for role, port, name, shift, _, _, end in accesses:
         kind, _, moment = use(kernel, rings[name], shift, end)
@@ -56,27 +60,17 @@ def check_reuse(order: Order) -> None:
             raise fault("race", kernel, role, f"{message}, while its last use may be under way")
 
 
-def _is_never_reused(kernel: Kernel, name: str, accesses: list[_Access]) -> bool:
-    """One instruction writes a given cell of each class of a buffer's frames, once for each stripe
-    and in ticks that follow each other. A semaphore's frames may be posted to in any tick."""
-    if name in kernel.buffers:
-        frames, turn = kernel.buffers[name].ring
-        return frames % turn == 0 and frames >= kernel.stripes * turn
-    frames, turn = kernel.semaphores[name]
-    shifts = [access.shift for access in accesses if access.ring == name] or [0]
-    return max(shifts) - min(shifts) + (kernel.stripes + kernel.lags - 1) * turn < frames
-
-
 def _freed(kernel: Kernel, ring: Ring, ends: dict[int, Moment]) -> dict[int, Moment]:
     """For each class of frames, the end of the earlier frames that share a frame's memory."""
-
-    def earlier(kind: int) -> Iterator[Moment]:
-        for laps in range(1, ring.turn + 1):
-            ticks, other = divmod(kind - laps * ring.frames, ring.turn)
-            if other in ends:
-                yield ends[other].later(ticks * kernel.steps)
-
-    return {kind: max(earlier(kind)) for kind in ends}
+    freed: dict[int, Moment] = {}
+    latest: dict[int, Moment] = {}
+    for frame in range(-math.lcm(*ring), ring.turn):
+        ticks, kind = divmod(frame, ring.turn)
+        if kind in ends:
+            end = ends[kind].later(ticks * kernel.steps)
+            freed[kind] = latest.get(frame % ring.frames, end)
+            latest[frame % ring.frames] = max(freed[kind], end)
+    return freed
 
 
 def _credits(order: Order) -> dict[tuple[int, int], list[tuple[Moment, Moment]]]:

@@ -14,7 +14,7 @@ from schedc.planners import few_hops
 from schedc.planners.plan import Request
 from schedc.testing import assert_correct
 
-SHORT = Tuning(8, 1, 1, 0, credit_every=0)
+SHORT = Tuning(32, 4, 2, unrolled=1)
 SHAPES = [
     Topology.torus((5,)),
     Topology.torus((8,)),
@@ -88,7 +88,7 @@ def test_an_unrolled_kernel_makes_a_sum_where_it_is_sent_from_and_tests_for_few_
     schedule = tuned(AllReduce((1024,)), square, tuning, pattern=0, short=True)
     kernel = only_kernel(schedule)[1]
     assert set(kernel.buffers) == {"input", "output", "inbox", "outbox"}
-    assert kernel.phases[-1][1] == ["stored", "sent"]
+    assert kernel.phases[-1][1] == ["sent", "stored"]
     assert sum(len(step.computes) for step in kernel.roles[0].steps) == 3  # A copy and two sums.
     assert verify_source(schedule.emit("pallas"))[0]
 
@@ -108,11 +108,38 @@ def test_a_few_long_lived_sums_do_not_push_an_unrolled_kernel_out_of_vmem():
 
 
 def test_a_file_that_unrolls_several_stripes_is_refuted():
-    text = str(tuned(AllReduce((2**15,)), Topology.torus((2,)), SHORT))
+    text = str(tuned(AllReduce((2**15,)), Topology.torus((2,)), Tuning(8, credit_every=0)))
+    assert schedc.verify(schedc.parse(text))
     verdict = schedc.verify(
         schedc.parse(text.replace("credit_every=0", "credit_every=0 unrolled=1"))
     )
     assert "only a kernel of one stripe" in str(verdict)
+
+
+@pytest.mark.filterwarnings("ignore::schedc.SchedcWarning")
+@pytest.mark.parametrize("codec", [None, "int8(block=32)"])
+@pytest.mark.parametrize("kind", [AllReduce, schedc.AllGather, schedc.AllToAll])
+def test_an_unrolled_kernel_cuts_the_cells_of_any_pattern(kind, codec):
+    spec, ring = kind((3, 40_000)), Topology.torus((3,))
+    whole, cut = (tuned(spec, ring, Tuning(rows, 4, unrolled=1), codec, 0) for rows in (960, 64))
+    assert only_kernel(cut)[1].is_unrolled
+    assert only_kernel(cut)[1].operand.cells > 4 * only_kernel(whole)[1].operand.cells
+    assert schedc.verify(schedc.parse(str(cut)))
+    inputs = np.random.default_rng(0).integers(-99, 99, (3, *spec.shape)).astype("float32")
+    exact = schedc.compile(spec, ring).run(inputs)
+    np.testing.assert_allclose(cut.run(inputs), exact, atol=4 if codec else 0)
+
+
+def test_the_root_of_an_unrolled_broadcast_sends_before_it_has_loaded_everything():
+    tuning, pair = Tuning(8, 16, 2, 99, unrolled=1), Topology.torus((2,))
+    kernel = only_kernel(tuned(schedc.Broadcast((2**14,)), pair, tuning, pattern=0))[1]
+    assert max(len(step.loads) for step in kernel.roles[0].steps) == 2
+
+
+def test_a_few_registers_set_off_in_turn():
+    schedule = schedc.compile(AllReduce((4096,)), "v4:2x2x2", backend="pallas")
+    steps = (step for role in only_kernel(schedule)[1].roles for step in role.steps)
+    assert max(len(step.sends) for step in steps) == 1
 
 
 @pytest.mark.slow

@@ -87,22 +87,22 @@ def test_each_kind_of_fault_is_refuted_and_is_a_real_one(name):
 
 def shrunk(kernel, name):
     if name in kernel.semaphores:
-        return replace(kernel, semaphores=kernel.semaphores | {name: Ring(2, 1)})
-    buffer = kernel.buffers[name]._replace(ring=Ring(kernel.stripes - 1, 1))
+        return replace(kernel, semaphores=kernel.semaphores | {name: Ring(1, kernel.steps)})
+    buffer = kernel.buffers[name]._replace(ring=Ring(1, kernel.steps))
     return replace(kernel, buffers=kernel.buffers | {name: buffer})
 
 
 @pytest.mark.parametrize(
     "break_it",
     [
-        lambda kernel: shrunk(kernel, "inbox"),
+        lambda kernel: shrunk(kernel, "outbox"),
         lambda kernel: shrunk(kernel, "arrived"),
         lambda kernel: replace(kernel, meets=kernel.meets + 1),
     ],
 )
 def test_without_credits_nothing_may_be_reused_or_sent_before_the_barrier(break_it):
     pair = Topology.torus((2,))
-    schedule = tuned(Broadcast((2**13,), "int32"), pair, Tuning(8, 1, 1, 0, 0), pattern=0)
+    schedule = tuned(Broadcast((2**13,), "int32"), pair, Tuning(8, 8, 2, unrolled=2), pattern=0)
     found, kernel = only_kernel(schedule)
     assert device.prove(found, kernel) is None
     assert device.prove(found, break_it(kernel)).kind == "race"
