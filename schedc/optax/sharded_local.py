@@ -165,12 +165,8 @@ def _on_each_replica(replicas: Replicas, inner: Any, extra: dict[str, Any], *row
         return replicas.each(lambda *own: inner.update(*own[:3], **extra | arrays | own[3]))(*rows)
 
     arrays = {key: x for key, x in extra.items() if isinstance(x, jax.Array)}
-    if not replicas.mesh.explicit_axes:
-        return steps(arrays, *rows)
-    # On Explicit axes `vmap` cannot type a `cond` of sharded arrays, as in apply_if_finite.
-    typed = jax.tree.map(lambda x: replicas.typed(axes.typed_spec(x)), rows[:2])
     try:
-        return jax.sharding.auto_axes(steps, out_sharding=typed)(arrays, *rows)
+        return replicas.as_if_auto(steps, jax.tree.map(axes.typed_spec, rows[:2]))(arrays, *rows)
     except ValueError as error:
         if "aval mesh" not in str(error):
             raise

@@ -7,7 +7,7 @@ import copy
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ from schedc.jax.gradients.replicas import Replicas, without
 from schedc.support.errors import SchedcError, warn
 
 _DRAWS = "random_bits", "random_split", "random_gamma"
+_MISTYPED = "conv_general_dilated", "dynamic_slice", "dynamic_update_slice"
+"""On Explicit axes, `vmap` turns these into ops that it cannot type."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ class _Part(Replay):
             self._suspect_further_arguments(error)
             raise
         steps = self.program.steps if dropped else []
-        moving = (step for step in steps if self._names_dropped(step) or _picks_for_examples(step))
+        moving = [step for step in steps if self._names_dropped(step) or _picks_for_examples(step)]
+        moving += (step for step in steps if step.name in _MISTYPED and not step.maps)
         self.draws = self._own_draws()
         super().__init__(self.program, [*self.draws, *moving])
 
@@ -195,6 +198,9 @@ class _Part(Replay):
 
         if step in self.draws:
             args[0] = folded(args[0])
+        if step.name in _MISTYPED and not step.maps:
+            specs = [without(splits(y.sharding), self.dropped) for y in step.outputs]
+            return self.call.replicas.as_if_auto(partial(self.untyped, step), specs)(*args)
         if _picks_for_examples(step) and not self.call.replicas.mesh.explicit_axes:
             # If operand and indices are sharded differently, XLA moves the operand across replicas.
             args[1] = self.call.replicas.pinned(args[1], P())

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 
-from schedc.jax.axes import all_named, as_parts, as_varying, named_in
+from schedc.jax.axes import all_named, as_parts, as_varying, named_in, splits
 from schedc.jax.exchange import SMALL
 from schedc.jax.gradients import examples
 from schedc.jax.gradients.programs import JOINS, Body, Graph, Program, Replay, Step, Value
@@ -242,9 +242,7 @@ class PartialSums(Replay):
         for index, d in (cut or {}).items():
             args[index], mapped[index] = self.replicas.cut(args[index], d), True
         for index in () if step.name in _LINEAR_IN_EITHER else linear_operands(step):
-            if (step.name, index, mapped[index]) == ("pad", 1, False):
-                args[1] = args[1] / self.replicas.count  # `vmap` mistypes a padding that is rows.
-            elif not mapped[index]:
+            if not mapped[index]:
                 args[index] = self._spread(step, args[index], step.inputs[index])
                 mapped[index] = True
         if is_manual:
@@ -252,10 +250,14 @@ class PartialSums(Replay):
         if step.name == _CONVOLUTION:
             return [self._convolved(step, args)]
         in_axes = tuple(0 if is_rows else None for is_rows in mapped)
-        own = self._product if cut and step.name == "dot_general" else self._on_mesh
-        results = self.replicas.each(partial(own, step), in_axes)(*args)
-        # Under `vmap`, some ops forget how their results are sharded.
-        return list(map(self.replicas.pinned_rows, results, (y.sharding for y in step.outputs)))
+        own = self._product if cut and step.name == "dot_general" else self.untyped
+
+        def on_rows(*operands: Any) -> list[Any]:
+            results = self.replicas.each(partial(own, step), in_axes)(*operands)
+            return list(map(self.replicas.pinned_rows, results))
+
+        specs = [self.replicas.rows(splits(y.sharding)) for y in step.outputs]
+        return self.replicas.as_if_auto(on_rows, specs)(*args)
 
     def _resharded(self, step: Step, x: Any) -> Any:
         """Under `vmap`, it would gather the rows where an Auto axis turns Explicit."""
@@ -269,24 +271,16 @@ class PartialSums(Replay):
         rows = replace(self.replicas, mesh=to.mesh).typed(self.replicas.rows(to.spec))
         return self.replicas.pinned_rows(*self.bind(step, x, dst_sharding=rows))
 
-    def _on_mesh(self, step: Step, *operands: Any) -> list[Any]:
-        """The gradient of a Python number is typed without a mesh, in which rows have no axis."""
-        sharding = step.params.get("sharding")
-        if isinstance(sharding, jax.NamedSharding) and sharding.mesh.empty:
-            mesh = self.replicas.mesh.abstract_mesh
-            return self.bind(step, *operands, sharding=sharding.update(mesh=mesh))
-        return self.bind(step, *operands)
-
     def _product(self, step: Step, *operands: Any) -> list[Any]:
         """With its leading sums as one, XLA's CPU backend transposes an operand many times faster.
         Where other axes may split those dimensions, joining them would cost traffic."""
         (left, right), (batched, _) = step.params["dimension_numbers"]
         mesh, summed = self.replicas.mesh, len(left)
         is_leading = tuple(left) == tuple(right) == tuple(range(summed)) and not batched
-        if not is_leading or mesh.explicit_axes or mesh.size > self.replicas.count:
-            return self.bind(step, *operands)
+        if not is_leading or mesh.size > self.replicas.count:
+            return self.untyped(step, *operands)
         joined = (lax.collapse(x, 0, summed) for x in operands)
-        return self.bind(step, *joined, dimension_numbers=(((0,), (0,)), ((), ())))
+        return self.untyped(step, *joined, dimension_numbers=(((0,), (0,)), ((), ())))
 
     def _within_replicas(self, step: Step, args: list[Any], index: int, d: int, e: int) -> Any:
         # A broadcast would not pass the weights' sharding on.

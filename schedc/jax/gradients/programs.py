@@ -244,6 +244,12 @@ class Replay:
         result = primitive.bind(*args, **primitive.get_bind_params(step.params | other_params))
         return list(result) if primitive.multiple_results else [result]
 
+    def untyped(self, step: Step, *args: Any, **other_params: Any) -> list[Any]:
+        """`bind`, without the sharding that types the result on Explicit axes."""
+        if step.name != "sharding_constraint":
+            other_params |= dict.fromkeys(step.params.keys() & {"sharding", "out_sharding"})
+        return self.bind(step, *args, **other_params)
+
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         known = dict(zip(body.inputs, args, strict=True))
 

@@ -99,10 +99,10 @@ class Replicas:
             x = constrain(x, NamedSharding(self.mesh, without(spec, explicit)))
         return x
 
-    def pinned_rows(self, x: Any, like: Any = None) -> Any:
-        """Row i on replica i, and otherwise sharded as it is, or typed by the sharding `like`."""
+    def pinned_rows(self, x: Any) -> Any:
+        """Row i on replica i, and otherwise sharded as it is."""
         if self.mesh.explicit_axes:
-            spec = self.rows(without(splits(like) or typed_spec(x)[1:], self.along))
+            spec = self.rows(without(typed_spec(x)[1:], self.along))
             x = jax.sharding.reshard(x, self.typed(spec))
         if self._auto:
             spec = P(self._auto, *[P.UNCONSTRAINED] * (x.ndim - 1))
@@ -140,7 +140,15 @@ class Replicas:
 
     def each(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
         """`function` of each replica's rows, with nothing sent between replicas."""
-        return jax.vmap(function, in_axes, spmd_axis_name=self._auto or None)
+        auto = self._auto if self._auto == self.along else None
+        return jax.vmap(function, in_axes, spmd_axis_name=auto)
+
+    def as_if_auto(self, function: Callable[..., Any], specs: Any) -> Callable[..., Any]:
+        """For what `vmap` cannot type on Explicit axes, such as pads, updates and `cond`s."""
+        if not (explicit := self.mesh.explicit_axes):
+            return function
+        typed = jax.tree.map(self.typed, specs)
+        return jax.sharding.auto_axes(function, axes=explicit, out_sharding=typed)
 
     @property
     def _auto(self) -> tuple[str, ...]:

@@ -179,6 +179,7 @@ def test_rows_stay_on_their_replicas_where_the_axes_change_their_type(outside):
     [
         lambda w: jnp.roll(w, 1, 1),
         lambda w: jnp.tile(w[:, :32], (1, 2)),
+        lambda w: lax.dynamic_update_slice(w, 2 * w[:, :4], (0, jnp.int32(5))),
         lambda w: jax.device_put(w, jax.memory.Space.Device),
     ],
 )
@@ -190,6 +191,22 @@ def test_a_sharded_weight_may_be_sliced_or_moved_on_explicit_axes(change):
         args = jax.device_put((PARAMS["w"], BATCH["x"]), (P("fsdp"), EXAMPLES))
         found = jax.jit(value_and_grad(loss, "data", micro_batches=2))(*args)
         assert_equal(found, jax.jit(jax.value_and_grad(loss))(*args))
+
+
+@sweep("types", [(AxisType.Explicit,) * 3, (AxisType.Auto, *[AxisType.Explicit] * 2)])
+def test_each_replica_convolves_on_explicit_and_on_mixed_axes(types):
+    def loss(w, x, **typed):
+        numbers = "NWC", "WIO", "NWC"
+        y = lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=numbers, **typed)
+        return jnp.sin(y).mean()
+
+    w, x, along = normal(3, 64, 8) / 8, normal(32, 4, 64), ("dcn", "data")
+    exact = jax.value_and_grad(loss)(w, x)
+    with jax.set_mesh(mesh := mesh_of(types, dcn=2, data=2, fsdp=2)):
+        typed = partial(loss, out_sharding=P(mesh.explicit_axes))
+        args = jax.device_put((w, x), (P(), P(mesh.axis_names)))
+        rows = jax.device_get(jax.jit(schedc.jax.replica_value_and_grad(typed, along))(*args))
+    assert_equal(jax.tree.map(lambda x: x.mean(0), rows), exact)
 
 
 def test_rows_of_float16_hold_a_gradient_near_its_largest_value():
