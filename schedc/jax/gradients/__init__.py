@@ -21,6 +21,7 @@ from schedc.jax.gradients.partial_sums import PartialSums, Plan
 from schedc.jax.gradients.programs import Program, Value
 from schedc.jax.gradients.replicas import Parameter, Replicas, axis_names, by_path
 from schedc.support.errors import SchedcError, warn, whole_number
+from schedc.support.limits import collector_paused
 
 LOCAL = "schedc_local_grad"
 """The name of the scope in which `local_grad` differentiates."""
@@ -70,6 +71,7 @@ def value_and_grad(
     exchange = Exchange.of("sum", along, compression, options).stateless("replica_mean")
 
     @functools.wraps(fun)
+    @collector_paused()
     def gradients(*given: Any, **kwargs: Any) -> Any:
         places, is_one = _places(argnums, len(given)), not isinstance(argnums, Sequence)
         params = given[places[0]] if is_one else tuple(given[i] for i in places)
@@ -122,6 +124,7 @@ def replica_value_and_grad(
     micro, along = _checked(fun, weights, micro_batches), axis_names(axis_name, mesh)
 
     @functools.wraps(fun)
+    @collector_paused()
     def rows(model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
         replicas, params = Replicas.of(along, mesh, (model, batch)), _differentiable(model)
         if param_rows:
