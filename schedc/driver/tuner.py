@@ -50,8 +50,8 @@ MOST_ROWS = 1024
 HEADROOM = 0.02
 """A tuning is judged by its time plus this share of its core's. Bundle counts leave out stalls, so
 of two that are about as fast, the one that asks less of the core is the safer."""
-MOST_STEPS, MOST_CELLS, MOST_TASKS = 256, 256, 50_000
-"""Of an unrolled kernel. The last two limit only how finely it cuts a pattern's cells."""
+MOST_STEPS, MOST_CELLS = 256, 256
+"""Of an unrolled kernel. The latter limits only how finely it cuts a pattern's cells."""
 _MULTIPLES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 _STEPS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 44, 64
 _STAGES = 24
@@ -89,7 +89,7 @@ def tune(job: Job, patterns: Iterable[Module], effort: int = EFFORT) -> tuple[Mo
         except SchedcError as error:
             reason = str(error)
             continue
-        for some in demand.lone_guesses(), demand.long_guesses():
+        for some in demand.lone_guesses(max(effort, EFFORT // 16)), demand.long_guesses():
             trials.append(trial := _Trial(demand))
             ranked = enumerate(sorted(some, key=itemgetter(0))[: 8 * GUESSES])
             guesses += [(rank > 0, seconds, tuning, trial) for rank, (seconds, tuning) in ranked]
@@ -261,10 +261,12 @@ class Demand:
         fitting = [tuning for tuning in paced if self.vmem_bytes(tuning) < self.core.vmem_bytes]
         return [(self.seconds(tuning), tuning) for tuning in fitting or paced[:1]]
 
-    def lone_guesses(self) -> Iterator[Guess]:
-        """Unrolled, in four steps or in as many as the core can keep up with."""
+    def lone_guesses(self, effort: int) -> Iterator[Guess]:
+        """Unrolled, in four steps or in as many as the core can keep up with. Cells are cut
+        only as finely as can be played with half the effort."""
         whole, work = self.work.found.stripes, self.work
-        finest = max(1, min(MOST_CELLS // work.cells.shape[1], MOST_TASKS // len(work.tasks)))
+        affordable = effort // (2 * TASK_EFFORT * len(work.tasks))
+        finest = max(1, min(MOST_CELLS // work.cells.shape[1], affordable))
         sizes = {self.least * -(-whole // parts) for parts in _MULTIPLES if parts <= finest}
         for rows in sorted(rows for rows in sizes if rows <= MOST_ROWS):
             cell, sent = rows * self.row_link / self.most_sent, self.stripes(rows) * self.most_sent
