@@ -285,8 +285,9 @@ class Demand:
             spare * hop + math.hypot(share * sending, (self.hops - spare) * hop)
             for spare, share in self.work.bottlenecks
         )
-        reach = steps if steps < hop / link + 1 else math.ceil(hop / max(link, 0.7 * busy) - 0.2)
-        reach, lead = min(reach, 16), min(math.ceil(1.2 * cores.COPY_SECONDS / link), 16)
+        pace = link if parts * self.work.cells.shape[1] <= steps else max(link, 0.7 * busy)
+        reach = min(16, steps if steps < hop / link + 1 else math.ceil(hop / pace - 0.2))
+        lead = min(16, math.ceil(1.2 * cores.COPY_SECONDS / pace))
         room = self.core.vmem_bytes / (parts * rows) - self.row_landed
         lead, unrolled = (lead, 1) if room > 1.25 * (self.row_landed + self.row_copied) else (1, 2)
         if room > self.row_copied / 8 and steps + reach * self.hops <= MOST_STEPS:

@@ -101,7 +101,8 @@ def _solved(
     covered = hstack([covers, coo_matrix((len(totals), len(weights)))])
     zeros = np.zeros(loads.shape[0])
     relaxed = linprog(objective, within, zeros, covered, totals, method="highs-ds")
-    limits = np.ceil(-lengths.tocsr() @ relaxed.x[len(kind) :] - 1e-6)
+    shares, spans = np.split(relaxed.x, [len(kind)])
+    limits = np.ceil((loads.tocsr() @ shares if wires else -lengths.tocsr() @ spans) - 1e-6)
     # Where limits were rounded up, the slack goes to the slow links.
     whole = linprog(1 / rates[link], loads, limits, covers, totals, method="highs-ds")
     amounts = np.zeros_like(options)
