@@ -196,9 +196,9 @@ class Equation:
     that are whole, as the bulk of a kernel's are.
     """
 
-    def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], is_used: bool) -> None:
+    def __init__(self, eqn: Any, inputs: list[int], outputs: list[int], used: list[bool]) -> None:
         self.eqn, self.name, self.params = eqn, eqn.primitive.name, eqn.params
-        self.inputs, self.outputs, self.is_used = inputs, outputs, is_used
+        self.inputs, self.outputs, self.used = inputs, outputs, used
         one_or_none = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
         self.operands = itemgetter(*inputs) if inputs[1:] else itemgetter(one_or_none)
         self.made = [v.aval for v in eqn.outvars]
@@ -210,9 +210,8 @@ class Equation:
         self.may_round = self.name in _ROUNDING and not is_whole(self.made[0].dtype)
         is_quick = self.function and not (self.may_round or self.made[0].shape)
         is_quick = is_quick and is_whole(eqn.invars[-1].aval.dtype)
-        if self.name in SHIFTS:
-            amount = int(np.max(getattr(eqn.invars[1], "val", -1)))
-            is_quick = is_quick and 0 <= amount < 8 * self.made[0].dtype.itemsize
+        if is_quick and self.name in SHIFTS:
+            is_quick = 0 <= getattr(eqn.invars[1], "val", -1) < 8 * self.made[0].dtype.itemsize
         self.on_scalars = self.function if is_quick else None
         self.parsed: Any = None
 
@@ -268,10 +267,10 @@ class Body:
         self.live, self.equations = set(self.outputs), []
         for eqn in reversed(jaxpr.eqns):
             outputs = [self._slot(v) for v in eqn.outvars]
-            is_used = not self.live.isdisjoint(outputs)
-            if is_used or eqn.effects or has_refs(eqn):
+            used = [slot in self.live for slot in outputs]
+            if any(used) or eqn.effects or has_refs(eqn):
                 inputs = [self._slot(v) for v in eqn.invars]
-                self.equations.append(Equation(eqn, inputs, outputs, is_used))
+                self.equations.append(Equation(eqn, inputs, outputs, used))
                 self.live.update(inputs)
         self.equations.reverse()
 

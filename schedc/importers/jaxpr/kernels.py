@@ -108,7 +108,8 @@ def _origin(reader: Reader, value: Data) -> int:
 
 
 class _Call:
-    """Refs are in the kernel's order: tables, operands, results and scratch."""
+    """Refs are in the kernel's order: tables, operands, results and scratch. Results that are
+    `dropped` serve as scratch."""
 
     def __init__(self, reader: Reader, equation: Equation, bounds: Iterator[Any]) -> None:
         self.reader, self.equation = reader, equation
@@ -122,6 +123,7 @@ class _Call:
         self.tables = mapping.num_index_operands
         self.operands = self.tables + mapping.num_inputs
         self.scratch = self.operands + len(equation.made)
+        self.dropped = {n for n, used in enumerate(equation.used, self.operands) if not used}
         self.mappings = dict(enumerate(mapping.block_mappings, self.tables))
         self.blocks: dict[int, Blocks] = {}
         aliases = equation.params["input_output_aliases"]
@@ -208,8 +210,8 @@ class _Call:
             if not (chips := self.reaching(point)).any():
                 continue
             with reader.only(chips):
-                for index, blocks in self.blocks.items():
-                    blocks.move([*indices, *tables], share, index >= self.operands)
+                for n, blocks in self.blocks.items():
+                    blocks.move([*indices, *tables], n in self.dropped or share, n >= self.operands)
                 reader.run(body, self.refs)
             if any(table.was_written for table in steering):
                 raise reader.unreadable(
@@ -219,11 +221,10 @@ class _Call:
 
     def _change_cores(self, reader: Reader) -> None:
         """The next point may fall to another core, which has memory of its own."""
-        for number, ref in enumerate(self.refs):
-            if number >= self.scratch:
-                if ref.buffer.space != "semaphore":
-                    ref.forget(reader, "another core may have run the grid's earlier points")
-            elif number not in self.blocks and (number >= self.operands or ref.was_written):
+        for n, ref in enumerate(self.refs):
+            if ref.buffer.space != "semaphore" and (n >= self.scratch or n in self.dropped):
+                ref.forget(reader, "another core may have run the grid's earlier points")
+            elif n not in self.blocks and (self.operands <= n < self.scratch or ref.was_written):
                 raise reader.unreadable(f"cores that share the grid may write {ref.buffer.name}")
 
     def result(self, number: int) -> Any:

@@ -411,7 +411,8 @@ class Reader:
         """The first active chip for which a condition holds, or holds anywhere in its table."""
         if fault is False or not np.count_nonzero(fault):
             return None
-        faulty = self.active & np.any(fault, axis=tuple(range(1, np.ndim(fault))))
+        is_deep = is_table(fault) and fault.ndim > 1
+        faulty = self.active & (fault.reshape(len(fault), -1).any(1) if is_deep else fault)
         return int(faulty.argmax()) if np.count_nonzero(faulty) else None
 
     def doubted(self, value: Any, outside: Any, *operands: Any) -> Any:

@@ -210,12 +210,11 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
         raise reader.unreadable(f"{ref.buffer.name} cannot be loaded or stored in this way")
     if new is None:
         return [_load(reader, view, shape)]
-    needs_old = mask is not None or name == "addupdate" or equation.is_used
+    needs_old = mask is not None or name == "addupdate" or equation.used[0]
     old: Any = _load(reader, view, shape) if needs_old else None
     value = stretched(reader, given[new.number], shape)
     if name == "addupdate":
-        is_known = is_table(old) and is_table(value) and value.dtype.kind in "iu"
-        value = old + value if is_known else reader.record(steps.Apply("sum"), [old, value])
+        value = reader.record(steps.Apply("sum"), [old, value])
     if mask is not None:
         value = select(reader, given[mask.number], [old, value], shape)
     if view.dtype != ref.dtype:
@@ -329,7 +328,7 @@ def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
     peer = _peer(reader, equation, given, device)
     sent = None if sent is None else _semaphore(reader, given, sent)
     copy = steps.Copy(source.place, target.place, peer, sent, _semaphore(reader, given, received))
-    if any(end and end.buffer.dtype != "dma_sem" for end in (sent, copy.received)):
+    if not copy.received.buffer.dtype == (sent or copy.received).buffer.dtype == "dma_sem":
         raise reader.unreadable("a DMA counts on a regular semaphore, in units of the hardware's")
     reader.record(copy)
     target.ref.receive(reader, copy, source.ref)

@@ -284,8 +284,7 @@ class Dataflow:
         return Runs(length, payload.plain.starts, lossy)
 
     def _misread(self, parts: Sequence[Runs], source: str) -> Term:
-        found = [term for part in parts for term in part.terms]
-        if any(term.kind not in ("payload", "constant") for term in found):
+        if any(term.kind not in ("payload", "constant") for part in parts for term in part.terms):
             return self.terms.make("opaque", "float32", f"at {source}, a payload was not followed")
         why = f"what is decoded at {source} is not one whole payload of that codec"
         return self.terms.make("misread", "float32", why)

@@ -120,6 +120,32 @@ def test_cores_that_share_a_grid_may_write_a_block_that_is_fetched_again(blocks,
     )
 
 
+@pytest.mark.parametrize("wrap", [lambda call: call, jax.vmap])
+@pytest.mark.parametrize(
+    ("carries", "kept", "status"),
+    [(False, 1, "proved"), (True, 1, "unknown"), (False, 2, "unknown")],
+)
+def test_a_result_that_is_dropped_is_scratch_of_each_core(wrap, carries, kept, status):
+    def kernel(x_ref, y_ref, spare_ref):
+        @pl.when((pl.program_id(0) == 0) | (not carries))
+        def _():
+            spare_ref[...] = x_ref[...]
+
+        y_ref[...] = spare_ref[...]
+
+    rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
+    call = pl.pallas_call(
+        kernel,
+        [like(16, 128), like(8, 128)],
+        grid=(2,),
+        in_specs=[rows],
+        out_specs=[rows, pl.BlockSpec()],
+        compiler_params=pltpu.CompilerParams(("parallel",)),
+    )
+    x = like(3, 16, 128) if wrap is jax.vmap else like(16, 128)
+    assert verify_safe(lambda x: wrap(call)(x)[:kept], x).status == status
+
+
 @pytest.mark.parametrize(
     ("sent", "stored", "kind", "wanted"),
     [
