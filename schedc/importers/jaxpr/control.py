@@ -168,7 +168,8 @@ def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     branches = equation.params["branches"]
     index = reader.number(given[0], "a branch")
     if type(index) is int:
-        return reader.run(reader.body(branches[min(max(index, 0), len(branches) - 1)]), given[1:])
+        body = reader.body(branches[min(max(index, 0), len(branches) - 1)])
+        return reader.run(body, given[1:]) if body.equations or body.outputs else []
     index, entered = np.minimum(np.maximum(index, 0), len(branches) - 1), reader.active
     taken = np.flatnonzero(np.bincount(index[entered])).tolist()
     results = []
