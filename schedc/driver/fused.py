@@ -47,8 +47,6 @@ MOST_ROWS, MOST_WIDTH, MOST_GROUP = 1024, 4096, 64
 """Of one product, whose code the TPU compiler unrolls."""
 BAND_TOKENS = 4096
 """Bands are tried if VMEM cannot hold the wide side of so many."""
-BURST_BYTES = 2**14
-"""A block of the wide side up to this size moves sooner than its own DMA would be started."""
 EFFORT = 25_000
 """The instructions that a search may schedule for 8 chips, over all the tilings that it tries."""
 SAMPLE = 64
@@ -268,7 +266,8 @@ class _Search:
         best = min(self.timed, key=self.sampled)
         half = replace(best, group=best.group // math.gcd(best.group, 2))
         best = min(best, half, key=self.sampled)
-        best = min(best, replace(best, burst=self.group.size // best.burst), key=self.sampled)
+        if self.job.panels(best) == 1:  # Over many, a burst gains little and is slower to prove.
+            best = min(best, replace(best, burst=self.group.size), key=self.sampled)
         return replace(best, passes=6 if _instructions(self.job, self.group, best) < LONG else 2)
 
     def guessed(self, points: Iterable[_Point], error: float = 1) -> list[Any]:
@@ -299,8 +298,7 @@ class _Search:
         slots, banks = min(slots, panels * stripes), min(banks, panels)
         tiles, lead = min(stripes * bands, max(2, round(share * slots))), math.ceil(slots / 2)
         cut = rows, width, slots, tiles, banks, bands, group, piece
-        is_small = max(rows, SUBLANES) * self.job.wide * self.job.itemsize <= BURST_BYTES
-        return Tiling(*cut, lead, passes=2, burst=chips if is_small else 1)
+        return Tiling(*cut, lead, passes=2)
 
     def fitted(self, point: _Point) -> Tiling | None:
         """With the most slots that fit, and then with more tiles in the room that is left."""
