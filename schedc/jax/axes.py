@@ -91,6 +91,11 @@ def unreduced(x: Any) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.unreduced
 
 
+def marked(x: Any) -> frozenset[Hashable]:
+    """Those, and the ones along which it is `reduced`, so that its cotangent is unreduced."""
+    return unreduced(x) | jax.typeof(x).manual_axis_type.reduced
+
+
 def checked(axes: Iterable[Hashable]) -> set[Hashable]:
     """The axes for which JAX keeps that record: not those of `vmap`, nor with check_vma off."""
     return {axis for axis in axes if axis in varies(lax.axis_index(axis))}
@@ -166,10 +171,10 @@ ad.deflinear2(_replicated, _replicated_transpose)
 
 
 def as_parts(x: Any, axes: Iterable[Hashable]) -> Any:
-    """What is unreduced along these axes as each chip's own part, which JAX has no cast for."""
-    old, own = jax.typeof(x).manual_axis_type, unreduced(x).intersection(axes)
-    kinds = {"varying": old.varying | own, "unreduced": old.unreduced - own, "reduced": old.reduced}
-    return retyped.bind(x, to=type(old)(**kinds)) if own else x
+    """What is reduced or unreduced along these axes, as each chip's own. JAX has no such cast."""
+    old, own = jax.typeof(x).manual_axis_type, marked(x).intersection(axes)
+    rest = {"unreduced": old.unreduced - own, "reduced": old.reduced - own}
+    return retyped.bind(x, to=type(old)(varying=old.varying | own, **rest)) if own else x
 
 
 def _retyped_type(aval: Any, *, to: Any) -> Any:

@@ -247,6 +247,8 @@ def _reduced_in_groups(kind: str, x: Any, along: axes.Names, groups: Groups) -> 
     if equal and isinstance(x, numbers.Number):
         return x * len(groups[0]) if kind == "sum" else x  # type: ignore[operator]
     x = axes.as_varying(jnp.asarray(x), along)
+    if axes.unreduced(x) & {*along}:
+        raise SchedcError("an unreduced value is a sum over whole axes; drop axis_index_groups")
     if kind in ("sum", "mean") and x.dtype == bool:
         x = x.astype(jnp.int32)
     if equal and axes.are_manual(along):

@@ -72,8 +72,8 @@ def together(exchange: Exchange, leaves: Leaves) -> list[tuple[Exchange, Leaves]
         # In one bucket, a leaf would come to vary along every axis that another varies along.
         varying = axes.varies(x).union(exchange.span(), axes.named_in(*axes.typed_spec(x)))
         own = exchange if exchange.compresses(x) else exchange.dense()
-        own = replace(own, to="reduced") if axes.unreduced(x) else own
-        alike[own, jnp.issubdtype(x.dtype, jnp.inexact), varying, axes.unreduced(x)][i] = x
+        own = replace(own, to="reduced") if axes.unreduced(x) & {*own.along} else own
+        alike[own, jnp.issubdtype(x.dtype, jnp.inexact), varying, axes.marked(x)][i] = x
     parts = [(own, part) for (own, *_), xs in alike.items() for part in _parts(own, xs)]
     largest = max((_nbytes(part.values()) for own, part in parts if own.compression), default=0)
     if largest:
@@ -195,11 +195,10 @@ def _run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
 
     if exchange.backend == "xla" or len(exchange.group_sizes) > 1:
         return by_xla(*xs)
-    if exchange.to == "reduced":  # JAX says what it allows of these, and what types they give.
+    if exchange.to == "reduced" or axes.marked(xs[0]):
+        # JAX says what it allows of these, and what types they give.
         types = [y.manual_axis_type for y in jax.make_jaxpr(by_xla)(*xs).out_avals]
-        ys = _run(
-            replace(exchange, to="varying"), [axes.as_parts(x, axes.unreduced(x)) for x in xs]
-        )
+        ys = _run(replace(exchange, to="varying"), [axes.as_parts(x, axes.marked(x)) for x in xs])
         return [axes.retyped.bind(y, to=to) for y, to in zip(ys, types, strict=True)]
     return _with_devices(exchange, placed, by_xla, xs)
 

@@ -200,7 +200,7 @@ class _Part(Replay):
             args[0] = folded(args[0])
         if step.name in _MISTYPED and not step.maps:
             specs = [without(splits(y.sharding), self.dropped) for y in step.outputs]
-            return self.call.replicas.as_if_auto(partial(self.untyped, step), specs)(*args)
+            return self.call.replicas.here.as_if_auto(partial(self.untyped, step), specs)(*args)
         if _picks_for_examples(step) and not self.call.replicas.mesh.explicit_axes:
             # If operand and indices are sharded differently, XLA moves the operand across replicas.
             args[1] = self.call.replicas.pinned(args[1], P())
@@ -259,6 +259,7 @@ def accumulated(call: Call, params: Any) -> Any:
     aux = jax.tree.leaves(program.results[0])[1:]
     whole = part.on_any_whole_batch() if aux else program
     whole = part.on_whole_batch if any(x.shape for x in aux) else whole
+    outputs = jax.tree.map(call.replicas.summed, outputs)
     return joined(outputs, shares, program, whole, call.replicas), gradients
 
 

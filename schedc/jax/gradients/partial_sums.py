@@ -108,7 +108,8 @@ class Plan:
     def _is_unreduced(self, value: Value) -> bool:
         """Whether the program itself holds it as a partial sum for each replica."""
         typed = getattr(value.sharding, "spec", P()), getattr(value.aval, "manual_axis_type", P())
-        return any(self.along <= each.unreduced for each in typed)
+        kinds = (getattr(x, "unreduced_kind", None) for x in typed if self.along <= x.unreduced)
+        return any(kind is None or kind.name == "sum" for kind in kinds)
 
     def _cut(self, step: Step) -> dict[int, int] | None:
         """For a sum over examples, the dimension to cut in each operand; for one of chips, none."""
@@ -215,9 +216,7 @@ class PartialSums(Replay):
 
     @property
     def replicas(self) -> Replicas:
-        """On the mesh as the current step sees it, since JAX makes axes Auto round some ops."""
-        mesh = jax.sharding.get_abstract_mesh()
-        return self.plan.replicas if mesh.empty else replace(self.plan.replicas, mesh=mesh)
+        return self.plan.replicas.here
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         """Both passes share one copy of a body's weights, so that XLA gathers them once."""

@@ -68,6 +68,12 @@ class Replicas:
         return f"{self.count} replicas along {listed(self.along)}"
 
     @property
+    def here(self) -> Replicas:
+        """On the mesh as the current op sees it, since JAX makes axes Auto round some ops."""
+        mesh = jax.sharding.get_abstract_mesh()
+        return self if mesh.empty else Replicas(mesh, self.along)
+
+    @property
     def count(self) -> int:
         return self.size(self.along)
 

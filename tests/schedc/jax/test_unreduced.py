@@ -127,3 +127,37 @@ def test_a_gather_to_reduced_is_compressed_both_ways(mesh):
     exact = compiled(lax)(*args)
     np.testing.assert_allclose(ours(*args), exact, atol=0.03 * np.abs(exact).max())
     assert set(crossing(ours, mesh)) == {"u8"}
+
+
+def test_gathers_keep_the_types_of_other_axes():
+    gather = partial(schedc.jax.all_gather, tiled=True, compression="int8")
+
+    @jax.shard_map(in_specs=EXAMPLES, out_specs=(REDUCED, P("data")))
+    def both(x):
+        parts = gather(lax.pcast(x, "fsdp", to="unreduced"), "data")
+        whole = gather(gather(x, "fsdp", to="reduced"), "data", to="reduced")
+        return whole, lax.psum(parts, "fsdp")
+
+    whole, summed = jax.device_get(jax.jit(both)(jax.device_put(normal(8, 256), EXAMPLES)))
+    np.testing.assert_allclose(whole, normal(8, 256), atol=0.05)
+    np.testing.assert_allclose(summed[:4], normal(8, 256).reshape(4, 2, -1).sum(1), atol=0.05)
+
+
+def test_parts_of_a_sum_cannot_be_added_in_groups():
+    @jax.shard_map(in_specs=P("data"), out_specs=P("data"))
+    def in_groups(x):
+        parts = lax.pcast(x, "data", to="unreduced")
+        return schedc.jax.psum(parts, "data", axis_index_groups=[[0, 1], [2, 3]])
+
+    with pytest.raises(schedc.SchedcError, match="whole axes"):
+        jax.jit(in_groups)(jax.device_put(normal(4), P("data")))
+
+
+def test_a_replica_may_slice_where_the_axes_are_auto(mesh):
+    def sliced(w, x):
+        return plain(lax.dynamic_slice_in_dim(w, jnp.int32(3), 8, 1), x)
+
+    args = jax.device_put((normal(64, 64) / 8, normal(32, 64)), (P(), EXAMPLES))
+    loss = jax.sharding.auto_axes(sliced, out_sharding=P())
+    _, rows = jax.device_get(jax.jit(schedc.jax.replica_value_and_grad(loss, "data"))(*args))
+    np.testing.assert_allclose(rows.mean(0), jax.jit(jax.grad(loss))(*args), atol=1e-7)
