@@ -57,10 +57,15 @@ def launch(
 def device_at(axes: Any, index: Any) -> Any:
     """Within a kernel, the `device_id` of the peer at this index along `axes`.
 
-    Pallas can fill in the mesh's other axes, but under `check_vma` it then fails to lower.
+    Pallas can fill in the mesh's other axes, but under `check_vma` it then fails to lower. And it
+    can divide by a length that is no power of two only if the mesh names a TPU.
     """
-    others = [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis not in axes]
-    return {tuple(axes): index} | {(axis,): jax.lax.axis_index(axis) for axis in others}
+    lengths, axes = jax.sharding.get_abstract_mesh().shape, list(axes)
+    known = {(axis,): jax.lax.axis_index(axis) for axis in lengths if axis not in axes}
+    while any(lengths[axis].bit_count() > 1 for axis in axes[1:]):
+        length = lengths[last := axes.pop()]
+        known[last,], index = jax.lax.rem(index, length), jax.lax.div(index, length)
+    return {tuple(axes): index} | known
 
 
 def barrier_id(mesh: Any, axes: Any, greetings: Any, together: int) -> int:

@@ -19,11 +19,12 @@ def for_tpu(function, like):
 
 
 @pytest.mark.parametrize("size", [1000, pytest.param(2**25, marks=pytest.mark.slow)])
-def test_an_emitted_kernel_lowers_on_a_plain_abstract_mesh(size):
-    schedule = schedc.compile(schedc.AllReduce((size,)), "v5e:2x2", backend="pallas")
+@pytest.mark.parametrize("y", [2, 3])
+def test_an_emitted_kernel_lowers_on_a_plain_abstract_mesh(size, y):
+    schedule = schedc.compile(schedc.AllReduce((size,)), f"2x{y}", backend="pallas")
     exec(schedule.emit("pallas"), module := {})
-    function = module["build"](AbstractMesh((2, 2), ("x", "y")))
-    assert "tpu_custom_call" in for_tpu(function, jax.ShapeDtypeStruct((4, size), "float32"))
+    function = module["build"](AbstractMesh((2, y), ("x", "y")))
+    assert "tpu_custom_call" in for_tpu(function, jax.ShapeDtypeStruct((2 * y, size), "float32"))
 
 
 @pytest.mark.parametrize("manual", [{"data", "model"}, {"model"}])
