@@ -181,7 +181,10 @@ class FusedCore:
             place = self.layouts[layout + i]
             move(self.own[place], i if gathers else place)
 
-        move(0, 0) if burst > 1 else pl.loop(0, count)(move_one)
+        if burst > 1:
+            move(0, 0)
+        else:
+            pl.loop(0, count)(move_one)
 
     def position(self, entry: Any) -> Any:
         """In a bank of the wide side. If one DMA moves it all, the blocks lie as they do in HBM."""
