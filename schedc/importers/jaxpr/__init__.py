@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 
 from schedc.importers.jaxpr import kernels, ragged, rows, versions  # noqa: F401  (They enter rules.)
 from schedc.importers.jaxpr.control import Codings
-from schedc.importers.jaxpr.equations import within
-from schedc.importers.jaxpr.reader import CORE, Purpose, Reader
+from schedc.importers.jaxpr.equations import least_work, within
+from schedc.importers.jaxpr.reader import CORE, EQUATIONS, Purpose, Reader
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Trace
 
@@ -75,6 +75,7 @@ def read(
         axes[CORE], names = cores, tuple(np.repeat(names, cores).tolist())
     trusts_floats = any(array.dtype.kind not in "iub" for array in known.values())
     reader = Reader(Trace(names, cores=cores), axes, check_clock, purpose, codings, trusts_floats)
+    reader.check_limits(least_work(jaxpr.jaxpr) / EQUATIONS)
     arguments: list[Any] = [
         reader.record(steps.Argument(number, purpose != "collective"), (), aval.shape, aval.dtype)
         for number, aval in enumerate(jaxpr.in_avals)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from itertools import compress, groupby
 from typing import Any
 
@@ -20,7 +21,7 @@ class Blocks:
 
     Pallas fetches a block when its index changes, and writes back the block that it replaces.
     `owners` has, for each block so far, the point along the grid's parallel axes at which it was.
-    An operand shares that with its `alias`. `visits` are the blocks that were written,
+    An operand shares that with its `alias`. `visits` are the blocks of a result that were written,
     and `parts` what some chips wrote back.
     """
 
@@ -37,7 +38,8 @@ class Blocks:
         self.owners: dict[tuple[int, int], Any] = {}
         self.visits: set[tuple[int, int]] = set()
         self.parts: list[tuple[np.ndarray, Window, Any]] = []
-        self.places, self.share = list[tuple[int, int]](), None
+        self.places: list[tuple[int, int]] = []
+        self.starters, self.writers = (defaultdict[Any, set[Any]](set) for _ in range(2))
         self.alias: Blocks | None = None
         ref.is_pipelined = True
 
@@ -62,10 +64,7 @@ class Blocks:
         active, before, (window, inside) = reader.active, self.windows, self._block(arguments)
         moved = active & (before is None or window.start != before[0].start)
         places = list(enumerate(np.ravel(active * window.start).tolist()))
-        self.visits.update(self.places if ref.was_written and not is_result else ())
-        if share != self.share and not (is_result or self.visits.isdisjoint(places)):
-            raise reader.unreadable(f"a core may still hold a block of {name} that it wrote")
-        self.places, self.share = places, share
+        self.places = places
         owned = compress(places, active) if is_result or self.alias else ()
         if any(self.owners.setdefault(place, share) != share for place in owned):
             raise reader.unreadable(f"cores that share the grid may write one block of {name}")
@@ -92,6 +91,19 @@ class Blocks:
             if not is_result:
                 ref.store(reader, within_block, read(reader, self.value, window, (window.size,)))
                 ref.was_written = False  # Not by the kernel.
+
+    def check_held(self, share: tuple[int, ...], is_first: bool) -> None:
+        """Shares of the grid follow each other in any order, so none may write an operand's block
+        that another starts with: a core would not fetch that again."""
+        for place in self.places if is_first or self.ref.was_written else ():
+            starters, writers = self.starters[place], self.writers[place]
+            starters.update([share] * is_first)
+            writers.update([share] * self.ref.was_written)
+            if starters and writers and not (len(starters) == 1 and starters == writers):
+                name = self.ref.buffer.name
+                raise self.reader.unreadable(
+                    f"a core may still hold a block of {name} that it wrote"
+                )
 
     def write_back(self) -> None:
         if self.windows is not None:

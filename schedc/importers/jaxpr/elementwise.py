@@ -60,13 +60,13 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 @rule("bitcast", "ty dim")
 @rule("exp exp2 expm1 log log1p logistic tanh sqrt rsqrt cbrt sin cos tan", "accuracy")
 @rule("erf erfc log2 log2p1 exp2m1 one_minus_square sinh cosh asinh atan", "accuracy")
-@rule("square erf_inv pow atan2 nextafter clz population_count real imag complex lt_to le_to")
+@rule("erf_inv pow atan2 nextafter clz real imag complex lt_to le_to")
 @rule("conj", "input_dtype")
 @rule("reduce_precision", "exponent_bits mantissa_bits")
 @rule(" ".join(NUMPY_HAS))
 def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     name, (made,), last = equation.name, equation.made, given[-1]
-    if name in SHIFTS and reader.kernel and not _shifts_within_a_word(as_table(last)):
+    if name in SHIFTS and reader.kernel and not _shifts_within_a_word(reader, as_table(last)):
         name = f"Mosaic's {name}"
     elif not any(isinstance(value, Data) for value in given):
         known = _on_ramps(equation, given) or _on_tables(reader, equation, given)
@@ -95,9 +95,11 @@ def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[A
     return [result]
 
 
-def _shifts_within_a_word(amounts: Any) -> bool:
+def _shifts_within_a_word(reader: Reader, amounts: Any) -> bool:
     """Past that XLA shifts all bits out, but the shifts of MLIR that Mosaic uses are undefined."""
-    return is_table(amounts) and (compact(amounts).astype("u8") < 8 * amounts.itemsize).all()
+    if not is_table(amounts):
+        return False
+    return reader.first_with(compact(amounts).astype("u8") >= 8 * amounts.itemsize) is None
 
 
 def repacked(reader: Reader, value: Any, shape: Shape, dtype: Any) -> Data:

@@ -30,7 +30,10 @@ def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     if which.dtype == bool:
         return np.where(which, cases[-1], cases[0])
-    return np.choose(which, cases, mode="clip")
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        chosen = np.where(which >= number, case, chosen)
+    return chosen
 
 
 def _shifted_as(kind: str) -> Function:
@@ -70,13 +73,15 @@ _WHOLE: dict[str, Function] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "square": np.square,
     "shift_left": np.left_shift,
     "shift_right_arithmetic": _shifted_as("i"),
     "shift_right_logical": _shifted_as("u"),
+    "population_count": lambda x: np.bitwise_count(x.astype(f"u{x.itemsize}")).astype(x.dtype),
 }
 NUMPY_HAS = (*_ANY_TYPE, *_WHOLE)
 SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
-_ON_NUMBERS = {*NUMPY_HAS, "convert_element_type", "bitcast_convert_type"}
+_ON_NUMBERS = {*NUMPY_HAS, "integer_pow", "convert_element_type", "bitcast_convert_type"}
 _ROUNDING = ("add", "add_any", "sub", "mul", "div", "convert_element_type")
 
 
@@ -94,6 +99,8 @@ def _function_of(eqn: Any) -> Function | None:
         return _truncating(made) if truncates else methodcaller("astype", made, copy=False)
     if name == "bitcast_convert_type":
         return (lambda x: x.view(made)) if given.itemsize == made.itemsize else None
+    if name == "integer_pow":
+        return (lambda x: x ** eqn.params["y"]) if whole and eqn.params["y"] >= 0 else None
     if name == "mul" and given != made:
         return None
     if name == "div" and not whole:
@@ -301,6 +308,16 @@ def within(*equations: Any) -> Iterator[Any]:
 def has_refs(eqn: Any) -> bool:
     """JAX lists no effect for what happens to a ref that is made within the equation."""
     return any(is_ref(v.aval) for inner in within(eqn) for v in inner.invars)
+
+
+def least_work(jaxpr: Any) -> int:
+    """The equations that are sure to be run, from the loops whose length is written in them."""
+    work = len(jaxpr.eqns) + 1
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name not in ("cond", "while"):
+            times = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+            work += times * sum(map(least_work, jaxprs_in_params(eqn.params)))
+    return work
 
 
 def constant(value: Any, aval: Any) -> Any:

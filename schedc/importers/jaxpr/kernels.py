@@ -124,6 +124,7 @@ class _Call:
         self.operands = self.tables + mapping.num_inputs
         self.scratch = self.operands + len(equation.made)
         self.dropped = {n for n, used in enumerate(equation.used, self.operands) if not used}
+        self.dropped -= {self.operands + n for _, n in equation.params["input_output_aliases"]}
         self.mappings = dict(enumerate(mapping.block_mappings, self.tables))
         self.blocks: dict[int, Blocks] = {}
         aliases = equation.params["input_output_aliases"]
@@ -196,6 +197,7 @@ class _Call:
     def run(self, kernel: _Kernel, parallel: list[int]) -> None:
         reader, body = self.reader, self.reader.body(self.equation.params["jaxpr"])
         points, tables, last_share = math.prod(self.grid), self.refs[: self.tables], None
+        fetched = [blocks for n, blocks in self.blocks.items() if parallel and n < self.operands]
         maps = [blocks.index_map for blocks in self.blocks.values()]
         numbered = enumerate(tables, len(self.grid))
         steering = [table for n, table in numbered if any(m.inputs[n] in m.live for m in maps)]
@@ -203,28 +205,33 @@ class _Call:
             point = list(map(int, np.unravel_index(number, self.grid))) if self.grid else []
             indices = [np.array([index], np.int32) for index in point]
             kernel.point = [indices[axis] for axis in self.own_axes]
-            share = [point[axis] for axis in parallel]
+            share = tuple(point[axis] for axis in parallel)
             if last_share not in (None, share):
                 self._change_cores(reader)
-            last_share = share
+            is_first, last_share = share != last_share, share
             if not (chips := self.reaching(point)).any():
                 continue
             with reader.only(chips):
                 for n, blocks in self.blocks.items():
                     blocks.move([*indices, *tables], n in self.dropped or share, n >= self.operands)
                 reader.run(body, self.refs)
+            for blocks in fetched:
+                blocks.check_held(share, is_first)
             if any(table.was_written for table in steering):
                 raise reader.unreadable(
                     "the kernel writes a table that an index map reads, and Pallas picks blocks "
                     "before the body has run"
                 )
+        whole = (ref for n, ref in enumerate(self.refs[: self.operands]) if n not in self.blocks)
+        if parallel and any(ref.was_written for ref in whole):
+            raise reader.unreadable("cores that share the grid write to a whole operand")
 
     def _change_cores(self, reader: Reader) -> None:
         """The next point may fall to another core, which has memory of its own."""
         for n, ref in enumerate(self.refs):
             if ref.buffer.space != "semaphore" and (n >= self.scratch or n in self.dropped):
                 ref.forget(reader, "another core may have run the grid's earlier points")
-            elif n not in self.blocks and (self.operands <= n < self.scratch or ref.was_written):
+            elif n not in self.blocks and self.operands <= n < self.scratch:
                 raise reader.unreadable(f"cores that share the grid may write {ref.buffer.name}")
 
     def result(self, number: int) -> Any:

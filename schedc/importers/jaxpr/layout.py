@@ -162,6 +162,11 @@ def _reshape(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     (value,), shape = given, equation.made[0].shape
     if order := equation.params.get("dimensions" if equation.name == "reshape" else "permutation"):
         value = permuted(reader, value, shape_of(value), order)
+    if isinstance(value, Ramp):
+        before = math.prod(value.shape[: value.axis]), value.shape[value.axis]
+        for axis, length in enumerate(shape):
+            if (math.prod(shape[:axis]), length) == before:
+                return [replace(value, shape=shape, axis=axis)]
     return [reshaped(reader, value, shape)]
 
 
@@ -308,7 +313,8 @@ def _gather(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
     if numbers.operand_batching_dims or not isinstance(made.dtype, np.dtype):
         room = np.subtract(shape_of(given[0]), params["slice_sizes"])[list(numbers.start_index_map)]
         is_inside = is_table(given[1]) and ((given[1] >= 0) & (given[1] <= room)).all()
-        return reader.evaluated(equation, given) if is_inside else None
+        is_sure = is_inside or (reader.trusts_floats and not reader.kernel)
+        return reader.evaluated(equation, given) if is_sure else None
     counts = tuple(map(int, params["slice_sizes"]))
     blocks = _Blocks(reader, equation, given, numbers.start_index_map, counts)
     fill = np.array([params["fill_value"] if blocks.dropped.any() else 0]).astype(made.dtype)

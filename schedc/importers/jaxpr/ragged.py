@@ -28,7 +28,14 @@ def _all_to_all(reader: Reader, equation: Equation, given: list[Any]) -> list[An
     if (operand.dtype, row) != (output.dtype, list(shape_of(output)[1:])):
         return None
     moves = _incoming(reader, groups, given[2:], rows, shape_of(output)[0]) * math.prod(row)
-    gathered = reader.data(native(reader, "all_gather", groups, operand, (members * rows, *row)))
+    gathered = native(reader, "all_gather", groups, operand, (members * rows, *row))
+    if is_table(source := flat_table(gathered)) and is_table(table := flat_table(output)):
+        table = np.array(np.broadcast_to(table, (reader.chips, table.shape[1])))
+        for chip in range(reader.chips):
+            for first, to, size in moves[..., chip].tolist():
+                table[chip, to : to + size] = source[chip, first : first + size]
+        return [table.reshape(reader.chips, *shape_of(output))]
+    gathered = reader.data(gathered)
     for first, to, size in moves:
         part = reader.record(steps.Read(Window(first, size)), [gathered], (int(size.max()),))
         output = reader.record(steps.Update(Window(to, size)), [output, part])

@@ -214,7 +214,8 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
     old: Any = _load(reader, view, shape) if needs_old else None
     value = stretched(reader, given[new.number], shape)
     if name == "addupdate":
-        value = reader.record(steps.Apply("sum"), [old, value])
+        is_known = is_table(old) and is_table(value) and value.dtype.kind in "iu"
+        value = old + value if is_known else reader.record(steps.Apply("sum"), [old, value])
     if mask is not None:
         value = select(reader, given[mask.number], [old, value], shape)
     if view.dtype != ref.dtype:

@@ -179,6 +179,8 @@ class Dataflow:
     def _whole(self, step: steps.Fold | steps.Call, operands: list[Runs], dtype: str) -> Term:
         """The term of a step whose elements each depend on many of the operands'."""
         shared = tuple(map(self.arrays.shared, operands))
+        if len(shared) == 1 and [term.kind for term in shared[0].terms] == ["blank"]:
+            return self.terms.make("blank", dtype, shared[0].terms[0].detail)
         if isinstance(step, steps.Fold):
             term = self.terms.make("fold", dtype, (*step, shared))
         else:
@@ -284,7 +286,11 @@ class Dataflow:
         return Runs(length, payload.plain.starts, lossy)
 
     def _misread(self, parts: Sequence[Runs], source: str) -> Term:
-        if any(term.kind not in ("payload", "constant") for part in parts for term in part.terms):
+        found = [term for part in parts for term in part.terms]
+        for term in found:
+            if term.kind in ("opaque", "blank"):
+                return self.terms.make(term.kind, "float32", term.detail)
+        if any(term.kind not in ("payload", "constant") for term in found):
             return self.terms.make("opaque", "float32", f"at {source}, a payload was not followed")
         why = f"what is decoded at {source} is not one whole payload of that codec"
         return self.terms.make("misread", "float32", why)

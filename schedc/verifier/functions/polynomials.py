@@ -200,7 +200,9 @@ class Expansion:
         name, rank = _typed(term.detail or term.kind, term), len(at.counts)
         if term.kind == "prod":
             return self._product(given[0], given[1], rank)
+        is_real = not any(is_whole(x.dtype) or "complex" in x.dtype for x, _ in term.parts)
         is_idle = getattr(term.detail, "name", None) == "abs" and self._is_positive(given[0])
+        is_idle = is_idle and is_real
         if (term.kind == "finite" or is_idle) and self._is_sure(given[0]):
             return given[0]
         if term.kind in ("max", "min"):
@@ -209,7 +211,9 @@ class Expansion:
             return self._op(name, given, rank, is_finite=True)
         if getattr(term.detail, "name", None) in poles.EXPONENTIALS:
             return self._exponential(name, given[0], rank)
-        has_pole = self._signs.may_meet_a_pole(term, lambda n: self._is_positive(given[n]))
+        has_pole = self._signs.may_meet_a_pole(
+            term, lambda n: is_real and self._is_positive(given[n])
+        )
         dividend = given.pop(0) if term.detail == DIVIDE else None
         made = self._op(name, given, rank, False if has_pole else None)
         return made if dividend is None else self._product(dividend, made, rank)
@@ -327,6 +331,9 @@ class Expansion:
         """As one product with a positive coefficient."""
         if len(side) == 1 and all(n > 0 and not key.counts for key, n in side.items()):
             return side
+        if len(side) == 1 and not any(key.counts or key == _ONE for key in side):
+            positive = {key: -n for key, n in side.items()}  # Its sign becomes a factor.
+            return self._product(positive, self._whole({_ONE: -1}, rank), rank)
         if (scale := max(map(abs, side.values()), default=1)) != 1:
             side = {key: Fraction(count, scale) for key, count in side.items()}
         return dict.fromkeys(self._op(("sum",), [side], rank), scale)

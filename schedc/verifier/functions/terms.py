@@ -164,6 +164,8 @@ class Terms:
         return self.scaled(term, 1 / Fraction(factor)), offset
 
     def cast(self, term: Term, dtype: str) -> Term:
+        if term.kind == "blank":
+            return self.make("blank", dtype, term.detail)
         if term.kind == "constant" and term is self.zero(term.dtype):
             return self.zero(dtype)
         if term.kind == "constant" and {dtype, term.dtype} <= {*dtypes.FLOATS, *dtypes.INTEGERS}:

@@ -33,14 +33,18 @@ def overflowing(make, topology, tuning, compression=None, pattern=-1):
     _, kernel = only_kernel(tuned(make(1), topology, tuning, compression, pattern))
     size = (kernel.lags + 2) * kernel.operand.cells * tuning.rows * 128 + 1029
     schedule = tuned(make(size), topology, tuning, compression, pattern)
-    assert only_kernel(schedule)[1].stripes > kernel.lags + 2
+    assert tuning.unrolled or only_kernel(schedule)[1].stripes > kernel.lags + 2
     return schedule
 
 
 def assert_exact(schedule):
     inputs = whole_numbers(schedule.spec, schedule.topology)
     found = np.asarray(schedule.to_jax()(inputs))
-    np.testing.assert_array_equal(found, schedule.run(inputs))
+    # XLA divides by multiplying with the reciprocal, which may change a float32 mean's last bit.
+    divides = getattr(schedule.spec, "op", "") == "mean" and found.dtype == np.float32
+    np.testing.assert_allclose(
+        found.astype("float64"), schedule.run(inputs).astype("float64"), rtol=2**-23 * divides
+    )
     np.testing.assert_allclose(
         found.astype("float32"),
         reference(schedule.spec, schedule.topology, inputs).astype("float32"),

@@ -354,6 +354,28 @@ def test_an_infinity_is_not_a_nan(ours, theirs):
     assert verify_equivalent(ours, theirs, like(8), like(8)).status == "unknown"
 
 
+@pytest.mark.parametrize(
+    ("dtype", "positive"),
+    [("complex64", jnp.exp), ("int8", lambda x: 2 * jnp.pad(x, 2, constant_values=100)[:2])],
+)
+def test_only_a_real_number_that_is_positive_is_its_own_magnitude(dtype, positive):
+    def magnitude(x):
+        return abs(positive(x)).astype(dtype)
+
+    assert not verify_equivalent(magnitude, positive, jax.ShapeDtypeStruct((4,), dtype))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x, y: -(x / y), lambda x, y: -x / y),
+        (lambda x, y: -(x * jnp.log(y)).sum(), lambda x, y: (-x * jnp.log(y)).sum()),
+    ],
+)
+def test_a_sign_may_move_past_a_pole(ours, theirs):
+    assert verify_equivalent(ours, theirs, like(8), like(8))
+
+
 def test_quotients_may_be_summed_in_any_order():
     def ratio(x, y):
         return -(x / y).mean()

@@ -97,12 +97,13 @@ def test_a_kernel_on_cores_may_read_a_table_in_smem(writes, status):
     assert verdict.status == status
 
 
+@pytest.mark.parametrize("first", [0, 1])
 @pytest.mark.parametrize(("blocks", "status"), [(2, "proved"), (1, "unknown")])
-def test_cores_that_share_a_grid_may_write_a_block_that_is_fetched_again(blocks, status):
+def test_cores_that_share_a_grid_may_write_a_block_that_is_fetched_again(blocks, status, first):
     def kernel(x_ref, y_ref):
         y_ref[...] = x_ref[...]
 
-        @pl.when(pl.program_id(1) == blocks - 1)
+        @pl.when((pl.program_id(1) == blocks - 1) & (pl.program_id(0) >= first))
         def _():
             x_ref[...] = jnp.zeros_like(x_ref)
 
@@ -114,10 +115,9 @@ def test_cores_that_share_a_grid_may_write_a_block_that_is_fetched_again(blocks,
         out_specs=pl.BlockSpec((8, 128), lambda i, j: (i, j)),
         compiler_params=pltpu.CompilerParams(("parallel", "arbitrary")),
     )
-    assert (
-        verify_equivalent(call, lambda x: jnp.tile(x[:8], (2, 1)), like(16, 128 * blocks)).status
-        == status
-    )
+    for rows in 8, 16:  # One block of 8 rows is the whole operand.
+        x = like(rows, 128 * blocks)
+        assert verify_equivalent(call, lambda x: jnp.tile(x[:8], (2, 1)), x).status == status
 
 
 @pytest.mark.parametrize("wrap", [lambda call: call, jax.vmap])
@@ -152,7 +152,7 @@ def test_a_result_that_is_dropped_is_scratch_of_each_core(wrap, carries, kept, s
         (slice(4, 8), 0, DMA, "proved"),
         (slice(4, 8), 1, DMA, "race"),
         (slice(4, 8), 2, DMA, "proved"),
-        (slice(8, 12), 0, DMA, "unknown"),  # Those words were never written.
+        (slice(8, 12), 0, DMA, "unwritten scratch"),
         (slice(2, 6), 0, DMA, "unknown"),
         (slice(4, 8), 0, REGULAR, "unknown"),
     ],
