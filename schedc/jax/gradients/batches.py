@@ -24,8 +24,6 @@ from schedc.jax.gradients.replicas import Replicas, without
 from schedc.support.errors import SchedcError, warn
 
 _DRAWS = "random_bits", "random_split", "random_gamma"
-_MISTYPED = "conv_general_dilated", "dynamic_slice", "dynamic_update_slice"
-"""On Explicit axes, `vmap` turns these into ops that it cannot type."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ class _Part(Replay):
             raise
         steps = self.program.steps if dropped else []
         moving = [step for step in steps if self._names_dropped(step) or _picks_for_examples(step)]
-        moving += (step for step in steps if step.name in _MISTYPED and not step.maps)
+        moving += filter(_is_mistyped, steps)
         self.draws = self._own_draws()
         super().__init__(self.program, [*self.draws, *moving])
 
@@ -198,13 +196,19 @@ class _Part(Replay):
 
         if step in self.draws:
             args[0] = folded(args[0])
-        if step.name in _MISTYPED and not step.maps:
+        if _is_mistyped(step):
             specs = [without(splits(y.sharding), self.dropped) for y in step.outputs]
             return self.call.replicas.here.as_if_auto(partial(self.untyped, step), specs)(*args)
         if _picks_for_examples(step) and not self.call.replicas.mesh.explicit_axes:
             # If operand and indices are sharded differently, XLA moves the operand across replicas.
             args[1] = self.call.replicas.pinned(args[1], P())
         return self.bind(step, *args, **{key: self._stripped(x) for key, x in step.params.items()})
+
+
+def _is_mistyped(step: Step) -> bool:
+    """On Explicit axes, `vmap` turns these into ops that it cannot type."""
+    names = "conv_general_dilated", "dynamic_slice", "dynamic_update_slice"
+    return step.name in names and not step.maps
 
 
 def _picks_for_examples(step: Step) -> bool:

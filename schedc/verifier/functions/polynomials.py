@@ -200,9 +200,12 @@ class Expansion:
         name, rank = _typed(term.detail or term.kind, term), len(at.counts)
         if term.kind == "prod":
             return self._product(given[0], given[1], rank)
-        is_real = not any(is_whole(x.dtype) or "complex" in x.dtype for x, _ in term.parts)
-        is_idle = getattr(term.detail, "name", None) == "abs" and self._is_positive(given[0])
-        is_idle = is_idle and is_real
+
+        def is_positive(operand: int) -> bool:
+            is_real = not any(is_whole(x.dtype) or "complex" in x.dtype for x, _ in term.parts)
+            return is_real and self._is_positive(given[operand])
+
+        is_idle = getattr(term.detail, "name", None) == "abs" and is_positive(0)
         if (term.kind == "finite" or is_idle) and self._is_sure(given[0]):
             return given[0]
         if term.kind in ("max", "min"):
@@ -211,9 +214,7 @@ class Expansion:
             return self._op(name, given, rank, is_finite=True)
         if getattr(term.detail, "name", None) in poles.EXPONENTIALS:
             return self._exponential(name, given[0], rank)
-        has_pole = self._signs.may_meet_a_pole(
-            term, lambda n: is_real and self._is_positive(given[n])
-        )
+        has_pole = self._signs.may_meet_a_pole(term, is_positive)
         dividend = given.pop(0) if term.detail == DIVIDE else None
         made = self._op(name, given, rank, False if has_pole else None)
         return made if dividend is None else self._product(dividend, made, rank)
