@@ -231,8 +231,9 @@ class _Framer:
         return tuple(formula for _, formula in numbers)
 
     def parts(self) -> Iterator[tuple[float, list[Task]]]:
-        """Tasks that share a formula, and how many held values of their step lead up to it. The
-        steps of an unrolled kernel are so short that fewer kinds of formula matter more."""
+        """Tasks that share a formula, and how many held values of their step lead up to it. Every
+        step tests for each formula of each rank, so tasks that no other reads take only the first
+        rank or the last, and in the short steps of an unrolled kernel none are joined."""
         level: dict[Task | int, int] = {}
         shared: dict[object, list[Task]] = defaultdict(list)
         for task in self.work.tasks:
@@ -251,7 +252,9 @@ class _Framer:
         for together in shared.values():
             together.sort(key=lambda task: not task.sends)
             for start in range(0, len(together), MOST_RESULTS):
-                yield level.get(together[start], math.inf), together[start : start + MOST_RESULTS]
+                first = together[start]
+                rank = level.get(first, math.inf if any(map(_is_held, first.operands)) else 0)
+                yield rank, together[start : start + MOST_RESULTS]
 
     def read(self, role: int, operand: Task | int, step: int) -> Place:
         """A frame is numbered by the step that filled it."""
