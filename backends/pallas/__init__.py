@@ -60,7 +60,7 @@ def table(kernel: Kernel, role: device.Role) -> list[int]:
     first_bound = kernel.steps * masks_each
     words = [0] * (first_bound + kernel.steps * stages * profile)
     for number, step in enumerate(role.steps):
-        for name, some in step.by_stage().items():
+        for name, some in kernel.by_stage(step).items():
             stage, instructions = kernel.stages.index(name), [_coded(kernel, name, i) for i in some]
             words[number * masks_each + stage // MASK_BITS] |= 1 << stage % MASK_BITS
             width = len(instructions[0][1])
@@ -102,7 +102,7 @@ def _coded(kernel: Kernel, stage: Any, instruction: Any) -> tuple[int, list[int]
                 "signal", port=port, credit=frame(device.CREDIT, shift)
             )
     lag, cell, place, done = instruction
-    semaphore = device.LOADED if stage == "loads" else device.STORED
+    semaphore = device.COPIES[stage]
     place, done = address(POSTS[semaphore], place), frame(semaphore, done)
     return lag, _words("copy", lag=lag, cell=cell, place=place, done=done)
 

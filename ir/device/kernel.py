@@ -19,7 +19,8 @@ import numpy as np
 
 from schedc.ir.analysis.flow import PAYLOAD, Function, Side
 from schedc.ir.codec import Codec
-from schedc.ir.device.wire import row_bytes
+from schedc.ir.device.wire import row_bytes, tile_rows
+from schedc.ir.region import LANES
 from schedc.support.errors import listing
 
 INPUT, OUTPUT, INBOX, OUTBOX = "input", "output", "inbox", "outbox"
@@ -32,6 +33,8 @@ POSTS = {LOADED: INPUT, SENT: OUTBOX, STORED: OUTPUT, ARRIVED: INBOX}
 Stage = str | int
 """A kind of instruction: a field of a step, a formula by its number, or the `BARRIER`."""
 BARRIER = "barrier"
+COPIES = {"stores": STORED, "ragged_stores": STORED, "loads": LOADED, "ragged_loads": LOADED}
+"""The stages that copy, with their semaphores. Only a ragged copy looks for its shard's end."""
 PHASES = 4
 """Into so many an unrolled kernel's steps are cut. More would mostly make its code longer."""
 
@@ -154,13 +157,6 @@ class Step(NamedTuple):
     stores: tuple[Copy, ...] = ()
     loads: tuple[Copy, ...] = ()
 
-    def by_stage(self) -> dict[Stage, Sequence[Any]]:
-        """Its instructions, in the stages that it has."""
-        found: dict[Stage, Any] = {field: some for field, some in self._asdict().items() if some}
-        for compute in found.pop("computes", ()):
-            found.setdefault(compute.formula, []).append(compute)
-        return found
-
 
 class Role(NamedTuple):
     """What some chips do. On entry each signals the barrier of the chips at the ports `greets`,
@@ -210,7 +206,29 @@ class Kernel:
     def stages(self) -> list[Stage]:
         """In the order in which a step does them."""
         formulas = range(len(self.formulas))
-        return [*POSTS, *formulas, "takes", BARRIER, "sends", "signals", "stores", "loads"]
+        return [*POSTS, *formulas, "takes", BARRIER, "sends", "signals", *COPIES]
+
+    def by_stage(self, step: Step) -> dict[Stage, Sequence[Any]]:
+        """A step's instructions, in the stages that it has."""
+        found: dict[Stage, Any] = {field: some for field, some in step._asdict().items() if some}
+        for compute in found.pop("computes", ()):
+            found.setdefault(compute.formula, []).append(compute)
+        for field, cells in self.ragged.items():
+            for copy in found.pop(field, ()):
+                found.setdefault("ragged_" * cells[copy.cell] + field, []).append(copy)
+        return found
+
+    @cached_property
+    def ragged(self) -> dict[str, list[bool]]:
+        """For loads and for stores, the cells whose copies are ragged; nothing if shards are whole
+        stripes. With credits all are, since every step would test for a second stage."""
+        tile, found = tile_rows(self.operand.dtype), {}
+        for field, side in ("loads", self.operand), ("stores", self.result):
+            whole = -(-side.size // (tile * LANES)) * tile // self.buffers[INPUT].rows
+            if whole < self.stripes * side.cells:
+                short = self.cells_of(side) % side.cells >= whole * self.is_unrolled
+                found[field] = short.any(axis=0).tolist()
+        return found
 
     @cached_property
     def phases(self) -> list[tuple[range, list[Stage]]]:
@@ -219,9 +237,7 @@ class Kernel:
         length, phases = -(-self.steps // (PHASES if self.is_unrolled else 1)), []
         for first in range(0, self.steps, length):
             steps = range(self.steps)[first : first + length]
-            used = {
-                stage for role in self.roles for n in steps for stage in role.steps[n].by_stage()
-            }
+            used = {s for role in self.roles for n in steps for s in self.by_stage(role.steps[n])}
             if self.meets and self.meets % self.steps in steps:
                 used.add(BARRIER)
             phases.append((steps, [stage for stage in self.stages if stage in used]))

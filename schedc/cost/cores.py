@@ -43,7 +43,7 @@ class Core:
     """The cycles to start a message. Those below go with it."""
     copy: float = 39
     ragged: float = 12
-    """More for a copy, where the last stripe is short."""
+    """More for a copy that may reach past the end of its shard."""
     wait: float = 19
     signal: float = 30
     call: float = 6

@@ -62,7 +62,7 @@ class _Step(NamedTuple):
     awaits: list[tuple[str, int]]
     work: list[float]
     messages: list[list[float]]
-    copies: list[tuple[str, int, list[float]]]
+    copies: list[tuple[str, int, float, list[float]]]
 
 
 class _Player:
@@ -80,7 +80,6 @@ class _Player:
         cell = kernel.buffers[device.INPUT]
         self.copy_seconds = cell.cell_bytes / (topology.hbm or np.inf)
         self.last_share = kernel.operand.size / (kernel.operand.cells * cell.rows * LANES) % 1 or 1
-        self.copy_cycles = core.copy + core.ragged * (self.last_share < 1)
         self.busy: dict[Limit, dict[object, float]] = defaultdict(lambda: defaultdict(float))
         """The seconds that each link, core and HBM spends on a stripe."""
         self.steps = [
@@ -98,23 +97,24 @@ class _Player:
             self.busy["links"][role, send.port] += messages[-1][-1]
         awaits = [(name, wait.shift) for name in device.POSTS for wait in getattr(step, name)]
         work = kernel.summed((c.lag, self.cycles[c.formula] / core.clock) for c in step.computes)
-        copies = [
-            (name, some[0].done, kernel.summed((copy.lag, 1) for copy in some))
-            for name, some in ((device.STORED, step.stores), (device.LOADED, step.loads))
-            if some
-        ]
-        fixed = (tests * core.skip + len(step.by_stage()) * core.enter) / core.clock
-        cells = len(step.stores) + len(step.loads)
+        stages, copies = kernel.by_stage(step), []
         cycles = (len(awaits) + len(step.takes)) * core.wait + len(messages) * core.send
-        cycles += len(step.signals) * core.signal + cells * self.copy_cycles
+        cycles += len(step.signals) * core.signal
+        for stage, name in device.COPIES.items():
+            if some := stages.get(stage):
+                each = core.copy + core.ragged * stage.startswith("ragged")
+                counts = kernel.summed((copy.lag, 1) for copy in some)
+                copies.append((name, some[0].done, each / core.clock, counts))
+                cycles += each * len(some)
+        fixed = (tests * core.skip + len(stages) * core.enter) / core.clock
         self.busy["arithmetic"][role] += fixed + work[-1] + cycles / core.clock
-        self.busy["memory"][role] += cells * self.copy_seconds
+        self.busy["memory"][role] += (len(step.stores) + len(step.loads)) * self.copy_seconds
         return _Step(step, fixed, awaits, work, messages, copies)
 
     def run(self) -> float:
         kernel, core, stripes = self.kernel, self.core, self.stripes
         send, wait, signal = (n / core.clock for n in (core.send, core.wait, core.signal))
-        copy, ticks = self.copy_cycles / core.clock, stripes + kernel.lags
+        ticks = stripes + kernel.lags
         now = [len(role.greets) * signal for role in kernel.roles]
         greeted = [
             sent + max((latency for *_, latency in ports), default=0)
@@ -159,7 +159,7 @@ class _Player:
                         if tick < ticks - ahead:
                             t += signal
                             post(ports[port][0], device.CREDIT, shift, t + ports[port][2])
-                    for name, done, counts in copies:
+                    for name, done, copy, counts in copies:
                         if cells := counts[high] - counts[low]:
                             end = max(memory[role], t + copy) + cells * self.copy_seconds
                             t += cells * copy

@@ -119,7 +119,6 @@ class Core:
         self.shard_rows = x.shape[0] // kernel.shards[0]
         self.stripe_rows = kernel.input_cells.shape[1] // kernel.shards[0] * self.zeros.shape[0]
         self.unrolled = kernel.stripes + kernel.lags == 1
-        self.ragged = self.shard_rows < kernel.stripes * self.stripe_rows
 
     def run(self) -> None:
         self.barrier = pltpu.get_barrier_semaphore()
@@ -129,7 +128,7 @@ class Core:
             peer = self.peer(self.own[self.first_greeting + number])
             pl.semaphore_signal(self.barrier, 1, device_id=peer)
 
-        if self.ragged:
+        if self.shard_rows < self.kernel.stripes * self.stripe_rows:
             self.zeros[...] = jnp.zeros(self.zeros.shape, self.zeros.dtype)
         if not self.kernel.meets:
             self.meet()
@@ -181,8 +180,10 @@ class Core:
             "takes": ("take", (0, self.high), []),
             "sends": ("send", always, []),
             "signals": ("signal", (self.low, self.kernel.lags + 1), []),
-            "stores": ("copy", existing, ["output", "stored"]),
-            "loads": ("copy", existing, ["input", "loaded"]),
+            "stores": ("copy", existing, ["output", False]),
+            "ragged_stores": ("copy", existing, ["output", True]),
+            "loads": ("copy", existing, ["input", False]),
+            "ragged_loads": ("copy", existing, ["input", True]),
         }[stage]
         names = self.kernel.fields[kind]
 
@@ -255,14 +256,14 @@ class Core:
             self.semaphore("arrived", arrived),
             device_id=self.peer(self.table[port]),
         )
-        pl.when(count > 0)(message.start)
+        pl.when(self.unrolled or count > 0)(message.start)
 
     def wait(self, buffer: str, semaphore: str, done: Any, rows: Any) -> None:
         """A DMA semaphore counts bytes, so one wait for their sum serves several DMAs."""
         count = self.stretch(rows)[1]
         total = self.rows(buffer, 0, count)
         posted = pltpu.make_async_copy(total, total, self.semaphore(semaphore, done))
-        pl.when(count > 0)(posted.wait)
+        pl.when(self.unrolled or count > 0)(posted.wait)
 
     def take(self, credit: Any, count: Any) -> None:
         pl.semaphore_wait(self.semaphore("credit", credit), self.table[count])
@@ -271,11 +272,12 @@ class Core:
         peer = self.peer(self.table[port])
         pl.semaphore_signal(self.semaphore("credit", credit), 1, device_id=peer)
 
-    def copy(self, name: str, semaphore: str, lag: Any, cell: Any, place: Any, done: Any) -> None:
+    def copy(self, name: str, ragged: bool, lag: Any, cell: Any, place: Any, done: Any) -> None:
         """Start the DMA of a cell between HBM and the input or the output buffer."""
         stripe = 0 if self.unrolled else self.now - self.table[lag]
         first = self.own[self.first_cell[name] + self.table[cell]]
-        here, done = self.place(name, place), self.semaphore(semaphore, done)
+        here = self.place(name, place)
+        done = self.semaphore("loaded" if name == "input" else "stored", done)
         full, there = self.zeros.shape[0], first + stripe * self.stripe_rows
 
         def move(rows: Any) -> None:
@@ -294,7 +296,7 @@ class Core:
             pl.when(rows > 0)(partial(move, rows))
             pl.when(rows < full)(partial(clear, rows))
 
-        if not self.ragged:
+        if not ragged:
             move(full)
         elif self.kernel.stripes == 1:
             move_last()

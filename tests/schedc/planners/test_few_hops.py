@@ -93,6 +93,28 @@ def test_an_unrolled_kernel_makes_a_sum_where_it_is_sent_from_and_tests_for_few_
     assert verify_source(schedule.emit("pallas"))[0]
 
 
+@pytest.mark.parametrize(
+    "kind, size, whole, ragged",
+    [
+        (AllReduce, 4096, 2, 0),
+        (AllReduce, 4000, 2, 0),
+        (AllReduce, 5000, 2, 1),
+        (schedc.AllGather, 3072, 1, 1),
+    ],
+)
+def test_an_unrolled_kernel_looks_for_a_shards_end_only_in_cells_past_it(kind, size, whole, ragged):
+    """A cell holds 2,048 values, and XLA pads a shard to a multiple of 1,024."""
+    tuning, line = Tuning(16, 1, 1, 0, 0, 1, unrolled=1), Topology.torus((3,), wrap=False)
+    schedule = tuned(kind((size,)), line, tuning, pattern=0)
+    kernel = only_kernel(schedule)[1]
+    steps = [kernel.by_stage(step) for step in kernel.roles[0].steps]
+    counts = [
+        sum(len(step.get(stage, ())) for step in steps) for stage in ("loads", "ragged_loads")
+    ]
+    assert counts == [whole, ragged]
+    assert verify_source(schedule.emit("pallas"))[0]
+
+
 def test_an_unrolled_kernel_that_reuses_its_frames_needs_less_vmem():
     spec, grid = AllReduce((2**17,)), Topology.tpu("v5e:2x4")
     tunings = [Tuning(48, 24, 4, 99, 0, 2, unrolled) for unrolled in (1, 2)]
