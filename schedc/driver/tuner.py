@@ -55,13 +55,23 @@ MOST_STEPS, MOST_CELLS = 256, 256
 _MULTIPLES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 _STEPS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 44, 64
 _STAGES = 24
-"""About how many kinds of instruction a kernel has."""
+"""About how many kinds of instruction a kernel has. This and the factors below are fitted to the
+simulation. They only shape and rank the guesses, and no estimate rests on them."""
 _UNROLLED = 0.55
 """About what is left of the core's scalar work in an unrolled kernel."""
 _JITTER = 1.1
 """Steps differ, so a limit of the core or of latency binds this much before its average does."""
 _RIPPLE = 0.6
 """See `Demand.seconds`."""
+_IN_THE_WAY = 0.4
+"""Of a step's work, what lies between a cell's arrival and its send. The rest is for later cells."""
+_AVERAGE_STEP = 0.7
+"""Of a full step's work. A lone stripe's first and last steps have few cells."""
+_LATE_COPY = 1.2
+"""A copy takes longer than its semaphore's delay: its bytes, and those before it, need time too."""
+_SLOW_HOP = 1.3
+"""With credits a hop lasts whole steps, and so this many latencies at best. The barrier and the
+copies at both ends count as two hops more."""
 Guess = tuple[float, Tuning]
 
 _latest: dict[Hashable, Kernel] = {}
@@ -280,15 +290,19 @@ class Demand:
         parts = self.stripes(rows)
         link, vector = (parts * rows * row / steps for row in (self.row_link, self.row_vector))
         busy = _UNROLLED * (self.idle(0) + parts * self.scalar / steps) + vector
-        hop, sending = self.latency + link + 0.4 * busy, steps * max(link, busy)
+        hop, sending = self.latency + link + _IN_THE_WAY * busy, steps * max(link, busy)
         crossing = max(
             spare * hop + math.hypot(share * sending, (self.hops - spare) * hop)
             for spare, share in self.work.bottlenecks
         )
-        pace = link if parts * self.work.cells.shape[1] <= steps else max(link, 0.7 * busy)
+        pace = (
+            link if parts * self.work.cells.shape[1] <= steps else max(link, _AVERAGE_STEP * busy)
+        )
+        # A message may be a little late: that stalls one step, and a longer reach delays every hop.
         reach = min(16, steps if steps < hop / link + 1 else math.ceil(hop / pace - 0.2))
-        lead = min(16, math.ceil(1.2 * cores.COPY_SECONDS / pace))
+        lead = min(16, math.ceil(_LATE_COPY * cores.COPY_SECONDS / pace))
         room = self.core.vmem_bytes / (parts * rows) - self.row_landed
+        # Flat buffers also hold all that is sent and copied, and a quarter more for sums.
         lead, unrolled = (lead, 1) if room > 1.25 * (self.row_landed + self.row_copied) else (1, 2)
         if room > self.row_copied / 8 and steps + reach * self.hops <= MOST_STEPS:
             seconds = self.latency + cores.COPY_SECONDS + crossing + HEADROOM * steps * busy
@@ -326,7 +340,7 @@ class Demand:
         lost = empty * math.sqrt(empty / full) + _RIPPLE * full / reach**2
         filling = self.hops * reach * (lost if self.alike else (empty + full) / 2)
         seconds = self.stripes(tuning.rows) * steps * (full + HEADROOM * busy) + filling
-        return max(seconds, 1.3 * (self.hops + 2) * self.latency)
+        return max(seconds, _SLOW_HOP * (self.hops + 2) * self.latency)
 
 
 def _neighbours(now: Tuning, demand: Demand) -> Iterator[Tuning | None]:
