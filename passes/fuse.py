@@ -19,7 +19,7 @@ import numpy as np
 
 from schedc.cost.cores import COPY_SECONDS, core_of
 from schedc.cost.fused import VECTOR, Tasks, block_cycles
-from schedc.ir.device.fused import STAGES, FusedProgram, Instruction, Job, Tiling
+from schedc.ir.device.fused import FusedProgram, Instruction, Job, Tiling, rounded_up
 from schedc.planners.stripes import Colour, Group, Message, slot_size
 
 BATCH_SECONDS = 1.5e-6
@@ -142,6 +142,12 @@ class _Kernel:
 
     def places(self, run: range) -> Sequence[int]:
         return self.stripe.colour.layout[run.start : run.stop]
+
+    def bursts(self, run: range) -> range:
+        """The blocks that move from or to HBM when these do."""
+        return range(
+            run.start - run.start % self.tiling.burst, rounded_up(run.stop, self.tiling.burst)
+        )
 
     def earlier(self, role: int, panels: int, run: range) -> list[int]:
         """The tasks that use the wide side of these blocks, so many panels back."""
@@ -284,16 +290,17 @@ class _Gather(_Kernel):
             work, before = self.ready(role, run, arrived), self.earlier(role, 0, run)
             latest = max([work.rank, *(self.tasks.rank[task] for task in before)])
             groups.append((latest, run, work.after(*before)))
-        is_burst, tasks = self.tiling.burst > 1, []
-        for turn, (rank, run, work) in enumerate(sorted(groups, key=lambda group: group[0])):
-            stage = 0 if is_burst else (panel * len(groups) + turn) % STAGES
-            work = self.after_copy(work, "wide", stage)
-            tasks.append(self.accumulate(work, run, stage * size))
-            self.users |= {(role, panel, place): tasks[-1:] for place in self.places(run)}
-            if not is_burst:
-                self.move_wide(_Work(role, tasks[-1:], rank), run, "stage", stage * size, stage)
-        if is_burst:
-            self.move_wide(_Work(role, tasks, rank), range(self.group.size), "stage", 0, 0)
+        groups.sort(key=lambda group: group[0])
+        stages, blocks = self.tiling.stages
+        for first in range(0, self.group.size, blocks):
+            stage, tasks = (panel * self.group.size + first) // blocks % stages, []
+            together = groups[first // size : (first + blocks) // size]
+            for _, run, work in together:
+                work = self.after_copy(work, "wide", stage)
+                tasks.append(self.accumulate(work, run, stage * blocks))
+                self.users |= {(role, panel, place): tasks[-1:] for place in self.places(run)}
+            work = _Work(role, tasks, together[-1][0])
+            self.move_wide(work, self.bursts(run), "stage", stage * blocks, stage)
 
 
 class _Sum(NamedTuple):
@@ -362,7 +369,7 @@ class _Scatter(_Kernel):
         """The waits for the wide side of these blocks, which a panel's first stripe loads."""
         role, key = work.role, (work.role, "fetch", self.stripe.panel)
         if not self.users[key, self.places(run)[0]]:
-            moved = run if self.tiling.burst == 1 else range(self.group.size)
+            moved = self.bursts(run)
             work = work._replace(needs=self.earlier(role, self.tiling.banks, moved))
             fetches = self.users[role, "fetches"]
             fetches.append(self.move_wide(work, moved, "wide", self.bank, len(fetches) % FETCHES))

@@ -14,6 +14,7 @@ result for a scatter. The *wide* side stays in VMEM: a gather's float32 sums, a 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -81,6 +82,11 @@ class Tiling:
     def height(self) -> int:
         """The rows of a block in memory. Its narrow side is folded, and its wide side padded."""
         return self.rows * self.fold
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        """The batches of a gather's sums that may be on their way to HBM, and a batch's blocks."""
+        return (STAGES, self.group) if self.burst == 1 else (1, self.burst)
 
 
 @dataclass(frozen=True)
@@ -178,8 +184,7 @@ class Job:
         if self.int8 or not spec.gathers:
             buffers["own"] = Buffer((tiling.slots, rows, width), spec.dtype)
         if spec.gathers:
-            staged = tiling.burst if tiling.burst > 1 else STAGES * tiling.group
-            buffers["stage"] = Buffer((staged, rows, wide), spec.dtype)
+            buffers["stage"] = Buffer((math.prod(tiling.stages), rows, wide), spec.dtype)
             # The last block holds zeros, to which a block's first product is added.
             return buffers | {"wide": Buffer((held + 1, rows, wide), "float32")}
         return buffers | {"wide": Buffer((held, rows, wide), spec.dtype)}

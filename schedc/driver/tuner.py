@@ -64,7 +64,7 @@ _JITTER = 1.1
 _RIPPLE = 0.6
 """See `Demand.seconds`."""
 _IN_THE_WAY = 0.4
-"""Of a step's work, what lies between a cell's arrival and its send. The rest is for later cells."""
+"""Of a step's work, what lies between a cell's arrival and its send. The rest is for others."""
 _AVERAGE_STEP = 0.7
 """Of a full step's work. A lone stripe's first and last steps have few cells."""
 _LATE_COPY = 1.2
