@@ -133,7 +133,8 @@ Combiner = Literal["sum", "prod", "max", "min"]
 class Buffer:
     """Memory that each chip has for the length of a kernel or a scope.
 
-    Pallas holds several `copies` of a block that it moves. The cores of a chip may share a buffer.
+    A TensorCore holds several `copies` of a block that Pallas moves, and none of a SparseCore's
+    memory. The cores of a chip may share a buffer.
     """
 
     name: str
@@ -335,13 +336,15 @@ class Store(NamedTuple):
 
 class Copy(NamedTuple):
     """A DMA starts. It adds its bytes to `received` on the chip `peer` as they land, and to `sent`
-    here as they leave. A local one has no peer and no `sent`."""
+    here as they leave. A local one has no peer and no `sent`. Unless it `is_counted` it adds
+    nothing, and lasts as long as the next: that is how a DMA reads its list of rows."""
 
     source: Place
     target: Place
     peer: PerChip | None
     sent: Semaphore | None
     received: Semaphore
+    is_counted: bool = True
 
 
 class Signal(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from schedc.importers.jaxpr import kernels, ragged, rows, versions  # noqa: F401  (They enter rules.)
+from schedc.importers.jaxpr import ragged, rows, sparse, versions  # noqa: F401  (They enter rules.)
 from schedc.importers.jaxpr.control import Codings
 from schedc.importers.jaxpr.equations import least_work, within
 from schedc.importers.jaxpr.reader import CORE, EQUATIONS, Purpose, Reader
@@ -71,7 +71,7 @@ def read(
     known, mesh = known or {}, mesh_of(jaxpr)
     axes: dict[Any, int] = dict(mesh.shape) if mesh else {}
     on_cores = map(versions.on_cores, within(*jaxpr.eqns))
-    if (cores := max((found[2] for found in on_cores if found), default=1)) > 1:
+    if (cores := max((found.cores for found in on_cores if found), default=1)) > 1:
         axes[CORE], names = cores, tuple(np.repeat(names, cores).tolist())
     trusts_floats = any(array.dtype.kind not in "iub" for array in known.values())
     reader = Reader(Trace(names, cores=cores), axes, check_clock, purpose, codings, trusts_floats)

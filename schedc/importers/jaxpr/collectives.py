@@ -41,8 +41,10 @@ def _axes(reader: Reader, names: Any) -> tuple[Any, ...]:
 @rule("axis_index", "axis_name")
 def _axis_index(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     name = equation.params["axis_name"]
-    if reader.kernel and name == reader.kernel.core_axis:
-        return [reader.coordinates.get(CORE, np.zeros(1, np.int32))]
+    if reader.kernel and name in (axes := reader.kernel.core_axes):
+        core = reader.coordinates[CORE] if reader.kernel.cores > 1 else np.zeros(1, np.int32)
+        point = np.unravel_index(core, tuple(axes.values()))
+        return [point[list(axes).index(name)].astype(np.int32)]
     if reader.kernel and name in reader.kernel.grid_names:
         return [reader.kernel.point[reader.kernel.grid_names.index(name)]]
     return [_index_along(reader, _axes(reader, name))]

@@ -184,13 +184,31 @@ def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
 
 @rule("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts")
 def _while(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    params, entered = equation.params, reader.active
+    params = equation.params
     test, body = reader.body(params["cond_jaxpr"]), reader.body(params["body_jaxpr"])
     first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     carry = given[last:]
     in_turn = _keeps_its_kernels(reader, equation, params["body_jaxpr"], params["body_nconsts"])
-    for _ in passes(reader, itertools.count(), _expected_passes(reader, equation, carry), in_turn):
-        going = reader.number(reader.run(test, given[:first] + carry)[0], "the end of a loop")
+    return repeated(
+        reader,
+        passes(reader, itertools.count(), _expected_passes(reader, equation, carry), in_turn),
+        lambda carry: reader.run(test, given[:first] + carry)[0],
+        lambda carry: reader.run(body, given[first:last] + carry),
+        carry,
+    )
+
+
+def repeated(
+    reader: Reader,
+    turns: Iterable[int],
+    test: Callable[[list[Any]], Any],
+    body: Callable[[list[Any]], list[Any]],
+    carry: list[Any],
+) -> list[Any]:
+    """Each chip goes on for as long as its own test holds."""
+    entered = reader.active
+    for _ in turns:
+        going = reader.number(test(carry), "the end of a loop")
         if type(going) is not int:
             still = reader.active & (going != 0)
             going = np.count_nonzero(still)
@@ -198,7 +216,7 @@ def _while(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
                 reader.active = still
         if not going:
             break
-        active, new = reader.active, reader.run(body, given[first:last] + carry)
+        active, new = reader.active, body(carry)
         if active is not entered:
             reader.active = entered
             new = [reader.merged(active, cases) for cases in zip(carry, new, strict=True)]

@@ -15,10 +15,10 @@ from schedc.importers.jaxpr import versions
 from schedc.importers.jaxpr.blocks import Blocks, block_shape
 from schedc.importers.jaxpr.cells import Cell
 from schedc.importers.jaxpr.control import passes
+from schedc.importers.jaxpr.dmas import names_a_device
 from schedc.importers.jaxpr.equations import Equation, is_ref, rule, within
 from schedc.importers.jaxpr.memory import Aliased, Ref
 from schedc.importers.jaxpr.reader import CORE, Data, Reader
-from schedc.importers.jaxpr.refs import names_a_device
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Buffer, PerChip, Semaphore
 
@@ -35,18 +35,22 @@ _KERNEL = "compiler_params cost_estimate debug interpret metadata name"
 class _Kernel:
     """It `is_split` if the compiler may share its grid among cores. It `watches_smem` if a DMA or
     a result lies there, so that every access must be recorded. `grid` and `point` lack the axes
-    that `vmap` added."""
+    that `vmap` added. It `is_sparse` if it runs on the SparseCore."""
 
     collective_id: int | None
     watches_smem: bool
     grid: Sequence[PerChip] = ()
     grid_names: tuple[Any, ...] = ()
     point: list[np.ndarray] = field(default_factory=list)
-    core_axis: Any = CORE
-    cores: int = 1
+    core_axes: dict[Any, int] = field(default_factory=lambda: {CORE: 1})
+    is_sparse: bool = False
     is_split: bool = False
     communicates: bool = False
     has_own_barrier: bool = False
+
+    @property
+    def cores(self) -> int:
+        return math.prod(self.core_axes.values())
 
 
 def _space(aval: Any) -> Any:
@@ -280,16 +284,18 @@ def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[A
 def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """`core_map` and `pl.kernel`. Each core has its own scratch, and all share the HBM."""
     if (found := versions.on_cores(equation.eqn)) is None:
-        raise reader.unreadable("a kernel runs on other cores than the TensorCores")
+        raise reader.unreadable("a kernel runs on cores of several kinds, or not on a TPU's")
     if not reader.active.all():
         raise reader.unreadable("only some chips call a kernel on cores; branch inside it")
-    jaxpr, axis, cores = found
+    jaxpr, cores = found.jaxpr, found.cores
+    if found.is_sparse and any(map(names_a_device, within(equation.eqn))):
+        raise reader.unreadable("a kernel on the SparseCore signals or sends to another core")
     arrays, refs = len(given) + len(equation.made), list[Any]()
     for number, (aval, name) in enumerate(_named(jaxpr)):
         if not is_ref(aval):
             refs.append(given[number])
         elif number >= arrays or (number < len(given) and _space(aval) == "smem"):
-            refs.append(_ref(reader, aval, name))
+            refs.append(_ref(reader, aval, name, copies=0 if found.is_sparse else 1))
         elif _space(aval) == "hbm" or aval.memory_space is None:
             refs.append(_ref(reader, aval, name, "hbm", is_shared=cores > 1))
         else:
@@ -301,24 +307,27 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
     if cores not in (1, reader.trace.cores) or len({id(cell) for cell, _ in cells}) < len(cells):
         raise reader.unreadable("kernels differ in their cores, or one is given a ref twice")
     with _entered(reader, equation, [ref for ref in refs if isinstance(ref, Ref)]) as kernel:
-        kernel.core_axis, kernel.cores = axis, cores
+        kernel.core_axes, kernel.is_sparse = found.axes, found.is_sparse
+        kernel.watches_smem |= found.is_sparse  # The passes of its loops may race.
+        variables, written = versions.opened(jaxpr)[2], versions.written(jaxpr)
         for number, (value, ref) in enumerate(zip(given, refs, strict=False)):
             if isinstance(ref, Ref):
                 is_cell = isinstance(value, Cell)
-                ref.is_lent = ref.buffer.space != "hbm" or not (is_cell or number in aliases)
+                is_own = number in aliases or (is_cell and variables[number] in written)
+                ref.is_lent = ref.buffer.space != "hbm" or not is_own
                 ref.bring_in(reader, value.value if is_cell else value)
         reader.record(steps.Barrier())
         reader.run(reader.body(jaxpr, closed=False), refs)
-        _join_cores(reader, cores)
+        join_cores(reader, cores)  # A kernel ends on a chip when it has on all of its cores.
         for cell, number in cells:
             cell.value = refs[number].contents(reader)
         return [ref.contents(reader) for ref in refs[len(given) : arrays]]
 
 
-def _join_cores(reader: Reader, cores: int) -> None:
-    """A kernel ends on a chip when it has on all of its cores."""
+def join_cores(reader: Reader, cores: int) -> None:
+    """Each run of so many cores waits until all of them are here."""
     if cores > 1:
-        end = Semaphore(Buffer("the kernel's end", (), "semaphore", 0, "semaphore"), 0)
+        end = Semaphore(Buffer("the meeting of the cores", (), "semaphore", 0, "semaphore"), 0)
         for core in range(cores):
             reader.record(steps.Signal(end, np.arange(reader.chips) // cores * cores + core, 1))
         reader.record(steps.Wait(end, cores))
@@ -330,7 +339,8 @@ def _run_scoped(reader: Reader, equation: Equation, given: list[Any]) -> list[An
     if reader.kernel is None or equation.params["collective_axes"] or any(transforms):
         return None
     scoped = versions.opened(jaxpr)[2][len(given) :]
-    refs = [_ref(reader, v.aval, f"the scoped ref of {reader.source}") for v in scoped]
+    name, copies = f"the scoped ref of {reader.source}", 0 if reader.kernel.is_sparse else 1
+    refs = [_ref(reader, v.aval, name, copies=copies) for v in scoped]
     buffers = tuple(ref.buffer for ref in refs)
     reader.record(steps.Enter(buffers, kernel=False))
     results = reader.run(reader.body(jaxpr, closed=False), [*given, *refs])

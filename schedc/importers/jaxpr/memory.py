@@ -64,26 +64,24 @@ class Ref:
         return loaded._replace(reason=reason, unwritten=self.buffer.name if is_blank else None)
 
     def load(self, reader: Reader, window: Window, shape: Shape) -> Any:
-        """A table, if all of it is known."""
+        """A table, if all of it is known. Numbers that steer may also fill only a part of it."""
         loaded = reader.record(steps.Load(self.buffer, window), (), shape, self.dtype)
         if self.table is None or not window.size:
             return loaded
         table = np.zeros((reader.chips, window.size), self.dtype)
+        is_known = np.ones(table.shape, bool)
         for chip in np.flatnonzero(reader.active).tolist():
             found, states = self._known(reader, chip, window.on(chip))
-            if np.any(states != _KNOWN):
+            if self.dtype != np.int32 and np.any(states != _KNOWN):
                 return loaded
-            table[chip] = found
-        return joined_rows(table).reshape(-1, *shape)
+            table[chip], is_known[chip] = 0 if found is None else found, states == _KNOWN
+        if is_known.all():
+            return joined_rows(table).reshape(-1, *shape)
+        guesses = (np.where(is_known, table, n).reshape(-1, *shape) for n in (0, 1))
+        return loaded._replace(guesses=tuple(guesses))
 
     def contents(self, reader: Reader) -> Any:
-        """A kernel may fill part of a table, by which the next one is steered."""
-        loaded, shape = self.load(reader, self.whole, self.buffer.shape), (-1, *self.buffer.shape)
-        if is_table(loaded) or self.states is None or self.dtype != np.int32:
-            return loaded
-        reader.trace.followed.add(self.buffer)
-        guesses = (np.where(self.states == _KNOWN, self.table, n).reshape(shape) for n in (0, 1))
-        return loaded._replace(guesses=tuple(guesses))
+        return self.load(reader, self.whole, self.buffer.shape)
 
     def bring_in(self, reader: Reader, value: Any) -> None:
         """An operand of the kernel."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -69,16 +70,33 @@ def is_transformed(mapping: Any) -> bool:
     return bool(getattr(mapping, "transforms", ()))
 
 
-def on_cores(eqn: Any) -> tuple[Any, Any, int] | None:
-    """For `core_map` or `pl.kernel` on the TensorCores: its jaxpr, their axis and their number."""
+class OnCores(NamedTuple):
+    """A kernel that cores of one kind all run. `axes` has the lengths of their mesh."""
+
+    jaxpr: Any
+    axes: dict[Any, int]
+    is_sparse: bool
+
+    @property
+    def cores(self) -> int:
+        return math.prod(self.axes.values())
+
+
+def on_cores(eqn: Any) -> OnCores | None:
+    """That of a `core_map` or a `pl.kernel`."""
     params = eqn.params
     if eqn.primitive.name not in ("core_map", "mpmd_map") or params.get("external_meshes"):
         return None
-    meshes = params.get("meshes") or [params["mesh"]]
-    if [type(mesh).__name__ for mesh in meshes] != ["TensorCoreMesh"]:
+    mesh, *others = params.get("meshes") or [params["mesh"]]
+    is_sparse = type(mesh).__name__ in ("VectorSubcoreMesh", "ScalarSubcoreMesh")
+    if others or not (is_sparse or type(mesh).__name__ == "TensorCoreMesh"):
         return None
-    ((axis, cores),) = meshes[0].shape.items()
-    return params.get("jaxpr") or params["jaxprs"][0], axis, cores
+    return OnCores(params.get("jaxpr") or params["jaxprs"][0], dict(mesh.shape), is_sparse)
+
+
+def written(jaxpr: Any) -> set[Any]:
+    """The refs among its variables that, by its effects, it does more than read."""
+    return {getattr(e, "input", None) for e in jaxpr.effects if type(e).__name__ != "ReadEffect"}
 
 
 class _AnyDevice(defaultdict[str, Any]):

@@ -115,6 +115,7 @@ class Events:
                     self.of_chip[counter.owner].append(Wait(at, counter, amount, step.ragged))
             return
         there = here if step.peer is None else each(step.peer)
+        is_counted = isinstance(step, steps.Signal) or step.is_counted
         ends: list[tuple[Any, list[Counter], Any]]
         if isinstance(step, steps.Signal):
             ends = [("signal", counters(step.semaphore, there), WHOLE_TILES)]
@@ -125,7 +126,7 @@ class Events:
             for chip, peer, counter, amount in zip(here, there, found, amounts, strict=True):
                 if amount:
                     link = None if kind == "signal" or peer == chip else peer
-                    post = Post(at, step, chip, counter, amount, kind, link, ragged)
+                    post = Post(at, step, chip, counter, amount * is_counted, kind, link, ragged)
                     counter.posts.append(post)
                     self.of_chip[chip].append(post)
                     self.posts_to[counter.owner].append(post)

@@ -1,0 +1,182 @@
+"""Inside a kernel: DMAs and semaphores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from schedc.importers.jaxpr import versions
+from schedc.importers.jaxpr.equations import Equation, rule
+from schedc.importers.jaxpr.layout import read
+from schedc.importers.jaxpr.memory import Ref
+from schedc.importers.jaxpr.reader import CORE, Reader, shape_of
+from schedc.importers.jaxpr.refs import Operand, View, indexed, located, number_of, tree_of
+from schedc.ir.device import trace as steps
+from schedc.ir.device.trace import PerChip, Semaphore, Window, on_chip, strides_of
+
+_EFFECT = "_unsafe_no_write_effect device_id_type"
+
+
+def _listing(reader: Reader, given: list[Any], leaf: Any) -> Any:
+    """On the SparseCore, a vector or a ref may list the rows that a DMA moves."""
+    indices = getattr(leaf.transforms[-1], "indices", ()) if hasattr(leaf, "transforms") else ()
+    if not (indices and reader.kernel.is_sparse):
+        return None
+    value = given[indices[0].number] if type(indices[0]) is Operand else None
+    if isinstance(value, Ref) or hasattr(indices[0], "transforms"):
+        return located(reader, given, indices[0])
+    return value if value is not None and shape_of(value) else None
+
+
+def _each_row(
+    reader: Reader, given: list[Any], ends: list[Any], received: Semaphore
+) -> Iterator[list[View]]:
+    """The ends of a DMA, or of one for each row if the rows are listed."""
+    listings = [_listing(reader, given, leaf) for leaf in ends]
+    if all(listing is None for listing in listings):
+        yield [_place(reader, given, leaf) for leaf in ends]
+        return
+    far = int(listings[0] is None)
+    rows, near = listings[far], _place(reader, given, ends[1 - far])
+    if isinstance(rows, View):
+        sink = rows.place._replace(buffer=replace(rows.ref.buffer))
+        reader.record(steps.Copy(rows.place, sink, None, None, received, is_counted=False))
+        rows = rows.ref.load(reader, rows.window, tuple(n for n, _ in rows.dimensions))
+    (count, stride), *others = near.dimensions
+    *earlier, last = ends[far].transforms
+    whole = located(reader, given, ends[far].ref, earlier)
+    if type(count) is not int or shape_of(rows) != (count,) or max(near.parts, whole.parts) > 1:
+        raise reader.unreadable("a DMA lists other rows than it moves, or parts of their words")
+    one_row = SimpleNamespace(start=Operand(len(given)), size=1, stride=1)
+    for number in range(count):
+        row = read(reader, rows, Window(number, 1), ())
+        there = indexed(reader, [*given, row], whole, (one_row, *last.indices[1:]), True)
+        here = near._replace(start=near.start + number * stride, dimensions=[(1, stride), *others])
+        yield [here, there] if far else [there, here]
+
+
+def _place(reader: Reader, given: list[Any], leaf: Any) -> View:
+    view = located(reader, given, leaf)
+    if view.ref.buffer.space == "semaphore" or view.ref.is_pipelined:
+        why = "which Pallas moves block by block; leave it in HBM"
+        raise reader.unreadable(f"a DMA touches {view.ref.buffer.name}, {why}")
+    return view
+
+
+def _semaphore(reader: Reader, given: list[Any], leaf: Any, transforms: Any = ()) -> Semaphore:
+    view = located(reader, given, leaf, transforms)
+    if view.ref.buffer.space != "semaphore" or view.dimensions:
+        raise reader.unreadable(f"{view.ref.buffer.name} is used as one semaphore")
+    if reader.kernel.is_split:
+        raise reader.unreadable("a semaphore is used while cores may share a parallel grid")
+    return Semaphore(view.ref.buffer, view.start)
+
+
+def _peer(
+    reader: Reader, equation: Equation, given: list[Any], device: Any, core: Any = None
+) -> PerChip | None:
+    if device is None and core is None:
+        return None
+    mesh, kernel = tuple(axis for axis in reader.axes if axis != CORE), reader.kernel
+    if device is None:
+        device = {}
+    elif equation.params["device_id_type"].name == "LOGICAL":
+        device = {mesh: device}
+    elif not isinstance(device, dict):
+        listed = device if isinstance(device, tuple | list) else (device,)
+        if len(listed) != len(mesh):
+            raise reader.unreadable(f"a device id needs an entry for each axis of {mesh}")
+        device = dict(zip(mesh, listed, strict=True))
+    point: dict[Any, PerChip] = dict(reader.coordinates)
+    (core_axis,) = kernel.core_axes
+    for names, leaf in (device if core is None else {**device, core_axis: core}).items():
+        axes = names if isinstance(names, tuple) else (names,)
+        index = number_of(reader, leaf, given, "a device id")
+        if axes == (core_axis,):
+            if kernel.cores == 1 and reader.first_with(index != 0) is not None:
+                raise reader.unreadable("a signal or a DMA goes to a core that runs no kernel")
+            axes = (CORE,) if kernel.cores > 1 else ()
+        if not set(axes) <= set(reader.axes):
+            raise reader.unreadable(f"a device id names {names!r}, which is no axis of the mesh")
+        length = math.prod(reader.axes[axis] for axis in axes)
+        if (chip := reader.first_with((index < 0) | (index >= length))) is not None:
+            what = f"addresses device {on_chip(index, chip)} of the {length} along {names!r}"
+            raise reader.ill_formed(chip, what)
+        for axis in reversed(axes):
+            index, point[axis] = divmod(index, reader.axes[axis])
+    strides = strides_of(list(reader.axes.values()))
+    peer = sum(at * stride for at, stride in zip(point.values(), strides, strict=True))
+    if not kernel.communicates:
+        kernel.communicates = reader.first_with(peer != np.arange(reader.chips)) is not None
+    return peer
+
+
+def names_a_device(eqn: Any) -> bool:
+    """The compiler begins a kernel that holds such an equation with a barrier, even if it is never
+    reached or names the chip itself."""
+    if (name := eqn.primitive.name) not in ("dma_start", "dma_wait", "semaphore_signal"):
+        return name == "get_barrier_semaphore"
+    tree = eqn.params.get("tree") or eqn.params["args_tree"]
+    return tree.unflatten(eqn.invars)[3 if name == "semaphore_signal" else 4] is not None
+
+
+@rule("dma_start", f"{_EFFECT} tree add priority")
+def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    *ends, received, sent, device = tree_of(equation)
+    if equation.params["add"] or (device is None) != (sent is None) or received is None:
+        return None
+    received = _semaphore(reader, given, received)
+    sent = None if sent is None else _semaphore(reader, given, sent)
+    if not received.buffer.dtype == (sent or received).buffer.dtype == "dma_sem":
+        raise reader.unreadable("a DMA counts on a regular semaphore, in units of the hardware's")
+    for source, target in _each_row(reader, given, ends, received):
+        if source.dtype != target.dtype:
+            raise reader.unreadable("a DMA joins buffers of different types")
+        _check_shapes(reader, source, target)
+        peer = _peer(reader, equation, given, device)
+        reader.record(copy := steps.Copy(source.place, target.place, peer, sent, received))
+        target.ref.receive(reader, copy, source.ref)
+    return []
+
+
+def _check_shapes(reader: Reader, *views: View) -> None:
+    shapes = [[n for n, _ in view.dimensions if type(n) is not int or n != 1] for view in views]
+    if len(shapes[0]) != len(shapes[1]):
+        rank = max(len(view.dimensions) for view in views)
+        shapes = [([1] * rank + [n for n, _ in view.dimensions])[-rank:] for view in views]
+    for ours, theirs in zip(*shapes, strict=True):
+        if (chip := reader.first_with(ours != theirs)) is not None:
+            source, target = ([on_chip(n, chip) for n, _ in view.dimensions] for view in views)
+            raise reader.ill_formed(chip, f"copies a block of shape {source} into one of {target}")
+
+
+@rule("dma_wait", f"{_EFFECT} tree insert_dummy_device is_wait_send")
+def _dma_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
+    """Only the size of the block counts. To await many DMAs at once, kernels overrun a ref."""
+    source, target, semaphore, _, _ = tree_of(equation)
+    block = target if _listing(reader, given, target) is None else source
+    place = located(reader, given, block, is_touched=False).place
+    reader.record(steps.Wait(_semaphore(reader, given, semaphore), place.nbytes, place.ragged))
+    return []
+
+
+@rule("semaphore_signal semaphore_wait", f"{_EFFECT} args_tree decrement")
+def _signal_or_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
+    leaf, transforms, count, *rest = tree_of(equation)
+    semaphore = _semaphore(reader, given, leaf, transforms)
+    amount = number_of(reader, count, given, "the amount of a signal or a wait")
+    if reader.first_with(amount < 0) is not None:
+        raise reader.unreadable("a semaphore is moved by a negative amount")
+    if equation.name == "semaphore_signal":
+        reader.record(steps.Signal(semaphore, _peer(reader, equation, given, *rest), amount))
+        return []
+    decrements = number_of(reader, versions.decrements(equation.params, rest), given, "a wait")
+    if reader.first_with(decrements == 0) is not None:
+        raise reader.unreadable("a wait does not decrement its semaphore")
+    reader.record(steps.Wait(semaphore, amount))
+    return []
