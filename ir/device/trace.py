@@ -380,6 +380,7 @@ class Trace:
     The reader took numbers from the buffers in `followed`, as if each DMA landed when it started.
     For each of the `loops` that XLA runs in turn, it noted the steps between which its passes lie.
     A `shard_map` calls each value in `replicas` the same within each row of chips, at that line.
+    At the lines in `forks` data decides a branch, and the steps of every way are here.
     """
 
     names: tuple[int, ...]
@@ -394,6 +395,7 @@ class Trace:
     followed: set[Buffer] = field(default_factory=set)
     loops: list[list[int]] = field(default_factory=list)
     replicas: list[tuple[int, np.ndarray, str]] = field(default_factory=list)
+    forks: list[str] = field(default_factory=list)
 
     @property
     def chips(self) -> int:

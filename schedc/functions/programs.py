@@ -174,8 +174,10 @@ def _prove(functions: list[Any], args: Any, arguments: list[Array], proof: Proof
     unfollowed = sorted(sizes, key=sizes.__getitem__)
     known: dict[int, np.ndarray] = {}
     while True:
+        is_last = not unfollowed or sizes[unfollowed[0]] > _FOLLOWED_FOR[_NeedsValuesError]
+        how: Any = {"known": known, "goes_every_way": is_last}
         try:
-            events = [read(*side, proof.solver, purpose, known=known) for side in sides]
+            events = [read(*side, proof.solver, purpose, **how) for side in sides]
             verdict = prover.prove_arrays(events, arguments, results, proof)
         except UndecidedError as error:
             if not unfollowed or sizes[unfollowed[0]] > _FOLLOWED_FOR.get(type(error), -1):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from schedc.importers.jaxpr import ragged, rows, sparse, versions  # noqa: F401  (They enter rules.)
+from schedc.importers.jaxpr import branches, ragged, rows, sparse, versions  # noqa: F401  (Rules.)
 from schedc.importers.jaxpr.control import Codings
 from schedc.importers.jaxpr.equations import least_work, within
 from schedc.importers.jaxpr.reader import CORE, EQUATIONS, Purpose, Reader
@@ -62,6 +62,7 @@ def read(
     *,
     codings: Codings | None = None,
     known: Mapping[int, np.ndarray] | None = None,
+    goes_every_way: bool = False,
 ) -> Trace:
     """The trace of chips with these numbers. Its arguments and results are the jaxpr's.
 
@@ -74,7 +75,8 @@ def read(
     if (cores := max((found.cores for found in on_cores if found), default=1)) > 1:
         axes[CORE], names = cores, tuple(np.repeat(names, cores).tolist())
     trusts_floats = any(array.dtype.kind not in "iub" for array in known.values())
-    reader = Reader(Trace(names, cores=cores), axes, check_clock, purpose, codings, trusts_floats)
+    trace = Trace(names, cores=cores)
+    reader = Reader(trace, axes, check_clock, purpose, codings, trusts_floats, goes_every_way)
     reader.check_limits(least_work(jaxpr.jaxpr) / EQUATIONS)
     arguments: list[Any] = [
         reader.record(steps.Argument(number, purpose != "collective"), (), aval.shape, aval.dtype)

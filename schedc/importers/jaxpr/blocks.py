@@ -29,9 +29,11 @@ class Blocks:
         self.reader, self.ref, self.value = reader, ref, value
         self.index_map, self.shape = reader.body(mapping.index_map_jaxpr), shape_of(value)
         self.counts = block_shape(mapping)
-        kinds = {type(dimension).__name__ for dimension in mapping.block_shape}
-        if versions.is_transformed(mapping) or not kinds <= {"Blocked", "Squeezed"}:
-            raise reader.unreadable(f"the blocks of {ref.buffer.name} do not tile their array")
+        kinds = [type(dimension).__name__ for dimension in mapping.block_shape]
+        self.by_elements = "Element" in kinds
+        self.units = [1 if k == "Element" else n for k, n in zip(kinds, self.counts, strict=True)]
+        if not (is_plain(mapping) and {*kinds} <= {"Blocked", "Squeezed", "Element"}):
+            raise reader.unreadable(f"the blocks of {ref.buffer.name} are padded, or of a new kind")
         if ref.buffer.space not in ("vmem", "smem"):
             raise reader.unreadable(f"{ref.buffer.name} is cut into blocks")
         self.windows: tuple[Window, Window] | None = None
@@ -43,16 +45,20 @@ class Blocks:
         self.alias: Blocks | None = None
         ref.is_pipelined = True
 
-    def _block(self, arguments: list[Any]) -> tuple[Window, list[int]]:
+    def _block(self, arguments: list[Any], must_tile: bool) -> tuple[Window, list[int]]:
         """Where the index map puts it, and how much of it lies within the array."""
         reader, name = self.reader, self.ref.buffer.name
         index = [reader.number(i, "a block's index") for i in reader.run(self.index_map, arguments)]
-        starts, inside = [i * count for i, count in zip(index, self.counts, strict=True)], []
+        starts, inside = [i * unit for i, unit in zip(index, self.units, strict=True)], []
         for start, count, length in zip(starts, self.counts, self.shape, strict=True):
             if (chip := reader.first_with((start < 0) | (start >= length))) is not None:
                 block = [on_chip(i, chip) for i in index]
                 raise reader.ill_formed(chip, f"moves {name} to a block outside its array, {block}")
             left = length - start
+            is_odd = self.by_elements and (left < count) | (must_tile & (start % count != 0))
+            if reader.first_with(is_odd) is not None:
+                what = "reaches past its array, or is written and may overlap another"
+                raise reader.unreadable(f"a block of {name} that is placed by elements {what}")
             lefts = [left] if type(left) is int else left[reader.active].tolist()
             if min(lefts) < count and min(lefts) != max(lefts):
                 raise reader.unreadable(f"only some chips are at the ragged end of {name}")
@@ -61,7 +67,8 @@ class Blocks:
 
     def move(self, arguments: list[Any], share: Any, is_result: bool) -> None:
         reader, ref, name = self.reader, self.ref, self.ref.buffer.name
-        active, before, (window, inside) = reader.active, self.windows, self._block(arguments)
+        active, before = reader.active, self.windows
+        window, inside = self._block(arguments, must_tile=is_result or self.alias is not None)
         moved = active & (before is None or window.start != before[0].start)
         places = list(enumerate(np.ravel(active * window.start).tolist()))
         self.places = places
@@ -124,6 +131,12 @@ class Blocks:
                 new = written(reader, value, list(zip(windows, parts, strict=True)))
             value = new if chips[reader.active].all() else reader.merged(chips, (value, new))
         return value
+
+
+def is_plain(mapping: Any) -> bool:
+    """Whether its blocks are parts of the array as that lies, and nothing else."""
+    is_padded = any(any(getattr(dimension, "padding", ())) for dimension in mapping.block_shape)
+    return not (is_padded or versions.is_transformed(mapping))
 
 
 def block_shape(mapping: Any) -> list[int]:

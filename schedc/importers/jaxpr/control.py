@@ -1,4 +1,4 @@
-"""Calls, branches and loops. Chips that go different ways take turns.
+"""Calls and loops.
 
 The proof does not look into a codec's kernels: jitted functions named `schedc_encode` and
 `schedc_decode`. The name only says where to look. The call counts if its jaxpr is the one that the
@@ -161,25 +161,6 @@ def _multiple_of(reader: Reader, equation: Equation, given: list[Any]) -> list[A
             what = f"says that {on_chip(index, chip)} is a multiple of {factor}"
             raise reader.ill_formed(chip, what)
     return given
-
-
-@rule("cond", "branches branches_platforms")
-def _cond(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
-    branches = equation.params["branches"]
-    index = reader.number(given[0], "a branch")
-    if type(index) is int:
-        body = reader.body(branches[min(max(index, 0), len(branches) - 1)])
-        return reader.run(body, given[1:]) if body.equations or body.outputs else []
-    index, entered = np.minimum(np.maximum(index, 0), len(branches) - 1), reader.active
-    taken = np.flatnonzero(np.bincount(index[entered])).tolist()
-    results = []
-    for number in taken:
-        body = reader.body(branches[number])
-        if body.equations or body.outputs:
-            reader.active = entered if len(taken) == 1 else entered & (index == number)
-            results.append(reader.run(body, given[1:]))
-    reader.active = entered
-    return [reader.merged(np.searchsorted(taken, index), x) for x in zip(*results, strict=True)]
 
 
 @rule("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts")

@@ -12,7 +12,7 @@ import numpy as np
 from jax.dtypes import itemsize_bits
 
 from schedc.importers.jaxpr import versions
-from schedc.importers.jaxpr.blocks import Blocks, block_shape
+from schedc.importers.jaxpr.blocks import Blocks, block_shape, is_plain
 from schedc.importers.jaxpr.cells import Cell
 from schedc.importers.jaxpr.control import passes
 from schedc.importers.jaxpr.dmas import names_a_device
@@ -156,9 +156,8 @@ class _Call:
         if (mapping := self.mappings.get(number)) is None:
             return True
         at_zero = all(getattr(v, "val", 1) == 0 for v in mapping.index_map_jaxpr.jaxpr.outvars)
-        padded = any(any(getattr(d, "padding", ())) for d in mapping.block_shape)
         fits = list(mapping.array_aval.shape) == block_shape(mapping)
-        return at_zero and fits and not padded and not versions.is_transformed(mapping)
+        return at_zero and fits and is_plain(mapping)
 
     def bring_in(self, given: list[Any]) -> None:
         reader, equation = self.reader, self.equation

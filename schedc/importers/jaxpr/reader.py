@@ -184,7 +184,8 @@ class IllFormedError(Exception):
 class Reader:
     """`active` marks the chips that reach the current equation. What others hold is meaningless.
 
-    With `trusts_floats`, arithmetic on known floats is worked out even where it rounds.
+    With `trusts_floats`, arithmetic on known floats is worked out even where it rounds. If it
+    `goes_every_way`, it takes each of the branches that data decides among.
     """
 
     trace: Trace
@@ -193,6 +194,7 @@ class Reader:
     purpose: Purpose
     codings: Any
     trusts_floats: bool
+    goes_every_way: bool
 
     def __post_init__(self) -> None:
         self.chips, self.most_steps = self.trace.chips, min(STEPS, CHIP_STEPS // self.trace.chips)
@@ -205,6 +207,8 @@ class Reader:
         self.equations_run = self.events = self._next_check = 0
         self.mesh: Any = None
         self.kernel: Any = None
+        self.overwritten: list[Any] | None = None
+        """In a branch that data decides, what each store has replaced."""
         self.barriers: dict[Any, Buffer] = {}
         self.outlines, self.recognised = Outlines(), dict[Any, Any]()
         self._sliced: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +59,20 @@ class View(NamedTuple):
         if is_tiled or (rows,) != buffer.shape[-2:-1]:
             rows = 0
         return Place(buffer, self.window, (rows, columns if columns % steps.LANES else 0))
+
+
+class Held(NamedTuple):
+    """What a part of a ref holds on some chips."""
+
+    view: View
+    chips: np.ndarray
+    value: Any
+
+    @property
+    def place(self) -> Hashable:
+        """Equal for those that see the same elements in the same way."""
+        ref, start, dimensions, *how = self.view
+        return ref, *np.ravel(start).tolist(), tuple(dimensions), *how, self.chips.tobytes()
 
 
 @dataclass(frozen=True)
@@ -204,19 +218,26 @@ def _access(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] |
     if ref.buffer.space not in ("vmem", "smem") or not is_static:
         raise reader.unreadable(f"{ref.buffer.name} cannot be loaded or stored in this way")
     if new is None:
-        return [_load(reader, view, shape)]
+        return [load(reader, view, shape)]
     needs_old = mask is not None or name == "addupdate" or equation.used[0]
-    old: Any = _load(reader, view, shape) if needs_old else None
+    old: Any = load(reader, view, shape) if needs_old else None
     value = stretched(reader, given[new.number], shape)
     if name == "addupdate":
         is_known = is_table(old) and is_table(value) and value.dtype.kind in "iu"
         value = old + value if is_known else reader.record(steps.Apply("sum"), [old, value])
     if mask is not None:
         value = select(reader, given[mask.number], [old, value], shape)
+    store(reader, view, value)
+    return [old][: len(equation.made)]
+
+
+def store(reader: Reader, view: View, value: Any) -> None:
+    ref, shape = view.ref, shape_of(value)
+    if reader.overwritten is not None:
+        reader.overwritten.append(Held(view, reader.active, load(reader, view, shape)))
     if view.dtype != ref.dtype:
         value = repacked(reader, value, (view.window.size // shape[-1], shape[-1]), ref.dtype)
     ref.store(reader, view.window, value)
-    return [old][: len(equation.made)]
 
 
 def _word(reader: Reader, transforms: Any, given: list[Any]) -> Any:
@@ -232,7 +253,7 @@ def _word(reader: Reader, transforms: Any, given: list[Any]) -> Any:
     return None if is_outside else ref.scalar(reader, index)
 
 
-def _load(reader: Reader, view: View, shape: Shape) -> Any:
+def load(reader: Reader, view: View, shape: Shape) -> Any:
     ref, in_smem = view.ref, view.ref.buffer.space == "smem"
     if view.dtype != ref.dtype:
         window = view.window

@@ -83,9 +83,7 @@ def _on_each_core(reader: Reader, accesses: list[_Access]) -> Iterator[list[_Acc
     if all(type(window.start) is int and type(window.size) is int for window in windows):
         yield accesses
         return
-    takers = reader.trace.takers
-    for chip in np.flatnonzero(reader.active).tolist():
-        if own := [
-            (n, at, w.on(chip), writes) for n, at, w, writes in accesses if takers[at][chip]
-        ]:
+    for core in np.flatnonzero(reader.active).tolist():
+        taken = (access for access in accesses if reader.trace.takers[access[1]][core])
+        if own := [(number, at, window.on(core), writes) for number, at, window, writes in taken]:
             yield own

@@ -188,8 +188,11 @@ def _prove_order(events: Events, proof: Proof) -> tuple[Turns, list[str]]:
     try:
         run, turns = complete_run(events)
         ordering = check_order(events, run, in_order) if events.counters else None
-    except RefutedError:
+    except RefutedError as error:
         check_followed(events)
+        if trace.forks:
+            what = f"data decides a branch at {trace.forks[0]}, and if all such can go every way"
+            raise UndecidedError(f"{what}, {error.counterexample.message}") from None
         raise
     # The reader had such a DMA land at its own step. Without races that gives the numbers that any
     # run gives, if the receiver may be at that step while the DMA is under way.

@@ -212,6 +212,8 @@ class Expansion:
             return self._extreme(name, _added(self._members(name, x, rank) for x in given), rank)
         if is_whole(term.dtype):
             return self._op(name, given, rank, is_finite=True)
+        if term.detail == terms.SELECT and all(case == given[-1] for case in given[1:]):
+            return given[-1]
         if getattr(term.detail, "name", None) in poles.EXPONENTIALS:
             return self._exponential(name, given[0], rank)
         has_pole = self._signs.may_meet_a_pole(term, is_positive)

@@ -469,3 +469,22 @@ def test_a_pipeline_may_copy_the_padding_of_its_last_tile_but_no_more(rows, bloc
     x = like(rows, 128)
     call = pl.pallas_call(kernel, x, in_specs=[HBM], out_specs=HBM)
     assert verify_safe(call, x).status == status
+
+
+@pytest.mark.parametrize(
+    ("stride", "step", "status"),
+    [(4, 8, "proved"), (3, 8, "refuted"), (6, 8, "unknown"), (4, 4, "unknown")],
+)
+def test_blocks_that_are_placed_by_elements_may_overlap_if_only_read(stride, step, status):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = x_ref[...]
+
+    def windows(every):
+        return pl.BlockSpec((pl.Element(8), pl.Element(128)), lambda i: (every * i, 0))
+
+    specs = {"in_specs": [windows(stride)], "out_specs": windows(step)}
+    function = pl.pallas_call(kernel, like(24, 128), grid=(3,), **specs)
+    verdict = verify_equivalent(
+        function, lambda x: jnp.concatenate([x[:8], x[4:12], x[8:]]), like(16, 128)
+    )
+    assert verdict.status == status

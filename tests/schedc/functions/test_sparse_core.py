@@ -1,0 +1,162 @@
+"""Kernels on the SparseCore, whose subcores each have their own memory and share the HBM."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas import tpu_sc as plsc
+
+from schedc import verify_equivalent, verify_safe
+
+DMA, LANES, CORES, SUBCORES = pltpu.SemaphoreType.DMA, 8, 2, 4
+ROWS = CORES * SUBCORES * LANES
+TABLE = jax.ShapeDtypeStruct((ROWS, 16), "float32")
+SHUFFLE = np.random.default_rng(0).permutation(ROWS).astype("int32")
+SCRATCH = [pltpu.VMEM((LANES,), "int32"), pltpu.VMEM((LANES, 16), "float32"), DMA]
+
+
+def on_subcores(kernel, *arrays, results=TABLE, scratch=SCRATCH):
+    mesh = plsc.VectorSubcoreMesh(
+        core_axis_name="core", subcore_axis_name="subcore", num_cores=CORES, num_subcores=SUBCORES
+    )
+    return pl.kernel(kernel, out_type=results, mesh=mesh, scratch_types=scratch)(*arrays)
+
+
+def share(axes=("core", "subcore")):
+    return pl.ds(LANES * lax.axis_index(axes), LANES)
+
+
+def outcome(verdict):
+    return verdict.counterexample.kind if verdict.counterexample else verdict.status
+
+
+def looked_up(x, rows, fault=None, listed_in=lambda ref: ref):
+    def kernel(x_ref, rows_ref, y_ref, listed, held, semaphore):
+        own = share("subcore") if fault == "cores alike" else share()
+        pltpu.sync_copy(rows_ref.at[share("subcore") if fault == "list" else own], listed)
+        dma = pltpu.async_copy(x_ref.at[listed_in(listed)], held, semaphore)
+        if fault == "list overwritten":
+            listed[...] = jnp.zeros_like(listed)
+        if fault != "late wait":
+            dma.wait()
+        pltpu.sync_copy(held, y_ref.at[own])
+        if fault == "late wait":
+            dma.wait()
+
+    return on_subcores(kernel, x, rows)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (None, "proved"),
+        ("list", "wrong result"),
+        ("cores alike", "race"),
+        ("late wait", "race"),
+        ("list overwritten", "race"),
+    ],
+)
+def test_a_dma_gathers_the_rows_that_a_ref_lists(fault, kind):
+    function = partial(looked_up, fault=fault)
+    assert outcome(verify_equivalent(function, lambda x, rows: x[rows], TABLE, SHUFFLE)) == kind
+
+
+def test_a_list_in_a_register_outlives_its_ref():
+    function = partial(looked_up, fault="list overwritten", listed_in=lambda ref: ref[...])
+    assert verify_equivalent(function, lambda x, rows: x[rows], TABLE, SHUFFLE)
+
+
+def test_listed_rows_must_be_known_and_within_the_array():
+    assert "takes 1 from index 64" in str(verify_safe(looked_up, TABLE, SHUFFLE + 1))
+    unknown = jax.ShapeDtypeStruct((ROWS,), "int32")
+    assert "an index depends on data" in str(verify_safe(looked_up, TABLE, unknown))
+
+
+def test_a_scatter_needs_rows_that_differ():
+    def kernel(x_ref, rows_ref, y_ref, listed, held, semaphore):
+        pltpu.sync_copy((rows_ref.at[share()], x_ref.at[share()]), (listed, held))
+        pltpu.async_copy(held, y_ref.at[listed], semaphore).wait()
+
+    scattered = partial(on_subcores, kernel)
+    assert verify_equivalent(scattered, lambda x, rows: x[jnp.argsort(rows)], TABLE, SHUFFLE)
+    twice = np.append(SHUFFLE[:-1], SHUFFLE[0])
+    assert outcome(verify_safe(scattered, TABLE, twice)) == "race"
+
+
+def test_a_count_steers_from_a_vector_that_is_otherwise_unwritten():
+    def kernel(x_ref, count_ref, y_ref, count, held, semaphore, lane):
+        pltpu.sync_copy(count_ref, count.at[:1])
+
+        @pl.loop(0, count[...][lane])
+        def _(column):
+            part = share(), pl.ds(8 * column, 8)
+            pltpu.sync_copy(x_ref.at[part], y_ref.at[part])
+
+    def verdict(count, lane=0):
+        return verify_safe(
+            partial(on_subcores, partial(kernel, lane=lane)), TABLE, np.int32([count])
+        )
+
+    found = [outcome(verdict(count)) for count in (1, 2, 3)]
+    assert found == ["unwritten scratch", "proved", "ill-formed"]
+    assert verdict(2, lane=1).status == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "is_apart"),
+    [
+        (lambda row: row, lambda row: row, True),
+        (lambda row: (row + 1) % LANES, lambda row: row, False),
+        (lambda row: row, lambda row: row // 2, False),
+        (lambda row: jnp.where(lax.axis_index("subcore") == 3, 0, row), lambda row: row, False),
+    ],
+)
+def test_the_passes_of_a_parallel_loop_keep_apart(read, written, is_apart):
+    def kernel(x_ref, y_ref, listed, held, semaphore):
+        pltpu.sync_copy(x_ref.at[share()], held)
+
+        @plsc.parallel_loop(0, LANES, carry=jnp.float32(1))
+        def _(row, factor):
+            held[written(row)] = factor * held[read(row)]
+            return factor + 1
+
+        pltpu.sync_copy(held, y_ref.at[share()])
+
+    factors = np.tile(np.arange(1, LANES + 1, dtype="float32"), ROWS // LANES)[:, None]
+    verdict = verify_equivalent(partial(on_subcores, kernel), lambda x: factors * x, TABLE)
+    assert verdict if is_apart else "touches what another writes in held" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("meets", "partner", "kind"), [(True, 1, "proved"), (False, 1, "race"), (True, 4, "race")]
+)
+def test_a_barrier_holds_the_subcores_of_one_core(meets, partner, kind):
+    def kernel(x_ref, y_ref, passed_ref, listed, held, semaphore):
+        pltpu.sync_copy(x_ref.at[share()], passed_ref.at[share()])
+        if meets:
+            plsc.subcore_barrier()
+        theirs = pl.ds(LANES * (lax.axis_index(("core", "subcore")) ^ partner), LANES)
+        pltpu.sync_copy(passed_ref.at[theirs], y_ref.at[share()])
+
+    def swapped(x):
+        return on_subcores(kernel, x, results=[TABLE] * 2)[0]
+
+    rows = np.arange(ROWS) ^ LANES * partner
+    assert outcome(verify_equivalent(swapped, lambda x: x[rows], TABLE)) == kind
+
+
+def test_its_memory_does_not_count_as_a_tensor_core_s():
+    assert "VMEM" not in str(verify_safe(looked_up, TABLE, SHUFFLE))
+
+
+def test_a_signal_to_another_core_is_not_followed():
+    def kernel(x_ref, y_ref, semaphore):
+        pl.semaphore_signal(semaphore, device_id={"core": 0, "subcore": 0})
+
+    function = partial(on_subcores, kernel, scratch=[pltpu.SemaphoreType.REGULAR])
+    assert "signals or sends to another core" in str(verify_safe(function, TABLE))
