@@ -103,7 +103,7 @@ def _alike(reader: Reader, equation: Equation, result: Any) -> Any:
         if len(bits) == 1 or (bits[rows] == bits[rows[:, :1]]).all():
             return result
     result = reader.data(result)
-    reader.trace.replicas.append((result.value, rows, equation.source))
+    reader.trace.replicas.append((result.value, rows, reader.source))
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.dtypes import issubdtype, itemsize_bits
 
-from schedc.importers.jaxpr.equations import NUMPY_HAS, SHIFTS, Equation, is_whole, rule
+from schedc.importers.jaxpr.equations import BITCASTS, NUMPY_HAS, SHIFTS, Equation, is_whole, rule
 from schedc.importers.jaxpr.layout import UFUNCS, permuted, read, reshaped, stretched
 from schedc.importers.jaxpr.reader import (
     TABLE_ELEMENTS,
@@ -37,7 +37,7 @@ TERMS = 4096
 _ON_DATA: dict[str, Any] = {
     **{name: name for name in ("sub", "neg", "div", "max", "min")},
     **dict.fromkeys(("add", "add_any"), "sum"),
-    **dict.fromkeys(("bitcast", "bitcast_convert_type"), "bitcast"),
+    **dict.fromkeys(BITCASTS, "bitcast"),
     "mul": "prod",
     "convert_element_type": "cast",
 }
@@ -48,6 +48,8 @@ _REDUCTIONS: dict[str, Combiner] = {
     **dict.fromkeys(("reduce_max", "reduce_or"), "max"),
     **dict.fromkeys(("reduce_min", "reduce_and"), "min"),
 }
+_ON_BITS = "lt_to", "le_to"
+"""Comparisons in the total order of floats, which round nothing."""
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
@@ -57,7 +59,7 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 @rule("reciprocal", "approx full_range")
 @rule("convert_element_type", "new_dtype weak_type")
 @rule("bitcast_convert_type", "new_dtype")
-@rule("bitcast", "ty dim")
+@rule("bitcast", "ty dtype dim")
 @rule("exp exp2 expm1 log log1p logistic tanh sqrt rsqrt cbrt sin cos tan", "accuracy")
 @rule("erf erfc log2 log2p1 exp2m1 one_minus_square sinh cosh asinh atan", "accuracy")
 @rule("erf_inv pow atan2 nextafter clz real imag complex lt_to le_to")
@@ -78,7 +80,10 @@ def _elementwise(reader: Reader, equation: Equation, given: list[Any]) -> list[A
     if operation == "cast" and last.dtype == made.dtype:
         return given
     if operation == "bitcast" and shape_of(last) != made.shape:
-        along_rows = name == "bitcast" and equation.params.get("dim", -2) in (-2, made.ndim - 2)
+        along_rows = "ty" in equation.params and equation.params.get("dim", -2) in (
+            -2,
+            made.ndim - 2,
+        )
         return [repacked(reader, last, made.shape, made.dtype)] if along_rows else None
     if last.dtype == bool and operation != "cast":
         operation = _ON_BOOLEANS.get(name)
@@ -123,7 +128,7 @@ def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
     function, shape = equation.function, equation.made[0].shape
     divides = equation.name in ("div", "rem")
     if function is None:
-        return None if divides else reader.evaluated(equation, given, "_to" in equation.name)
+        return None if divides else reader.evaluated(equation, given, equation.name in _ON_BITS)
     if not all(map(is_table, tables := list(map(as_table, given)))):
         return None
     tables = [compact(spread(table, shape)) for table in tables]
@@ -147,7 +152,7 @@ def _on_tables(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
 def _is_exact(equation: Equation, tables: list[np.ndarray], made: np.ndarray) -> bool:
     """Whether nothing was rounded, even if a division is a product with the reciprocal. XLA also
     flushes subnormal numbers to zero, and may give a zero either sign."""
-    sees_bits = equation.name == "bitcast_convert_type"
+    sees_bits = equation.name in BITCASTS
     for floats in (table for table in (*tables, made) if not is_whole(table.dtype)):
         tiny = np.finfo(np.float64 if floats.real.itemsize == 8 else np.float32).tiny
         if ((abs(floats) < tiny) & (sees_bits or floats != 0)).any():

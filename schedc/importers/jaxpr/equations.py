@@ -81,7 +81,8 @@ _WHOLE: dict[str, Function] = {
 }
 NUMPY_HAS = (*_ANY_TYPE, *_WHOLE)
 SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
-_ON_NUMBERS = {*NUMPY_HAS, "integer_pow", "convert_element_type", "bitcast_convert_type"}
+BITCASTS = "bitcast", "bitcast_convert_type"
+_ON_NUMBERS = {*NUMPY_HAS, *BITCASTS, "integer_pow", "convert_element_type"}
 _ROUNDING = ("add", "add_any", "sub", "mul", "div", "convert_element_type")
 
 
@@ -97,7 +98,7 @@ def _function_of(eqn: Any) -> Function | None:
     if name == "convert_element_type":
         truncates = made.kind in "iu" and not whole
         return _truncating(made) if truncates else methodcaller("astype", made, copy=False)
-    if name == "bitcast_convert_type":
+    if name in BITCASTS:
         return (lambda x: x.view(made)) if given.itemsize == made.itemsize else None
     if name == "integer_pow":
         return (lambda x: x ** eqn.params["y"]) if whole and eqn.params["y"] >= 0 else None
@@ -239,12 +240,12 @@ class Equation:
 
     @cached_property
     def source(self) -> str:
-        """The innermost line that is not JAX's own, as file:line."""
+        """The innermost line that is not JAX's own, as file:line, if its traceback has one."""
         if (traceback := self.eqn.source_info.traceback) is not None:
             for code, position in zip(*traceback.raw_frames(), strict=True):
                 if _is_users(code.co_filename):
                     return f"{code.co_filename}:{traceback.code_addr2line(code, position)}"
-        return "an unknown line"
+        return ""
 
 
 @cache

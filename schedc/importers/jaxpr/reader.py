@@ -234,7 +234,7 @@ class Reader:
                         continue
                     except ZeroDivisionError:
                         pass
-            self.equation = equation if body.has_lines else outer
+            self.equation = equation if body.has_lines and equation.source else outer
             made = self._follow(equation, list(given))
             for slot, value in zip(equation.outputs, made, strict=True):
                 slots[slot] = value

@@ -117,7 +117,9 @@ class Dataflow:
             case steps.Copy((source, read, _), (target, written, _), peer):
                 owner = chip if peer is None else on_chip(peer, chip)
                 moved = arrays.read(self._buffer(chip, source), read, chip)
-                if source.dtype != target.dtype:
+                if source.dtype != target.dtype and source.itemsize == target.itemsize:
+                    moved = moved.mapped(partial(terms.bitcast, dtype=target.dtype))
+                elif source.dtype != target.dtype:
                     terms.source = f"at {trace.sources[at]}, a DMA joins buffers of different types"
                     call = steps.Call(Primitive("DMA", (target, at)), terms.source)
                     moved = Runs.of(written.on(chip).size, self._whole(call, [moved], target.dtype))

@@ -160,3 +160,16 @@ def test_a_signal_to_another_core_is_not_followed():
 
     function = partial(on_subcores, kernel, scratch=[pltpu.SemaphoreType.REGULAR])
     assert "signals or sends to another core" in str(verify_safe(function, TABLE))
+
+
+def test_bits_are_followed_through_bitcasts_of_refs_and_of_indices():
+    def kernel(x_ref, rows_ref, y_ref, listed, held, semaphore):
+        pltpu.sync_copy(rows_ref.at[share()], listed)
+        rows = plsc.bitcast(plsc.bitcast(listed[...], jnp.uint32) // 2, jnp.int32)
+        pltpu.async_copy(x_ref.bitcast(jnp.int32).at[rows], held, semaphore).wait()
+        pltpu.sync_copy(held, y_ref.bitcast(jnp.int32).at[share()])
+
+    scratch = [SCRATCH[0], pltpu.VMEM((LANES, 16), "int32"), DMA]
+    function = partial(on_subcores, kernel, scratch=scratch)
+    assert verify_equivalent(function, lambda x, rows: x[rows // 2], TABLE, SHUFFLE)
+    assert not verify_equivalent(function, lambda x, rows: x[rows], TABLE, SHUFFLE)
