@@ -11,7 +11,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Generator
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from schedc.verifier.functions.events import Counter, Events, Meeting, Post
 
 
 def seconds(events: Events, topology: Topology) -> float:
-    trace, queues = events.trace, Queues(topology.wiring)
+    trace, queues = events.trace, cache(lambda: Queues(topology.wiring))
     names, kernels = np.array(trace.names), _Kernels(events, topology)
     start = np.zeros(trace.chips)
     entries, ready = {kernel.start: kernel for kernel in trace.kernels()}, dict[int, np.ndarray]()
@@ -37,9 +37,9 @@ def seconds(events: Events, topology: Topology) -> float:
         if at in entries:  # What a kernel gives is there when its last chip has left.
             times = start = np.full(trace.chips, kernels.run(np.maximum(times, kernels.now)))
         elif isinstance(step, steps.Permute):
-            times = _permute(step.senders, step.nbytes, times, names, queues)
+            times = _permute(step.senders, step.nbytes, times, names, queues())
         elif isinstance(step, steps.Native):
-            times = _native(step, np.full(trace.chips, end), names, queues, topology)
+            times = _native(step, np.full(trace.chips, end), names, queues(), topology)
         if at in entries or isinstance(step, steps.Exchange):
             end = max(end, float(times.max()))
         ready[at], at = times, taken.stop
@@ -83,7 +83,7 @@ class _Kernels:
     """Plays one kernel after another against the clock."""
 
     def __init__(self, events: Events, topology: Topology) -> None:
-        self.trace, self.topology, self.now = events.trace, topology, 0.0
+        self.topology, self.now = topology, 0.0
         self.check_clock = events.check_clock
         self.pending = [iter(of_chip) for of_chip in events.of_chip]
         self.free: dict[Any, float] = defaultdict(float)
@@ -91,7 +91,8 @@ class _Kernels:
         self.blocked: dict[Counter, int] = {}
         self.agenda: list[tuple[float, int, int, Post | None]] = []
         self.tickets = itertools.count()
-        self.ways: dict[tuple[int, int], tuple[list[tuple[int, float]], float]] = {}
+        names = events.trace.names
+        self.way = cache(lambda src, dst: topology.wiring.way(names[src], names[dst]))
 
     def run(self, inputs: np.ndarray) -> float:
         self.entered = float(inputs.max())
@@ -125,7 +126,7 @@ class _Kernels:
                 owner, step = event.counter.owner, event.step
                 if isinstance(step, steps.Copy) and (event.kind == "leaves" or step.sent is None):
                     left = self._transfer(event, step)
-                hop = self._way(chip, owner)[1] if owner != chip else 0.0
+                hop = self.way(chip, owner)[1] if owner != chip else 0.0
                 self._at((self.now if event.kind == "signal" else left) + hop, owner, event)
             else:
                 if self.counts[event.counter] < event.amount:
@@ -143,18 +144,8 @@ class _Kernels:
             memory = "hbm", post.chip
             free[memory] = max(free[memory], self.now) + passes * post.amount / hbm
             return free[memory]
-        wires = self._way(post.chip, post.link)[0]
+        wires = self.way(post.chip, post.link)[0]
         begins = max(self.now, *(free[wire] for wire, _ in wires))
         for wire, per_byte in wires:
             free[wire] = begins + per_byte * post.amount
         return max(free[wire] for wire, _ in wires)
-
-    def _way(self, src: int, dst: int) -> tuple[list[tuple[int, float]], float]:
-        """The seconds that a byte takes on each wire between two chips, and the latency."""
-        if (src, dst) not in self.ways:
-            wiring, names = self.topology.wiring, self.trace.names
-            shares, _, latency, _ = wiring.resources(names[src], names[dst])
-            per_byte = shares.data / wiring.wires.bandwidth[shares.indices]
-            wires = list(zip(shares.indices.tolist(), per_byte.tolist(), strict=True))
-            self.ways[src, dst] = wires, float(latency[0])
-        return self.ways[src, dst]

@@ -104,6 +104,15 @@ class Wiring:
             np.where(link >= 0, self.of_links.turn[link], lap),
         )
 
+    def way(self, src: int, dst: int) -> tuple[list[tuple[int, float]], float]:
+        """The seconds that a byte takes on each wire between two chips, and the latency."""
+        links = self.links
+        if self.shared is None and (link := int(links.find(src, dst))) >= 0:  # This spares scipy.
+            return [(link, 1 / links.bandwidth.item(link))], links.latency.item(link)
+        shares, _, latency, _ = self.resources(src, dst)
+        per_byte = shares.data / self.wires.bandwidth[shares.indices]
+        return list(zip(shares.indices.tolist(), per_byte.tolist(), strict=True)), latency.item()
+
     def _hub_ports(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """The senders' and the receivers' ports, or -1 where the hub does not serve."""
         if self.hub is None:
