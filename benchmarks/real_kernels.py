@@ -116,6 +116,14 @@ def tokamax_fused_moe(routing):
     )
 
 
+def sparse_core_gather(rows=2048):
+    gather = imported("tpu_inference.kernels.sparse_core.ragged_gather_v2").ragged_gather_v2
+    mesh, order = tpus("TPU7x", x=1), np.random.default_rng(0).permutation(rows).astype("int32")
+    kernel = jax.shard_map(gather, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    x, ends = array(mesh, P(), rows, 4096, dtype="float32"), np.int32([[0], [rows]])
+    return schedc.verify_equivalent(kernel, lambda x, order, *_: x[order], x, order, *ends)
+
+
 def sparse_core_reduce_scatter():
     kernels, mesh = (
         imported("tpu_inference.kernels.collectives.hierrs_sc.wrapper"),
@@ -144,6 +152,7 @@ CASES = {
         for title, case in ROUTED.items()
         for routing in ROUTINGS
     },
+    "tpu-inference's gather on the SparseCore, equal to `x[rows]`": sparse_core_gather,
     "tpu-inference's ReduceScatter on the SparseCore": sparse_core_reduce_scatter,
 }
 
