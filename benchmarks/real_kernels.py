@@ -131,7 +131,10 @@ def sparse_core_reduce_scatter():
     )
     mapped = partial(jax.shard_map, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
     kernel = mapped(lambda x: kernels.hierarchical_reduce_scatter_local(x, CHIPS))
-    return schedc.verify_safe(kernel, array(mesh, P("x"), CHIPS * 1024, 4096))
+    x = array(mesh, P("x"), CHIPS * 256, 4096, dtype="float32")
+    return schedc.verify_equivalent(
+        kernel, mapped(lambda x: jax.lax.psum_scatter(x, "x", tiled=True)), x
+    )
 
 
 ROUTED = {
@@ -153,7 +156,7 @@ CASES = {
         for routing in ROUTINGS
     },
     "tpu-inference's gather on the SparseCore, equal to `x[rows]`": sparse_core_gather,
-    "tpu-inference's ReduceScatter on the SparseCore": sparse_core_reduce_scatter,
+    "its ReduceScatter there, equal to `psum_scatter`": sparse_core_reduce_scatter,
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -16,10 +17,12 @@ from schedc.importers.jaxpr.layout import read
 from schedc.importers.jaxpr.memory import Ref
 from schedc.importers.jaxpr.reader import CORE, Reader, shape_of
 from schedc.importers.jaxpr.refs import Operand, View, indexed, located, number_of, tree_of
+from schedc.importers.jaxpr.versions import SCALAR
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import PerChip, Semaphore, Window, on_chip, strides_of
 
 _EFFECT = "_unsafe_no_write_effect device_id_type"
+_NO_CORE = "a signal or a DMA goes to a core that runs no kernel"
 
 
 def _listing(reader: Reader, given: list[Any], leaf: Any) -> Any:
@@ -68,8 +71,13 @@ def _place(reader: Reader, given: list[Any], leaf: Any) -> View:
     return view
 
 
-def _semaphore(reader: Reader, given: list[Any], leaf: Any, transforms: Any = ()) -> Semaphore:
-    view = located(reader, given, leaf, transforms)
+def _semaphore(
+    reader: Reader, given: list[Any], leaf: Any, transforms: Any = (), kind: str = ""
+) -> Semaphore:
+    """It lies on a `kind` of core, by default the one that runs."""
+    view, own = located(reader, given, leaf, transforms), reader.kernel.kind
+    if (view.ref.kind or own) != (kind or own):
+        raise reader.unreadable(f"{view.ref.buffer.name} lies on another kind of core")
     if view.ref.buffer.space != "semaphore" or view.dimensions:
         raise reader.unreadable(f"{view.ref.buffer.name} is used as one semaphore")
     if reader.kernel.is_split:
@@ -77,12 +85,9 @@ def _semaphore(reader: Reader, given: list[Any], leaf: Any, transforms: Any = ()
     return Semaphore(view.ref.buffer, view.start)
 
 
-def _peer(
-    reader: Reader, equation: Equation, given: list[Any], device: Any, core: Any = None
-) -> PerChip | None:
-    if device is None and core is None:
-        return None
-    mesh, kernel = tuple(axis for axis in reader.axes if axis != CORE), reader.kernel
+def _by_axes(reader: Reader, equation: Equation, device: Any, core: Any) -> dict[Any, Any]:
+    """A device id and a core's index, in whichever form, as a place along some axes."""
+    mesh = tuple(axis for axis in reader.axes if axis != CORE)
     if device is None:
         device = {}
     elif equation.params["device_id_type"].name == "LOGICAL":
@@ -92,25 +97,44 @@ def _peer(
         if len(listed) != len(mesh):
             raise reader.unreadable(f"a device id needs an entry for each axis of {mesh}")
         device = dict(zip(mesh, listed, strict=True))
-    point: dict[Any, PerChip] = dict(reader.coordinates)
-    (core_axis,) = kernel.core_axes
-    for names, leaf in (device if core is None else {**device, core_axis: core}).items():
+    if core is not None and reader.kernel.is_sparse:
+        raise reader.unreadable("a core is named by `core_index`; name its axes in `device_id`")
+    return device if core is None else {**device, tuple(reader.kernel.core_axes): core}
+
+
+def _peer(
+    reader: Reader, equation: Equation, given: list[Any], kind: str, device: Any, core: Any = None
+) -> PerChip | None:
+    """A core of this kind. Along the axes that are not named, it stands where the sender does."""
+    kernel = reader.kernel
+    if device is None and core is None and kind == kernel.kind:
+        return None
+    named = _by_axes(reader, equation, device, core)
+    lengths = {axis: n for axis, n in reader.axes.items() if axis != CORE} | kernel.core_axes
+    shape, last = tuple(lengths.values()), list(lengths)[-1]
+    # Where the function has more cores than this kernel, each runs a copy of it.
+    own, copy = divmod(np.arange(reader.chips), copies := reader.chips // math.prod(shape))
+    point: dict[Any, PerChip] = dict(zip(lengths, np.unravel_index(own, shape), strict=True))
+    if kind not in kernel.kinds or (kind != kernel.kind == SCALAR and last not in named):
+        raise reader.unreadable(_NO_CORE)
+    if len(kernel.kinds) > 1:
+        lengths[last] -= 1
+        if kind == SCALAR:
+            point[last] = lengths.pop(last)
+    for names, leaf in named.items():
         axes = names if isinstance(names, tuple) else (names,)
         index = number_of(reader, leaf, given, "a device id")
-        if axes == (core_axis,):
-            if kernel.cores == 1 and reader.first_with(index != 0) is not None:
-                raise reader.unreadable("a signal or a DMA goes to a core that runs no kernel")
-            axes = (CORE,) if kernel.cores > 1 else ()
-        if not set(axes) <= set(reader.axes):
+        if not set(axes) <= set(lengths):
             raise reader.unreadable(f"a device id names {names!r}, which is no axis of the mesh")
-        length = math.prod(reader.axes[axis] for axis in axes)
+        length = math.prod(lengths[axis] for axis in axes)
         if (chip := reader.first_with((index < 0) | (index >= length))) is not None:
+            if set(axes) <= set(kernel.core_axes) and (length == 1 or kernel.is_sparse):
+                raise reader.unreadable(_NO_CORE)
             what = f"addresses device {on_chip(index, chip)} of the {length} along {names!r}"
             raise reader.ill_formed(chip, what)
         for axis in reversed(axes):
-            index, point[axis] = divmod(index, reader.axes[axis])
-    strides = strides_of(list(reader.axes.values()))
-    peer = sum(at * stride for at, stride in zip(point.values(), strides, strict=True))
+            index, point[axis] = divmod(index, lengths[axis])
+    peer = copy + copies * sum(map(operator.mul, point.values(), strides_of(shape)))
     if not kernel.communicates:
         kernel.communicates = reader.first_with(peer != np.arange(reader.chips)) is not None
     return peer
@@ -138,7 +162,7 @@ def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
         if source.dtype != target.dtype:
             raise reader.unreadable("a DMA joins buffers of different types")
         _check_shapes(reader, source, target)
-        peer = _peer(reader, equation, given, device)
+        peer = _peer(reader, equation, given, reader.kernel.kind, device)
         reader.record(copy := steps.Copy(source.place, target.place, peer, sent, received))
         target.ref.receive(reader, copy, source.ref)
     return []
@@ -168,12 +192,14 @@ def _dma_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
 @rule("semaphore_signal semaphore_wait", f"{_EFFECT} args_tree decrement")
 def _signal_or_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     leaf, transforms, count, *rest = tree_of(equation)
-    semaphore = _semaphore(reader, given, leaf, transforms)
+    signals = equation.name == "semaphore_signal"
+    kind = (signals and located(reader, given, leaf).ref.kind) or reader.kernel.kind
+    semaphore = _semaphore(reader, given, leaf, transforms, kind)
     amount = number_of(reader, count, given, "the amount of a signal or a wait")
     if reader.first_with(amount < 0) is not None:
         raise reader.unreadable("a semaphore is moved by a negative amount")
-    if equation.name == "semaphore_signal":
-        reader.record(steps.Signal(semaphore, _peer(reader, equation, given, *rest), amount))
+    if signals:
+        reader.record(steps.Signal(semaphore, _peer(reader, equation, given, kind, *rest), amount))
         return []
     decrements = number_of(reader, versions.decrements(equation.params, rest), given, "a wait")
     if reader.first_with(decrements == 0) is not None:

@@ -19,6 +19,7 @@ from schedc.importers.jaxpr.dmas import names_a_device
 from schedc.importers.jaxpr.equations import Equation, is_ref, rule, within
 from schedc.importers.jaxpr.memory import Aliased, Ref
 from schedc.importers.jaxpr.reader import CORE, Data, Reader
+from schedc.importers.jaxpr.versions import SCALAR, TENSOR
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Buffer, PerChip, Semaphore
 
@@ -35,7 +36,7 @@ _KERNEL = "compiler_params cost_estimate debug interpret metadata name"
 class _Kernel:
     """It `is_split` if the compiler may share its grid among cores. It `watches_smem` if a DMA or
     a result lies there, so that every access must be recorded. `grid` and `point` lack the axes
-    that `vmap` added. It `is_sparse` if it runs on the SparseCore."""
+    that `vmap` added. Of its `kinds` of core, it is being read for one `kind`."""
 
     collective_id: int | None
     watches_smem: bool
@@ -43,7 +44,8 @@ class _Kernel:
     grid_names: tuple[Any, ...] = ()
     point: list[np.ndarray] = field(default_factory=list)
     core_axes: dict[Any, int] = field(default_factory=lambda: {CORE: 1})
-    is_sparse: bool = False
+    kinds: Sequence[str] = (TENSOR,)
+    kind: str = TENSOR
     is_split: bool = False
     communicates: bool = False
     has_own_barrier: bool = False
@@ -52,22 +54,27 @@ class _Kernel:
     def cores(self) -> int:
         return math.prod(self.core_axes.values())
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.kind != TENSOR
+
 
 def _space(aval: Any) -> Any:
-    return _SPACES.get(str(getattr(aval, "memory_space", "")).lower().removesuffix("@tc"))
+    return _SPACES.get(versions.memory_of(aval)[0])
 
 
 def _ref(reader: Reader, aval: Any, name: str, space: Any = None, **fields: Any) -> Ref:
     if (space := space or _space(aval)) is None:
         raise reader.unreadable(f"the memory space {aval.memory_space} is not modelled")
-    dtype, shape = str(aval.dtype), tuple(aval.shape)
+    dtype, shape, kind = str(aval.dtype), tuple(aval.shape), versions.memory_of(aval)[1]
     if space == "semaphore":
-        return Ref(Buffer(f"{name} (semaphore{list(shape) or ''})", shape, dtype, 0, space))
+        name = f"{name} (semaphore{list(shape) or ''})"
+        return Ref(Buffer(name, shape, dtype, 0, space), kind=kind)
     if not isinstance(aval.dtype, np.dtype):
         raise reader.unreadable(f"a buffer of {dtype} is not modelled")
     name = f"{name} ({dtype}{list(shape)} in {space.upper()})"
     itemsize = 4 if dtype == "bool" else itemsize_bits(aval.dtype) / 8
-    return Ref(Buffer(name, shape, dtype, itemsize, space, **fields), aval.dtype)
+    return Ref(Buffer(name, shape, dtype, itemsize, space, **fields), aval.dtype, kind)
 
 
 def _named(jaxpr: Any) -> list[tuple[Any, str]]:
@@ -283,18 +290,16 @@ def _pallas_call(reader: Reader, equation: Equation, given: list[Any]) -> list[A
 def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """`core_map` and `pl.kernel`. Each core has its own scratch, and all share the HBM."""
     if (found := versions.on_cores(equation.eqn)) is None:
-        raise reader.unreadable("a kernel runs on cores of several kinds, or not on a TPU's")
+        raise reader.unreadable("a kernel runs on TensorCores and others, or on none of a TPU's")
     if not reader.active.all():
         raise reader.unreadable("only some chips call a kernel on cores; branch inside it")
-    jaxpr, cores = found.jaxpr, found.cores
-    if found.is_sparse and any(map(names_a_device, within(equation.eqn))):
-        raise reader.unreadable("a kernel on the SparseCore signals or sends to another core")
+    (jaxpr, *_), cores, is_sparse = found.jaxprs.values(), found.cores, TENSOR not in found.jaxprs
     arrays, refs = len(given) + len(equation.made), list[Any]()
     for number, (aval, name) in enumerate(_named(jaxpr)):
         if not is_ref(aval):
             refs.append(given[number])
         elif number >= arrays or (number < len(given) and _space(aval) == "smem"):
-            refs.append(_ref(reader, aval, name, copies=0 if found.is_sparse else 1))
+            refs.append(_ref(reader, aval, name, copies=0 if is_sparse else 1))
         elif _space(aval) == "hbm" or aval.memory_space is None:
             refs.append(_ref(reader, aval, name, "hbm", is_shared=cores > 1))
         else:
@@ -306,21 +311,32 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
     if cores not in (1, reader.trace.cores) or len({id(cell) for cell, _ in cells}) < len(cells):
         raise reader.unreadable("kernels differ in their cores, or one is given a ref twice")
     with _entered(reader, equation, [ref for ref in refs if isinstance(ref, Ref)]) as kernel:
-        kernel.core_axes, kernel.is_sparse = found.axes, found.is_sparse
-        kernel.watches_smem |= found.is_sparse  # The passes of its loops may race.
-        variables, written = versions.opened(jaxpr)[2], versions.written(jaxpr)
+        kernel.core_axes, kernel.kinds = found.axes, list(found.jaxprs)
+        kernel.watches_smem |= is_sparse  # The passes of its loops may race.
+        written = set().union(*map(versions.written, found.jaxprs.values()))
         for number, (value, ref) in enumerate(zip(given, refs, strict=False)):
             if isinstance(ref, Ref):
                 is_cell = isinstance(value, Cell)
-                is_own = number in aliases or (is_cell and variables[number] in written)
+                is_own = number in aliases or (is_cell and number in written)
                 ref.is_lent = ref.buffer.space != "hbm" or not is_own
                 ref.bring_in(reader, value.value if is_cell else value)
         reader.record(steps.Barrier())
-        reader.run(reader.body(jaxpr, closed=False), refs)
+        for kernel.kind, own in found.jaxprs.items():
+            with reader.only(_running(reader, kernel)):
+                reader.run(reader.body(own, closed=False), refs)
         join_cores(reader, cores)  # A kernel ends on a chip when it has on all of its cores.
         for cell, number in cells:
             cell.value = refs[number].contents(reader)
         return [ref.contents(reader) for ref in refs[len(given) : arrays]]
+
+
+def _running(reader: Reader, kernel: _Kernel) -> np.ndarray:
+    """The cores of the kind that is being read."""
+    if len(kernel.kinds) == 1:
+        return reader.active
+    *_, subcores = kernel.core_axes.values()
+    is_scalar = reader.coordinates[CORE] % subcores == subcores - 1
+    return is_scalar if kernel.kind == SCALAR else ~is_scalar
 
 
 def join_cores(reader: Reader, cores: int) -> None:

@@ -29,10 +29,11 @@ COUNTERS = 2**16
 
 class Ref:
     """A buffer, and the numbers in it that are known. `table` has them, flat, and `states` says
-    which cells count; without `states`, all do. It `is_lent` if it is the caller's own array."""
+    which cells count; without `states`, all do. It `is_lent` if it is the caller's own array.
+    It may be said to lie on one `kind` of core."""
 
-    def __init__(self, buffer: Buffer, dtype: Any = None) -> None:
-        self.buffer, self.dtype = buffer, dtype
+    def __init__(self, buffer: Buffer, dtype: Any = None, kind: str = "") -> None:
+        self.buffer, self.dtype, self.kind = buffer, dtype, kind
         self.dimensions = list(zip(buffer.shape, strides_of(buffer.shape), strict=True))
         self.whole = Window(0, math.prod(buffer.shape))
         self.table: Any = None

@@ -106,6 +106,8 @@ def located(
     ref = given[leaf.number] if type(leaf) is Operand else None
     if not isinstance(ref, Ref):
         raise reader.unreadable("a ref is not one of the kernel's own")
+    if ref.kind not in ("", reader.kernel.kind) and ref.buffer.space != "semaphore":
+        raise reader.unreadable(f"{ref.buffer.name} lies on another kind of core")
     view = View(ref, 0, ref.dimensions, ref.dtype)
     for transform in transforms:
         seen: View | None = None

@@ -70,12 +70,17 @@ def is_transformed(mapping: Any) -> bool:
     return bool(getattr(mapping, "transforms", ()))
 
 
-class OnCores(NamedTuple):
-    """A kernel that cores of one kind all run. `axes` has the lengths of their mesh."""
+TENSOR, VECTOR, SCALAR = "tc", "sc_vector_subcore", "sc_scalar_subcore"
+"""The kinds of core, as memory spaces name them."""
+_KINDS = {"TensorCoreMesh": TENSOR, "VectorSubcoreMesh": VECTOR, "ScalarSubcoreMesh": SCALAR}
 
-    jaxpr: Any
+
+class OnCores(NamedTuple):
+    """A kernel's jaxpr for each kind of core, and the lengths of their mesh. Where both kinds of a
+    SparseCore run, the scalar subcore counts as the last of its subcores."""
+
+    jaxprs: dict[str, Any]
     axes: dict[Any, int]
-    is_sparse: bool
 
     @property
     def cores(self) -> int:
@@ -87,16 +92,25 @@ def on_cores(eqn: Any) -> OnCores | None:
     params = eqn.params
     if eqn.primitive.name not in ("core_map", "mpmd_map") or params.get("external_meshes"):
         return None
-    mesh, *others = params.get("meshes") or [params["mesh"]]
-    is_sparse = type(mesh).__name__ in ("VectorSubcoreMesh", "ScalarSubcoreMesh")
-    if others or not (is_sparse or type(mesh).__name__ == "TensorCoreMesh"):
+    meshes = params.get("meshes") or [params["mesh"]]
+    kinds = [_KINDS.get(type(mesh).__name__, "") for mesh in meshes]
+    if not all(kinds) or (kinds[1:] and sorted(kinds) != [SCALAR, VECTOR]):
         return None
-    return OnCores(params.get("jaxpr") or params["jaxprs"][0], dict(mesh.shape), is_sparse)
+    axes = dict(max((mesh.shape for mesh in meshes), key=len))
+    axes[list(axes)[-1]] += len(meshes) - 1
+    return OnCores(dict(zip(kinds, params.get("jaxprs") or [params["jaxpr"]], strict=True)), axes)
 
 
-def written(jaxpr: Any) -> set[Any]:
-    """The refs among its variables that, by its effects, it does more than read."""
-    return {getattr(e, "input", None) for e in jaxpr.effects if type(e).__name__ != "ReadEffect"}
+def memory_of(aval: Any) -> tuple[str, str]:
+    """The name of a memory space, and the kind of core that has it, if that is given."""
+    space, _, kind = str(getattr(aval, "memory_space", "")).lower().partition("@")
+    return space, kind
+
+
+def written(jaxpr: Any) -> set[int]:
+    """The numbers of the refs that, by its effects, it does more than read."""
+    refs = {getattr(e, "input", None) for e in jaxpr.effects if type(e).__name__ != "ReadEffect"}
+    return {number for number, variable in enumerate(opened(jaxpr)[2]) if variable in refs}
 
 
 class _AnyDevice(defaultdict[str, Any]):

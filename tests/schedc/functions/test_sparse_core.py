@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from handwritten import line
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -20,11 +21,14 @@ SHUFFLE = np.random.default_rng(0).permutation(ROWS).astype("int32")
 SCRATCH = [pltpu.VMEM((LANES,), "int32"), pltpu.VMEM((LANES, 16), "float32"), DMA]
 
 
-def on_subcores(kernel, *arrays, results=TABLE, scratch=SCRATCH):
-    mesh = plsc.VectorSubcoreMesh(
+def subcores():
+    return plsc.VectorSubcoreMesh(
         core_axis_name="core", subcore_axis_name="subcore", num_cores=CORES, num_subcores=SUBCORES
     )
-    return pl.kernel(kernel, out_type=results, mesh=mesh, scratch_types=scratch)(*arrays)
+
+
+def on_subcores(kernel, *arrays, results=TABLE, scratch=SCRATCH):
+    return pl.kernel(kernel, out_type=results, mesh=subcores(), scratch_types=scratch)(*arrays)
 
 
 def share(axes=("core", "subcore")):
@@ -154,14 +158,6 @@ def test_its_memory_does_not_count_as_a_tensor_core_s():
     assert "VMEM" not in str(verify_safe(looked_up, TABLE, SHUFFLE))
 
 
-def test_a_signal_to_another_core_is_not_followed():
-    def kernel(x_ref, y_ref, semaphore):
-        pl.semaphore_signal(semaphore, device_id={"core": 0, "subcore": 0})
-
-    function = partial(on_subcores, kernel, scratch=[pltpu.SemaphoreType.REGULAR])
-    assert "signals or sends to another core" in str(verify_safe(function, TABLE))
-
-
 def test_bits_are_followed_through_bitcasts_of_refs_and_of_indices():
     def kernel(x_ref, rows_ref, y_ref, listed, held, semaphore):
         pltpu.sync_copy(rows_ref.at[share()], listed)
@@ -173,3 +169,45 @@ def test_bits_are_followed_through_bitcasts_of_refs_and_of_indices():
     function = partial(on_subcores, kernel, scratch=scratch)
     assert verify_equivalent(function, lambda x, rows: x[rows // 2], TABLE, SHUFFLE)
     assert not verify_equivalent(function, lambda x, rows: x[rows], TABLE, SHUFFLE)
+
+
+def passed_on(x, fault):
+    """Scalar subcores send their halves to the next chip, where the vector subcores double them."""
+    scalar = plsc.ScalarSubcoreMesh(axis_name="core", num_cores=CORES)
+
+    def sends(x_ref, y_ref, landing, sent, landed, ready):
+        half = pl.ds(lax.axis_index("core") * ROWS // 2, ROWS // 2)
+        peer = {"x": (lax.axis_index("x") + 1) % 2}
+        dma = pltpu.async_remote_copy(x_ref.at[half], landing.at[half], sent, landed, peer)
+        first, second = dma.wait_recv, dma.wait_send
+        (second if fault == "early" else first)()
+        for subcore in range(SUBCORES - (fault == "forgotten")):
+            where = {"core": 1 - lax.axis_index("core")} if fault == "other core" else {}
+            pl.semaphore_signal(ready, device_id={**where, "subcore": subcore})
+        (first if fault == "early" else second)()
+
+    def doubles(x_ref, y_ref, landing, sent, landed, ready):
+        pl.semaphore_wait(ready)
+
+        @partial(pl.run_scoped, held=SCRATCH[1])
+        def _(held):
+            pltpu.sync_copy(landing.at[share()], held)
+            held[...] *= 2
+            pltpu.sync_copy(held, y_ref.at[share()])
+
+    vector = subcores()
+    scratch = [DMA(()) @ scalar, DMA(()) @ scalar, pltpu.SemaphoreType.REGULAR(()) @ vector]
+    meshes = [scalar, vector]
+    return pl.kernel([sends, doubles], [TABLE] * 2, mesh=meshes, scratch_types=scratch)(x)[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(None, "proved"), ("early", "race"), ("other core", "race"), ("forgotten", "deadlock")],
+)
+def test_scalar_subcores_communicate_for_the_vector_subcores(fault, kind):
+    mesh, rows = line(2), jax.P("x")
+    mapped = partial(jax.shard_map, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    x = jax.ShapeDtypeStruct((2 * ROWS, 16), "float32", sharding=jax.NamedSharding(mesh, rows))
+    reference = mapped(lambda x: 2 * lax.ppermute(x, "x", [(0, 1), (1, 0)]))
+    assert outcome(verify_equivalent(mapped(partial(passed_on, fault=fault)), reference, x)) == kind
