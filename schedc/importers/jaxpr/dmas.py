@@ -1,4 +1,9 @@
-"""Inside a kernel: DMAs and semaphores."""
+"""Inside a kernel: DMAs and semaphores.
+
+A vector subcore *pushes* to HBM if it scatters, or names a source semaphore. Its semaphore then
+only shows that the source was read. All pushes have landed after a fence: a wait for the write of
+one that is no scatter, or the kernel's end.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from schedc.importers.jaxpr.layout import read
 from schedc.importers.jaxpr.memory import Ref
 from schedc.importers.jaxpr.reader import CORE, Reader, shape_of
 from schedc.importers.jaxpr.refs import Operand, View, indexed, located, number_of, tree_of
-from schedc.importers.jaxpr.versions import SCALAR
+from schedc.importers.jaxpr.versions import SCALAR, VECTOR
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import PerChip, Semaphore, Window, on_chip, strides_of
 
@@ -37,7 +42,7 @@ def _listing(reader: Reader, given: list[Any], leaf: Any) -> Any:
 
 
 def _each_row(
-    reader: Reader, given: list[Any], ends: list[Any], received: Semaphore
+    reader: Reader, given: list[Any], ends: list[Any], *semaphores: Any
 ) -> Iterator[list[View]]:
     """The ends of a DMA, or of one for each row if the rows are listed."""
     listings = [_listing(reader, given, leaf) for leaf in ends]
@@ -48,7 +53,7 @@ def _each_row(
     rows, near = listings[far], _place(reader, given, ends[1 - far])
     if isinstance(rows, View):
         sink = rows.place._replace(buffer=replace(rows.ref.buffer))
-        reader.record(steps.Copy(rows.place, sink, None, None, received, is_counted=False))
+        reader.record(steps.Copy(rows.place, sink, None, *semaphores, is_counted=False))
         rows = rows.ref.load(reader, rows.window, tuple(n for n, _ in rows.dimensions))
     (count, stride), *others = near.dimensions
     *earlier, last = ends[far].transforms
@@ -152,20 +157,35 @@ def names_a_device(eqn: Any) -> bool:
 @rule("dma_start", f"{_EFFECT} tree add priority")
 def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
     *ends, received, sent, device = tree_of(equation)
-    if equation.params["add"] or (device is None) != (sent is None) or received is None:
+    kernel = reader.kernel
+    if received is not None and sent is None and _listing(reader, given, ends[1]) is not None:
+        sent, received = received, None
+    pushes = device is None and sent is not None
+    if equation.params["add"] or (kernel.kind != VECTOR if pushes else received is None):
         return None
-    received = _semaphore(reader, given, received)
     sent = None if sent is None else _semaphore(reader, given, sent)
+    received = kernel.stream if pushes else _semaphore(reader, given, received)
     if not received.buffer.dtype == (sent or received).buffer.dtype == "dma_sem":
         raise reader.unreadable("a DMA counts on a regular semaphore, in units of the hardware's")
-    for source, target in _each_row(reader, given, ends, received):
+    for source, target in _each_row(reader, given, ends, sent, received):
         if source.dtype != target.dtype:
             raise reader.unreadable("a DMA joins buffers of different types")
         _check_shapes(reader, source, target)
-        peer = _peer(reader, equation, given, reader.kernel.kind, device)
-        reader.record(copy := steps.Copy(source.place, target.place, peer, sent, received))
+        peer, place = _peer(reader, equation, given, kernel.kind, device), target.place
+        if pushes:
+            place = place._replace(ragged=steps.WHOLE_TILES)
+            kernel.pushed = kernel.pushed + place.nbytes * reader.active
+        reader.record(copy := steps.Copy(source.place, place, peer, sent, received))
         target.ref.receive(reader, copy, source.ref)
     return []
+
+
+def fence(reader: Reader) -> None:
+    """Waits until all pushes have landed."""
+    kernel = reader.kernel
+    if np.any(owed := kernel.pushed * reader.active):
+        reader.record(steps.Wait(kernel.stream, owed))
+        kernel.pushed = kernel.pushed - owed
 
 
 def _check_shapes(reader: Reader, *views: View) -> None:
@@ -182,7 +202,10 @@ def _check_shapes(reader: Reader, *views: View) -> None:
 @rule("dma_wait", f"{_EFFECT} tree insert_dummy_device is_wait_send")
 def _dma_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """Only the size of the block counts. To await many DMAs at once, kernels overrun a ref."""
-    source, target, semaphore, _, _ = tree_of(equation)
+    source, target, semaphore, sent, device = tree_of(equation)
+    if device is None and sent is not None and not equation.params.get("is_wait_send"):
+        fence(reader)
+        return []
     block = target if _listing(reader, given, target) is None else source
     place = located(reader, given, block, is_touched=False).place
     reader.record(steps.Wait(_semaphore(reader, given, semaphore), place.nbytes, place.ragged))

@@ -15,7 +15,7 @@ from schedc.importers.jaxpr import versions
 from schedc.importers.jaxpr.blocks import Blocks, block_shape, is_plain
 from schedc.importers.jaxpr.cells import Cell
 from schedc.importers.jaxpr.control import passes
-from schedc.importers.jaxpr.dmas import names_a_device
+from schedc.importers.jaxpr.dmas import fence, names_a_device
 from schedc.importers.jaxpr.equations import Equation, is_ref, rule, within
 from schedc.importers.jaxpr.memory import Aliased, Ref
 from schedc.importers.jaxpr.reader import CORE, Data, Reader
@@ -46,6 +46,9 @@ class _Kernel:
     core_axes: dict[Any, int] = field(default_factory=lambda: {CORE: 1})
     kinds: Sequence[str] = (TENSOR,)
     kind: str = TENSOR
+    stream: Semaphore = field(default_factory=lambda: _hidden("the stream to HBM", "dma_sem"))
+    pushed: PerChip = 0
+    """The bytes that have been counted on `stream` since the last fence."""
     is_split: bool = False
     communicates: bool = False
     has_own_barrier: bool = False
@@ -57,6 +60,11 @@ class _Kernel:
     @property
     def is_sparse(self) -> bool:
         return self.kind != TENSOR
+
+
+def _hidden(name: str, dtype: str) -> Semaphore:
+    """One that stands for something that the hardware does."""
+    return Semaphore(Buffer(name, (), dtype, 0, "semaphore"), 0)
 
 
 def _space(aval: Any) -> Any:
@@ -321,9 +329,12 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
                 ref.is_lent = ref.buffer.space != "hbm" or not is_own
                 ref.bring_in(reader, value.value if is_cell else value)
         reader.record(steps.Barrier())
+        if len(kernel.kinds) > 1:  # The scalar subcore starts the others.
+            join_cores(reader, list(found.axes.values())[-1])
         for kernel.kind, own in found.jaxprs.items():
             with reader.only(_running(reader, kernel)):
                 reader.run(reader.body(own, closed=False), refs)
+        fence(reader)
         join_cores(reader, cores)  # A kernel ends on a chip when it has on all of its cores.
         for cell, number in cells:
             cell.value = refs[number].contents(reader)
@@ -342,7 +353,7 @@ def _running(reader: Reader, kernel: _Kernel) -> np.ndarray:
 def join_cores(reader: Reader, cores: int) -> None:
     """Each run of so many cores waits until all of them are here."""
     if cores > 1:
-        end = Semaphore(Buffer("the meeting of the cores", (), "semaphore", 0, "semaphore"), 0)
+        end = _hidden("the meeting of the cores", "semaphore")
         for core in range(cores):
             reader.record(steps.Signal(end, np.arange(reader.chips) // cores * cores + core, 1))
         reader.record(steps.Wait(end, cores))

@@ -1,5 +1,6 @@
 """Kernels on the SparseCore, whose subcores each have their own memory and share the HBM."""
 
+import inspect
 from functools import partial
 
 import jax
@@ -211,3 +212,37 @@ def test_scalar_subcores_communicate_for_the_vector_subcores(fault, kind):
     x = jax.ShapeDtypeStruct((2 * ROWS, 16), "float32", sharding=jax.NamedSharding(mesh, rows))
     reference = mapped(lambda x: 2 * lax.ppermute(x, "x", [(0, 1), (1, 0)]))
     assert outcome(verify_equivalent(mapped(partial(passed_on, fault=fault)), reference, x)) == kind
+
+
+def _scattered(source, ref, listed, semaphore):
+    pltpu.async_copy(source, ref.at[listed], semaphore).wait()
+
+
+def _pushed(source, ref, listed, semaphore, wait):
+    if "src_sem" not in inspect.signature(pltpu.make_async_copy).parameters:
+        pytest.skip("this JAX has no source semaphore for a local DMA")
+    dma = pltpu.make_async_copy(source, ref.at[share()], src_sem=semaphore)
+    dma.start()
+    getattr(dma, wait)()
+
+
+@pytest.mark.parametrize(
+    ("write", "read_back"),
+    [
+        (_scattered, "race"),
+        (partial(_pushed, wait="wait_read"), "race"),
+        (partial(_pushed, wait="wait"), "proved"),
+    ],
+)
+def test_a_push_has_landed_only_after_a_fence_or_the_kernel(write, read_back):
+    def kernel(x_ref, rows_ref, y_ref, listed, held, semaphore, reads):
+        pltpu.sync_copy((rows_ref.at[share()], x_ref.at[share()]), (listed, held))
+        write(held, y_ref, listed, semaphore)
+        pltpu.sync_copy((y_ref if reads else x_ref).at[share()], held)
+
+    def verdict(reads):
+        function, rows = partial(kernel, reads=reads), np.arange(ROWS, dtype="int32")
+        return verify_equivalent(partial(on_subcores, function), lambda x, rows: x, TABLE, rows)
+
+    assert verdict(reads=False)
+    assert outcome(verdict(reads=True)) == read_back
