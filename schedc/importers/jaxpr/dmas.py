@@ -42,7 +42,7 @@ def _listing(reader: Reader, given: list[Any], leaf: Any) -> Any:
 
 
 def _each_row(
-    reader: Reader, given: list[Any], ends: list[Any], *semaphores: Any
+    reader: Reader, given: list[Any], ends: list[Any], sent: Semaphore | None, received: Semaphore
 ) -> Iterator[list[View]]:
     """The ends of a DMA, or of one for each row if the rows are listed."""
     listings = [_listing(reader, given, leaf) for leaf in ends]
@@ -53,7 +53,7 @@ def _each_row(
     rows, near = listings[far], _place(reader, given, ends[1 - far])
     if isinstance(rows, View):
         sink = rows.place._replace(buffer=replace(rows.ref.buffer))
-        reader.record(steps.Copy(rows.place, sink, None, *semaphores, is_counted=False))
+        reader.record(steps.Copy(rows.place, sink, None, sent, received, is_counted=False))
         rows = rows.ref.load(reader, rows.window, tuple(n for n, _ in rows.dimensions))
     (count, stride), *others = near.dimensions
     *earlier, last = ends[far].transforms
