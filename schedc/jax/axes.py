@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import custom_batching, lax
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import Mesh, get_abstract_mesh
+from jax.sharding import ManualAxisType, Mesh, get_abstract_mesh
 
 from schedc.support.errors import SchedcError, nearest
 
@@ -55,6 +55,11 @@ def all_named(layout: Any) -> set[Hashable]:
 def typed_spec(x: Any) -> jax.P:
     """How its type says that `x` is split, which is along Explicit axes alone."""
     return jax.P(*splits(jax.typeof(x).sharding))
+
+
+def typed_marks(x: Any) -> jax.P:
+    """The Explicit axes along which it is reduced or unreduced."""
+    return jax.typeof(x).sharding.spec.update(partitions=())
 
 
 def is_bound(axis: Hashable) -> bool:
@@ -147,53 +152,49 @@ def as_replicated(x: Any, axes: Names, *, weak: bool = False) -> Any:
     """Record that `x` is the same all along the axes. JAX takes that on trust, so it needs a
     proof. `weak` gives the result a weak type, like that of a Python number."""
     dropped = tuple(axis for axis in axes if axis in varies(x))
-    return _replicated.bind(x, axes=dropped, weak=weak) if dropped or weak else x
-
-
-def _replicated_type(aval: Any, *, axes: Names, weak: bool) -> Any:
-    record = aval.manual_axis_type
-    record = record.update(varying=record.varying - set(axes))
-    return aval.update(manual_axis_type=record, weak_type=weak)
-
-
-def _replicated_transpose(cotangent: Any, x: Any, *, axes: Names, weak: bool) -> list[Any]:
-    """The replicas are one value, so its cotangent must count once."""
-    counts = lax.axis_index(axes) == 0 if axes else True
-    return [jnp.where(counts, as_varying(cotangent, axes), 0)]
-
-
-_replicated = Primitive("schedc_replicated")
-_replicated.def_impl(lambda x, **params: x)
-_replicated.def_abstract_eval(_replicated_type)
-mlir.register_lowering(_replicated, lambda ctx, x, **params: [x])
-batching.defvectorized(_replicated)
-ad.deflinear2(_replicated, _replicated_transpose)
+    return retyped(x, dropped, weak=weak) if dropped or weak else x
 
 
 def as_parts(x: Any, axes: Iterable[Hashable]) -> Any:
     """What is reduced or unreduced along these axes, as each chip's own. JAX has no such cast."""
-    old, own = jax.typeof(x).manual_axis_type, marked(x).intersection(axes)
-    rest = {"unreduced": old.unreduced - own, "reduced": old.reduced - own}
-    return retyped.bind(x, to=type(old)(varying=old.varying | own, **rest)) if own else x
+    own = marked(x).intersection(axes)
+    return retyped(x, own, ManualAxisType(varying=own)) if own else x
 
 
-def _retyped_type(aval: Any, *, to: Any) -> Any:
-    return aval.update(manual_axis_type=to)
+def retyped(x: Any, axes: Iterable[Hashable], to: Any = None, *, weak: bool = False) -> Any:
+    """`x`, which along these manual axes is what the record `to` says, or else replicated."""
+    return _retyped.bind(x, axes=ordered(axes), to=to or ManualAxisType(), weak=weak)
 
 
-def _retyped_parts(x: Any, *, to: Any) -> Any:
+def _retyped_type(aval: Any, *, axes: Names, to: Any, weak: bool) -> Any:
+    old, kinds = aval.manual_axis_type, ("varying", "unreduced", "reduced")
+    sets = {kind: getattr(old, kind).difference(axes) | getattr(to, kind) for kind in kinds}
+    # Only a record with unreduced axes says how their parts combine.
+    record = (old if old.unreduced.difference(axes) else to).update(**sets)
+    return aval.update(manual_axis_type=record, weak_type=weak)
+
+
+def _retyped_parts(x: Any, **how: Any) -> Any:
     """From JAX 0.12.2 an unreduced value is a wrapper round its parts."""
-    return _retyped_type(jax.typeof(x), to=to).raise_val(*jax.typeof(x).lower_val(x))
+    return _retyped_type(jax.typeof(x), **how).raise_val(*jax.typeof(x).lower_val(x))
 
 
-retyped: Any = Primitive("schedc_retyped")
-"""Gives a value another record of its manual axes. It has no derivative."""
-retyped.def_impl(lambda x, to: x)
-retyped.def_abstract_eval(_retyped_type)
-retyped.is_high = lambda aval, to: aval.is_high or _retyped_type(aval, to=to).is_high
-retyped.to_lojax = _retyped_parts
-mlir.register_lowering(retyped, lambda ctx, x, to: [x])
-batching.defvectorized(retyped)
+def _retyped_transpose(cotangent: Any, x: Any, *, axes: Names, to: Any, weak: bool) -> list[Any]:
+    """The replicas are one value, so its cotangent must count once."""
+    if not (to.empty and x.aval.manual_axis_type.varying.issuperset(axes)):
+        raise SchedcError("rows of an unreduced gradient have no derivative; use jax.grad")
+    counts = lax.axis_index(axes) == 0 if axes else True
+    return [jnp.where(counts, as_varying(cotangent, axes), 0)]
+
+
+_retyped: Any = Primitive("schedc_retyped")
+_retyped.def_impl(lambda x, **how: x)
+_retyped.def_abstract_eval(_retyped_type)
+_retyped.is_high = lambda aval, **how: aval.is_high or _retyped_type(aval, **how).is_high
+_retyped.to_lojax = _retyped_parts
+mlir.register_lowering(_retyped, lambda ctx, x, **how: [x])
+batching.defvectorized(_retyped)
+ad.deflinear2(_retyped, _retyped_transpose)
 
 
 def call_kernel(kernel: Callable[[Any], Any], tree: Any, rule: Any = None) -> Any:

@@ -73,7 +73,8 @@ def together(exchange: Exchange, leaves: Leaves) -> list[tuple[Exchange, Leaves]
         varying = axes.varies(x).union(exchange.span(), axes.named_in(*axes.typed_spec(x)))
         own = exchange if exchange.compresses(x) else exchange.dense()
         own = replace(own, to="reduced") if axes.unreduced(x) & {*own.along} else own
-        alike[own, jnp.issubdtype(x.dtype, jnp.inexact), varying, axes.marked(x)][i] = x
+        marks = axes.marked(x), axes.typed_marks(x)
+        alike[own, jnp.issubdtype(x.dtype, jnp.inexact), varying, marks][i] = x
     parts = [(own, part) for (own, *_), xs in alike.items() for part in _parts(own, xs)]
     largest = max((_nbytes(part.values()) for own, part in parts if own.compression), default=0)
     if largest:
@@ -195,11 +196,19 @@ def _run(exchange: Exchange, xs: Sequence[Any]) -> list[Any]:
 
     if exchange.backend == "xla" or len(exchange.group_sizes) > 1:
         return by_xla(*xs)
+    if free := axes.all_named(marks := axes.typed_marks(xs[0])):
+        if jax.__version_info__ < (0, 12):
+            raise SchedcError(
+                f"the array is reduced or unreduced along {axes.listed(free)}, which before JAX "
+                "0.12 must be manual too; add that to the axis_names of your shard_map"
+            )
+        own = functools.partial(_run, exchange)
+        return jax.shard_map(own, in_specs=marks, out_specs=marks, axis_names=free)(xs)
     if exchange.to == "reduced" or axes.marked(xs[0]):
         # JAX says what it allows of these, and what types they give.
         types = [y.manual_axis_type for y in jax.make_jaxpr(by_xla)(*xs).out_avals]
         ys = _run(replace(exchange, to="varying"), [axes.as_parts(x, axes.marked(x)) for x in xs])
-        return [axes.retyped.bind(y, to=to) for y, to in zip(ys, types, strict=True)]
+        return [axes.retyped(y, axes.varies(y), to) for y, to in zip(ys, types, strict=True)]
     return _with_devices(exchange, placed, by_xla, xs)
 
 
@@ -275,7 +284,11 @@ def step(exchange: Exchange, xs: list[Any], state: State) -> tuple[list[Any], St
         return [*map(exchange.by_xla, arrays[: len(xs)]), *arrays[len(xs) :]]
 
     def resharded(x: Any, spec: jax.P) -> Any:
-        return jax.sharding.reshard(x, spec) if any(spec) or any(axes.typed_spec(x)) else x
+        return (
+            jax.sharding.reshard(x, spec)
+            if any(spec) or axes.all_named(jax.typeof(x).sharding)
+            else x
+        )
 
     # Residuals and factors belong to whole tensors, so a tensor cannot stay split.
     results = _with_devices(exchange, placed, model, [resharded(x, jax.P()) for x in given])

@@ -145,7 +145,8 @@ def _update(tx: Any, extra: Any, updates: Any, state: Any, params: Any) -> Any:
         return jax.tree.map(lambda x: axes.as_replicated(x, along), tree)
 
     if "value" not in extra or not (plateaus := misuse.find(state, is_plateau)):
-        return tx.update(updates, state, params, **extra)
+        with misuse.loops_of_constants():
+            return tx.update(updates, state, params, **extra)
     given = jax.tree.map(lambda x: untracked(x) if is_plateau(x) else x, state, is_leaf=is_plateau)
     steps, after = tx.update(updates, given, params, **extra | {"value": untracked(extra["value"])})
     return steps, jax.tree.map(like, after, state)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -249,6 +249,20 @@ def refuse_norms_of_shards(
             "shard; use schedc.optax.diloco under plain jit, where it sees whole gradients"
             + ("" if tracked else ", or turn check_vma on if they are not split")
         )
+
+
+@contextmanager
+def loops_of_constants() -> Iterator[None]:
+    """Round an optimiser whose `cond` or loop may set a constant beside each chip's own value."""
+    try:
+        yield
+    except TypeError as error:
+        if "manual ax" not in str(error):
+            raise
+        raise SchedcError(
+            "the optimiser has a branch or a loop, as a line search does, that JAX cannot type "
+            "for values which differ between chips; give shard_map check_vma=False"
+        ) from error
 
 
 def find(tree: Any, wanted: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +14,12 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.tree_util import keystr
 
-from schedc.jax.axes import all_named, splits, typed_spec
+from schedc.jax.axes import splits, typed_spec
 from schedc.jax.gradients.cotangents import starts_from_share
 from schedc.jax.gradients.means import shares_of, widened
 from schedc.jax.gradients.outputs import joined
-from schedc.jax.gradients.programs import Program, Replay, Step, Value, user_line
+from schedc.jax.gradients.parts import Alone, Numbered, as_auto, on_auto_axes, refusal
+from schedc.jax.gradients.programs import Program, Step, Value, user_line
 from schedc.jax.gradients.replicas import Replicas, without
 from schedc.support.errors import SchedcError, warn
 
@@ -82,50 +82,38 @@ class Call:
                 )
         return self
 
-    def part_types(self, count: int, sharded_as: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-        """Of the examples in one of `count` parts, sharded as these arrays are where that fits."""
+    def part_types(self, count: int, dropped: Sequence[str] = ()) -> list[jax.ShapeDtypeStruct]:
+        """Of the examples in one of `count` parts, sharded as the whole is where that fits."""
 
-        def part(x: Any, model: Any) -> jax.ShapeDtypeStruct:
-            (first, *others), length = typed_spec(model), len(x) // count
+        def part(x: Any) -> jax.ShapeDtypeStruct:
+            (first, *others), length = without(typed_spec(x), dropped), len(x) // count
             sharding = self.replicas.typed(P(self.replicas.fitting(first, length), *others))
-            return jax.ShapeDtypeStruct((length, *x.shape[1:]), model.dtype, sharding=sharding)
+            shape, dtype = (length, *x.shape[1:]), jax.typeof(x).dtype
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-        return list(map(part, self.examples, sharded_as))
+        return list(map(part, self.examples))
 
 
-class _Part(Replay):
+class _Part:
     """`function(call, params, *others)` on one of several parts of the call's batch.
 
     It is traced for `types`: those of the parameters, the part's examples and the others. Random
     numbers differ from part to part if they are drawn for each example, or from a key among the
-    call's arguments. The axes `dropped` are taken out of every sharding.
+    call's arguments.
     """
 
-    _number: Any
-
-    def __init__(
-        self, function: Callable[..., Any], call: Call, *types: Any, dropped: tuple[str, ...] = ()
-    ) -> None:
-        self.call, self.types, self.dropped = call, types, set(dropped)
+    def __init__(self, function: Callable[..., Any], call: Call, *types: Any) -> None:
+        self.call, self.types = call, types
         self.function = lambda params, examples, *rest: function(call.on(examples), params, *rest)
         try:
             self.program = Program(self.function, *types)
         except (TypeError, ValueError) as error:
             self._suspect_further_arguments(error)
             raise
-        steps = self.program.steps if dropped else []
-        moving = [step for step in steps if self._names_dropped(step) or _picks_for_examples(step)]
-        moving += filter(_is_mistyped, steps)
-        self.draws = self._own_draws()
-        super().__init__(self.program, [*self.draws, *moving])
 
-    def results(self, number: Any, *arguments: Any) -> Any:
-        def numbered(number: Any, *arguments: Any) -> Any:
-            part = copy.copy(self)  # The tracer must not outlive this call.
-            part._number = number
-            return part(*arguments)
-
-        return jax.jit(numbered)(number, *arguments)
+    def results(self, number: Any, *arguments: Any, replay: Any = Numbered) -> Any:
+        draws = self._own_draws()
+        return jax.jit(lambda n, *own: replay(self.program, draws, n)(*own))(number, *arguments)
 
     @cached_property
     def on_whole_batch(self) -> Program:
@@ -172,50 +160,6 @@ class _Part(Replay):
                     f"(params, (x, y)). JAX said: {error}"
                 ) from error
 
-    def _stripped(self, sharding: Any) -> Any:
-        if not isinstance(sharding, jax.NamedSharding) or not self.dropped & all_named(sharding):
-            return sharding
-        sums = {key: getattr(sharding.spec, key) - self.dropped for key in ("reduced", "unreduced")}
-        return sharding.update(spec=P(*without(splits(sharding), self.dropped), **sums))
-
-    def _names_dropped(self, step: Step) -> bool:
-        specs = *step.params.get("in_specs", ()), *step.params.get("out_specs", ())
-        if any(self.dropped & all_named(spec) for spec in specs):
-            raise _refusal(self.call, step.line(), "the specs of its shard_map fix its shapes")
-        types = (value.sharding for value in step.inputs + step.outputs)
-        return any(self._stripped(x) is not x for x in (*types, *step.params.values()))
-
-    def constant(self, value: Value) -> Any:
-        if (stripped := self._stripped(value.sharding)) is value.sharding:
-            return value.constant
-        return self.call.replicas.pinned(value.constant, stripped.spec)
-
-    def change(self, step: Step, args: list[Any]) -> Sequence[Any]:
-        def folded(key: Any) -> Any:
-            return jax.vmap(folded)(key) if key.ndim else jax.random.fold_in(key, self._number)
-
-        if step in self.draws:
-            args[0] = folded(args[0])
-        if _is_mistyped(step):
-            specs = [without(splits(y.sharding), self.dropped) for y in step.outputs]
-            return self.call.replicas.here.as_if_auto(partial(self.untyped, step), specs)(*args)
-        if _picks_for_examples(step) and not self.call.replicas.mesh.explicit_axes:
-            # If operand and indices are sharded differently, XLA moves the operand across replicas.
-            args[1] = self.call.replicas.pinned(args[1], P())
-        return self.bind(step, *args, **{key: self._stripped(x) for key, x in step.params.items()})
-
-
-def _is_mistyped(step: Step) -> bool:
-    """On Explicit axes, `vmap` turns these into ops that it cannot type."""
-    names = "conv_general_dilated", "dynamic_slice", "dynamic_update_slice"
-    return step.name in names and not step.maps
-
-
-def _picks_for_examples(step: Step) -> bool:
-    """As `take_along_axis` does, with the label of each token."""
-    is_lookup = step.name == "gather" and not step.maps
-    return is_lookup and bool(step.params["dimension_numbers"].operand_batching_dims)
-
 
 def accumulated(call: Call, params: Any) -> Any:
     """The weighted mean of the micro-batches' values and gradients.
@@ -228,7 +172,7 @@ def accumulated(call: Call, params: Any) -> Any:
         return call.replicas.reshaped(x, shape, P(first, None, *others)).swapaxes(0, 1)
 
     examples = list(map(jnp.asarray, call.examples))
-    types = call.part_types(call.micro, examples)
+    types = call.part_types(call.micro)
     parts = list(map(cut, examples, types))
     shares = shares_of(jax.vmap(lambda own: call.on(own).weight())(parts))
     part = _Part(Call.value_and_grad, call, params, types, shares[0])
@@ -283,49 +227,59 @@ def _warn_of_own_counts(program: Program, summed: set[Value]) -> None:
 
 
 def on_each_replica(call: Call, rows: Any) -> Any:
-    """Rows of outputs and gradients, each for a replica's own examples and row of parameters.
+    """Rows of outputs and gradients, each for a replica's own examples and row of parameters."""
+    replicas, mesh = call.replicas, call.replicas.mesh.abstract_mesh
+    function = Call.value_and_grad if call.micro == 1 else accumulated
+    types: list[Value] = []
 
-    A model for the whole mesh shards its batch as `P(("data", "fsdp"))`. One replica's part of
-    that batch is `P("fsdp")`, so the replicas' axis is taken out of the model's shardings.
-    """
-    replicas, whole = call.replicas, list(map(jnp.asarray, call.examples))
+    def row_type(x: Any) -> jax.ShapeDtypeStruct:
+        own = {"sharding": replicas.typed(P(*typed_spec(x)[1:])), "weak_type": x.weak_type}
+        return jax.ShapeDtypeStruct(x.shape[1:], x.dtype, **own)
 
-    def traced(params: Any, sharded_as: list[Any]) -> _Part:
-        function = Call.value_and_grad if call.micro == 1 else accumulated
-        types = call.part_types(replicas.count, sharded_as)
-        return _Part(function, call, params, types, dropped=replicas.along)
+    def traced(dropped: Sequence[str]) -> _Part:
+        examples = call.part_types(replicas.count, dropped)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return _Part(function, call, jax.tree.map(row_type, rows), examples)
 
     # Traced under the vmap, the derivative of a shard_map knows not to sum over the replicas.
-    def one(number: Any, params: Any, examples: list[Any]) -> Any:
+    def one(*given: Any) -> Any:
         try:
-            part = traced(params, examples)
+            part = traced(replicas.along)
         except Exception:
-            if not replicas.mesh.explicit_axes:
+            if not mesh.explicit_axes:
                 raise
             # On Explicit axes, types must agree with a model that names the replicas' axis.
-            part = traced(params, whole)
-        return part.results(number, params, examples)
+            part = traced(())
+        types.extend(part.program.body.outputs)
+        return part.results(*given, replay=partial(Alone, replicas.along))
 
+    def typed(x: Any, like: Value) -> Any:
+        spec = replicas.rows(without(splits(like.sharding), replicas.along))
+        return jax.sharding.reshard(x, replicas.typed(spec)) if mesh.explicit_axes else x
+
+    # Where a type splits a dimension, the Auto axes can only split it further.
+    major_first = tuple(sorted(replicas.along, key=mesh.auto_axes.__contains__))
     numbers = replicas.pinned_rows(jnp.arange(replicas.count))
-    parts = [replicas.pinned_rows(replicas.cut(x, 0)) for x in whole]
+    parts = [replicas.pinned_rows(replicas.cut(jnp.asarray(x), 0)) for x in call.examples]
     try:
-        return replicas.each(one)(numbers, rows, parts)
+        with jax.sharding.use_abstract_mesh(as_auto(mesh)):
+            given = jax.tree.map(on_auto_axes, (numbers, rows, parts))
+            found = jax.vmap(one, spmd_axis_name=major_first)(*given)
     except SchedcError:
         raise
     except Exception as error:
         frames = reversed(traceback.extract_tb(error.__traceback__))
         line = user_line((frame.filename, frame.lineno or 0) for frame in frames)
-        said = " ".join(str(error).split())[:300]
+        said = " ".join(str(error).split())[:300] or repr(error)
+        if types:
+            raise SchedcError(
+                "each replica's loss runs under jax.vmap, which cannot batch this one; use "
+                f"schedc.jax.value_and_grad, or mend what JAX says: {said}"
+            ) from error
         is_named = any(f"'{axis}'" in said or f"@{axis}" in said for axis in replicas.along)
         if not (line and is_named and ("shard" in said.lower() or "spec" in said.lower())):
             raise
-        raise _refusal(call, line, f"JAX refuses that for one replica's part: {said}") from error
-
-
-def _refusal(call: Call, line: str, why: str) -> SchedcError:
-    names = ", ".join(map(repr, call.replicas.along))
-    return SchedcError(
-        f"the model names the replicas' axis {names}, and {why}\n  {line}\nThe model sees one "
-        f"replica's part of the batch; take {names} out of the specs used there, as in "
-        f"P(({names}, 'fsdp')) -> P('fsdp')"
-    )
+        why = f"JAX refuses that for one replica's part: {said}"
+        raise refusal(replicas.along, line, why) from error
+    leaves, structure = jax.tree.flatten(found)
+    return jax.tree.unflatten(structure, map(typed, leaves, types))

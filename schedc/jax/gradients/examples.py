@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
+
 from schedc.jax.axes import named_in, splits
 from schedc.jax.gradients.programs import Graph, Program, Step, Value
 from schedc.jax.gradients.replicas import Replicas
@@ -34,12 +36,16 @@ def of(program: Program, gradients: Sequence[Value], replicas: Replicas) -> dict
     links = (link for step in program.steps if step.name == "scan" for link in step.links())
     scanned = alike.before((xs, 0) for xs, x in links if len(xs.shape) > len(x.shape))
 
+    starts = [(x, int((x, 0) in scanned)) for x in program.body.constants]
+    starts = [(x, d) for x, d in starts if x.shape[d:] and x.shape[d] % replicas.count == 0]
+    # Beside a traced batch, a fixed array is a table that every replica has, such as of indices.
+    traced = [(x, d) for x, d in starts if isinstance(x.constant, jax.core.Tracer)]
+    cuts = ((step, cut) for step in program.steps for cut in summed(step) if step.outputs[0].shape)
+    sums = {(step.inputs[index], d) for step, cut in cuts for index, d in cut.items()}
     by_length = defaultdict(list)
-    for value in program.body.constants:
-        d = int((value, 0) in scanned)
-        if value.shape[d:] and value.shape[d] % replicas.count == 0:
-            by_length[value.shape[d]].append((value, d))
-    guesses = [graph.after(starts, features) for starts in by_length.values()]
+    for x, d in traced if sums & graph.after(traced, features) else starts:
+        by_length[x.shape[d]].append((x, d))
+    guesses = [graph.after(alike, features) for alike in by_length.values()]
     stated = graph.after(_stated(program, replicas.along), features)
 
     found: dict[Value, set[int]] = {}

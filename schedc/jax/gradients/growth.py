@@ -18,10 +18,8 @@ from schedc.jax.gradients.programs import CARRIERS, Body, Program, Step, Value
 
 PRODUCTS = "mul", "dot_general", "conv_general_dilated"
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
-_SCALELESS = {
-    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "argmax", "argmin"),
-    *("exp", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"),
-}
+_CURVES = "exp", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"
+_SCALELESS = *_CURVES, "eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "argmax", "argmin"
 
 
 class Growth(NamedTuple):
@@ -53,6 +51,17 @@ class Growths:
 
     def __getitem__(self, value: Value) -> Growth:
         return self._found.get(value) or MEAN
+
+    def unsettled(self) -> set[Value]:
+        """What has no power, yet drifts as the batch grows, as `2 * max` and `log(sum)` do."""
+        starts, apart = [], set()
+        for step, twin in self.twins.items():
+            pairs = zip(step.inputs + step.outputs, twin.inputs + twin.outputs, strict=False)
+            apart |= {x for x, own in pairs if x.shape != own.shape}
+            is_extreme = step.name in ("reduce_max", "reduce_min") and step.inputs[0] in apart
+            if is_extreme or (step.name in _CURVES and self[step.inputs[0]].power):
+                starts += step.outputs
+        return self.whole.data.after(starts, apart)
 
     def _run(self, body: Body) -> None:
         self._found |= dict.fromkeys(x for x in body.outputs if x.is_zero)

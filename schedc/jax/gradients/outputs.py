@@ -32,7 +32,7 @@ def joined(found: Any, shares: Any, part: Program, whole: Program, replicas: Rep
     strides = examples.strides(whole, whole.arguments[1])
     chosen = (value for step in part.steps if step.deciders() for value in step.outputs)
     varying = part.data.after([*part.arguments[1], *chosen])
-    extremes = _extremes(part, varying)
+    extremes, unsettled = _extremes(part, varying), growths.unsettled()
 
     def way(value: Value, like: Value, is_float: bool) -> tuple[Callable[..., Any] | None, bool]:
         """What joins the rows, if not their mean, and whether that is sure."""
@@ -49,7 +49,7 @@ def joined(found: Any, shares: Any, part: Program, whole: Program, replicas: Rep
             summed = {(step.inputs[0], d) for d in step.params["axes"]}
             is_total = not (is_float and summed.isdisjoint(strides))
         # If the loss takes no other size of batch, there is no whole batch to differ from.
-        is_sure = kind == MEAN and (growths.is_known or whole is part)
+        is_sure = kind == MEAN and like not in unsettled and (growths.is_known or whole is part)
         return jnp.sum if is_total and name == "reduce_sum" else None, is_sure
 
     def one(path: Any, x: Any, value: Value, like: Value) -> Any:

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 
+from schedc.importers.jaxpr.versions import pending
 from schedc.jax.axes import all_named, as_parts, as_varying, named_in, splits
 from schedc.jax.exchange import SMALL
 from schedc.jax.gradients import examples
@@ -30,7 +31,7 @@ _LINEAR_IN_THE_FIRST = {
     *("neg", "real", "imag", "conj", "div", "convert_element_type", "copy", "name", "fft"),
     *("reshape", "transpose", "squeeze", "broadcast_in_dim", "tile", "rev", "split", "unstack"),
     *("slice", "dynamic_slice", "gather", "reduce_sum", "cumsum", "reduce_window_sum"),
-    *("sharding_constraint", "reshard", "device_put"),
+    *("sharding_constraint", "reshard", "device_put", "scatter-mul"),
 }
 _LINEAR_IN_EITHER = {"mul", "dot_general"}
 _CONVOLUTION = "conv_general_dilated"
@@ -108,8 +109,7 @@ class Plan:
     def _is_unreduced(self, value: Value) -> bool:
         """Whether the program itself holds it as a partial sum for each replica."""
         typed = getattr(value.sharding, "spec", P()), getattr(value.aval, "manual_axis_type", P())
-        kinds = (getattr(x, "unreduced_kind", None) for x in typed if self.along <= x.unreduced)
-        return any(kind is None or kind.name == "sum" for kind in kinds)
+        return any(self.along <= x.unreduced and pending(x) == "sum" for x in typed)
 
     def _cut(self, step: Step) -> dict[int, int] | None:
         """For a sum over examples, the dimension to cut in each operand; for one of chips, none."""

@@ -18,6 +18,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import xla_metadata
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
@@ -27,8 +28,9 @@ JOINS = {"add", "add_any", "sub", "concatenate", "stack", "pad", "complex"}
 CARRIERS = "convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "copy"
 _REMATS = "remat2", "checkpoint"
 _BODIES = {
-    **dict.fromkeys(("jit", "scan", "shard_map", *_REMATS), ("jaxpr",)),
-    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",)),
+    **dict.fromkeys(("jit", "scan", "shard_map", "xla_metadata_call", *_REMATS), ("jaxpr",)),
+    **dict.fromkeys(("closed_call", "eval_jaxpr"), ("call_jaxpr",)),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",)),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
 _OURS = str(Path(jax.__file__).parent), str(Path(__file__).parents[2])
@@ -226,7 +228,7 @@ class Replay:
         return jax.tree.unflatten(jax.tree.structure(self.program.types), results)
 
     def change(self, step: Step, args: list[Any]) -> Sequence[Any]:
-        raise NotImplementedError
+        return self.bind(step, *args)
 
     def passed(self, step: Step, x: Any, source: Value, target: Value) -> Any:
         """`x` on its way along one of the step's links."""
@@ -235,6 +237,10 @@ class Replay:
     def spec(self, step: Step, spec: Any, value: Value) -> Any:
         """A `shard_map`'s spec for a value of its body."""
         return spec
+
+    def place(self, step: Step) -> dict[str, Any]:
+        """Where a `shard_map` runs."""
+        return {"mesh": step.params["mesh"], "axis_names": step.params["newly_manual_axes"]}
 
     def constant(self, value: Value) -> Any:
         return value.constant
@@ -262,10 +268,10 @@ class Replay:
             names = source_info_util.current_name_stack() + source.name_stack
             context = source_info_util.user_context(source.traceback, name_stack=names)
             with context, step.equation.ctx.manager:
-                known.update(zip(step.outputs, self._step(step, read(step.inputs)), strict=True))
+                known.update(zip(step.outputs, self.take(step, read(step.inputs)), strict=True))
         return read(body.outputs)
 
-    def _step(self, step: Step, args: list[Any]) -> Sequence[Any]:
+    def take(self, step: Step, args: list[Any]) -> Sequence[Any]:
         if step not in self.changed:
             return self.bind(step, *args)
         if not step.bodies:
@@ -275,6 +281,10 @@ class Replay:
                 return self._loop(step, args)
             case "shard_map":
                 return self._shard_map(step, args)
+            case "xla_metadata_call":
+                noted = vars(xla_metadata)[step.name]  # It came with JAX 0.12.
+                call = partial(self._call, step, step.bodies[0])
+                return noted(call, **dict(step.params["xla_metadata"]))(args)
             case "cond":
                 branches = [partial(self._call, step, body) for body in step.bodies]
                 if platforms := step.params.get("branches_platforms"):
@@ -316,10 +326,9 @@ class Replay:
         body, params, spec = step.bodies[0], step.params, partial(self.spec, step)
         mapped = jax.shard_map(
             lambda *shards: self._call(step, body, list(shards)),
-            mesh=params["mesh"],
             in_specs=tuple(map(spec, params["in_specs"], body.inputs)),
             out_specs=list(map(spec, params["out_specs"], body.outputs)),
-            axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
+            **self.place(step),
         )
         return mapped(*args)

@@ -141,8 +141,7 @@ class Replicas:
 
     def summed(self, x: Any) -> Any:
         """`x`, typed as neither reduced nor unreduced."""
-        spec = jax.typeof(x).sharding.spec
-        return self.pinned(x, typed_spec(x)) if spec.reduced or spec.unreduced else x
+        return self.pinned(x, typed_spec(x)) if axes.all_named(axes.typed_marks(x)) else x
 
     def each(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
         """`function` of each replica's rows, with nothing sent between replicas."""

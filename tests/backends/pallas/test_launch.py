@@ -116,4 +116,4 @@ def test_a_replicated_result_needs_nothing_after_the_kernel():
         out_specs=jax.P(),
     )
     text = str(jax.make_jaxpr(mapped)(jax.ShapeDtypeStruct((2048,), "float32")))
-    assert "schedc_replicated" not in text
+    assert "schedc_retyped" not in text

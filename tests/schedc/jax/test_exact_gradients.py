@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import real_models
 from jax import P, lax
+from jax.experimental import xla_metadata
 from jax.sharding import AxisType
 from meshes import mesh_of, normal
 from random_models import Model
@@ -233,6 +234,40 @@ def test_examples_are_found_in_a_batch_with_time_first_and_beside_a_table_of_pos
         for loss, x in (recurrent, by_time), (attending, placed(BATCH["x"], P("data"), mesh)):
             ours = jax.jit(value_and_grad(loss, "data", rows=True)).lower(PARAMS, x).compile()
             assert crossing(ours, mesh) == {"f32": 4}
+
+
+ORDER = np.random.default_rng(0).permutation(64)
+
+
+def with_metadata(w, x):
+    if not hasattr(xla_metadata, "xla_metadata_call"):
+        pytest.skip("this JAX has no xla_metadata_call")
+    return xla_metadata.xla_metadata_call(jnp.matmul, mark="kept")(x, w)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda w, x: x @ w[ORDER],
+        lambda w, x: x @ jnp.tanh(w[:, ORDER]),
+        lambda w, x: x @ (normal(64, 64) @ w / 8),
+        lambda w, x: x @ w.at[ORDER[:8]].mul(2.0, unique_indices=True),
+        with_metadata,
+    ],
+)
+def test_fixed_tables_and_marked_calls_cost_no_traffic(layer):
+    def loss(w, x):
+        return jnp.sin(layer(w, x)).mean()
+
+    given = PARAMS["w"], BATCH["x"].reshape(64, 64)
+    exact = jax.jit(jax.value_and_grad(loss))(*given)
+    with jax.set_mesh(mesh := mesh_of(data=4, fsdp=2)):
+        args = jax.device_put(given, (P("fsdp"), EXAMPLES))
+        ours = jax.jit(value_and_grad(loss, "data", P("fsdp"), rows=True)).lower(*args)
+        value, rows = jax.device_get((compiled := ours.compile())(*args))
+    assert_equal((value, rows.mean(0)), exact)
+    assert sum(crossing(compiled, mesh).values()) < 16
+    assert ("kept" in ours.as_text()) == (layer is with_metadata)
 
 
 def test_nnx_differentiates_the_variables_that_argnums_names():

@@ -165,6 +165,7 @@ SCALARS = {
     "a mean times the count": lambda h: jnp.square(h).mean() * len(h),
     "norms": lambda h: (jnp.linalg.norm(h), jnp.sqrt(jnp.vdot(h, h) + jnp.square(h).sum()).copy()),
     "over chunks": lambda h: (chunked(h), chunked(h) / len(h)),
+    "a mean of each example's logsumexp": lambda h: jax.nn.logsumexp(h, 1).mean(),
     "over layers": lambda h: chunked(jnp.stack([h, 2 * h])),
     "maxima of layers": lambda h: lax.scan(
         lambda most, k: (jnp.maximum(most, (h * k).max()), (h * k).min()), 0.0, jnp.arange(3.0)
@@ -199,8 +200,11 @@ def test_a_sum_is_told_from_a_mean_however_they_are_written(mesh):
         lambda h: abs(h).sum() ** 0.3,
         lambda h: sum(h[:, 0]),
         lambda h: h.sum() / jnp.array(h.shape).prod(),
+        lambda h: h.max() - h.min(),
+        jax.nn.logsumexp,
+        lambda h: jnp.log(abs(h).sum()),
     ],
-    ids=["a sum and a mean", "a power", "a Python loop", "a shape as an array"],
+    ids=["sum and mean", "power", "Python loop", "shape as array", "range", "logsumexp", "log"],
 )
 def test_aux_that_is_neither_a_sum_nor_a_mean_warns(mesh, function):
     with pytest.warns(SchedcWarning, match="aux is the mean of the micro-batches' results"):
@@ -417,6 +421,84 @@ def test_a_shard_map_in_the_model_gives_each_replica_its_own_gradient():
         rows = jax.jit(replica_value_and_grad(routed, "data"))(1.0, BATCH["x"])[1]
     parts = BATCH["x"].reshape(4, -1)
     assert_close(np.asarray(rows), (parts / np.cosh(parts) ** 2).mean(1))
+
+
+def doubled_up_to(limit):
+    return lax.while_loop(lambda n: n < lax.stop_gradient(limit), lambda n: 2 * n, 1.0)
+
+
+HARD_TO_TYPE = {
+    "cond": lambda h, w: lax.cond(h.sum() > 0, lambda: 2 * h, lambda: -h),
+    "while": lambda h, w: h / doubled_up_to(abs(h).sum()),
+    "kron": lambda h, w: h @ jnp.kron(w[:2, :2], w[2:6, 2:6]),
+    "stack": lambda h, w: jnp.stack([h, jnp.ones_like(h)], 1),
+    "search": lambda h, w: h * jnp.searchsorted(jnp.arange(4.0), h.sum()),
+    "solve": lambda h, w: h * jax.scipy.sparse.linalg.cg(lambda v: v @ w @ w.T + v, w[0])[0],
+}
+
+
+@sweep("types", [(EXPLICIT,) * 3, (AUTO, EXPLICIT, EXPLICIT)], ids=["explicit", "mixed"])
+@sweep("name", HARD_TO_TYPE)
+def test_a_replica_runs_what_vmap_cannot_type_on_explicit_axes(name, types):
+    def own(w, x):
+        return jnp.sin(HARD_TO_TYPE[name](x @ w, w)).mean()
+
+    w, x = normal(8, 8) / 4, normal(4, 4, 8, seed=1)
+    exact = jax.jit(jax.vmap(jax.value_and_grad(own), (None, 0)))(w, x)
+    with jax.set_mesh(mesh := mesh_of(types, dcn=2, data=2, fsdp=2)):
+        args = jax.device_put((w, x.reshape(16, 8)), (P(), P(mesh.axis_names)))
+        rows = jax.jit(replica_value_and_grad(own, ("dcn", "data"))).lower(*args).compile()
+        assert_close(jax.device_get(rows(*args)), exact)
+    # Where an Auto axis comes before an Explicit one, the batch itself has to move.
+    assert crossing(rows, mesh).get("f32", 0) < (w.nbytes if AUTO in types else 1)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_a_replica_s_shard_map_may_leave_axes_to_xla(kind):
+    def own(w, x):
+        half = {"in_specs": P("fsdp"), "out_specs": P("fsdp"), "axis_names": {"fsdp"}}
+        return jax.shard_map(jnp.tanh, **half)(x * w).mean()
+
+    with jax.set_mesh(mesh := mesh_of((kind,) * 2, data=4, fsdp=2)):
+        rows = jax.jit(replica_value_and_grad(own, "data"))(1.0, placed(BATCH["x"], EXAMPLES, mesh))
+    parts = BATCH["x"].reshape(4, -1)
+    assert_close(np.asarray(rows[1]), (parts / np.cosh(parts) ** 2).mean(1))
+
+
+def convolved(w, x, groups):
+    how = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": groups}
+    return lax.conv_general_dilated(x * w.mean(), w[:, : 16 // groups], (2,), "SAME", **how)
+
+
+@sweep(
+    "op",
+    [
+        partial(convolved, groups=1),
+        partial(convolved, groups=4),
+        lambda w, x: lax.top_k(x @ w[0], 2)[0],
+        lambda w, x: abs(jnp.fft.rfft(x @ w[0]) + 1),
+    ],
+    quick=2,
+)
+def test_replicas_convolve_and_transform_without_traffic(op):
+    def own(w, x):
+        return jnp.sin(op(w, x)).mean()
+
+    w, x, spec = normal(3, 16, 32) / 4, normal(4, 4, 8, 16, seed=1), P(None, "fsdp")
+    exact = jax.jit(lambda: lax.map(partial(jax.value_and_grad(own), w), x))()
+    with jax.set_mesh(mesh := mesh_of(data=4, fsdp=2)):
+        args = jax.device_put((w, x.reshape(16, 8, 16)), (spec, EXAMPLES))
+        rows = jax.jit(replica_value_and_grad(own, "data", spec)).lower(*args).compile()
+        assert_close(jax.device_get(rows(*args)), exact)
+    assert not crossing(rows, mesh)
+
+
+def test_an_op_that_vmap_refuses_is_a_clear_error(mesh):
+    def on_host(w, x):
+        return (w * jax.pure_callback(np.sin, jax.typeof(x), x)).sum()
+
+    with pytest.raises(SchedcError, match=r"use schedc.jax.value_and_grad.*vmap_method"):
+        replica_value_and_grad(on_host, "data")(1.0, BATCH["x"])
 
 
 def test_a_replica_keeps_its_logits():

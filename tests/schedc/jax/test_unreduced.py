@@ -143,6 +143,22 @@ def test_gathers_keep_the_types_of_other_axes():
     np.testing.assert_allclose(summed[:4], normal(8, 256).reshape(4, 2, -1).sum(1), atol=0.05)
 
 
+def test_an_array_may_be_reduced_along_an_axis_that_is_not_manual():
+    @jax.jit
+    @jax.shard_map(in_specs=P("data"), out_specs=P(), axis_names={"data"})
+    def summed(x):
+        y = schedc.jax.psum(reshard(x, P(reduced={"fsdp"})), "data", compression="int8")
+        assert jax.typeof(y).sharding.spec.reduced == {"fsdp"}
+        return reshard(y, P())
+
+    x = jax.device_put(normal(4, 1024), P("data"))
+    if jax.__version_info__ < (0, 12):
+        with pytest.raises(schedc.SchedcError, match="must be manual too"):
+            summed(x)
+    else:
+        np.testing.assert_allclose(summed(x)[0], normal(4, 1024).sum(0), atol=0.1)
+
+
 def test_parts_of_a_sum_cannot_be_added_in_groups():
     @jax.shard_map(in_specs=P("data"), out_specs=P("data"))
     def in_groups(x):

@@ -167,6 +167,21 @@ def test_the_inner_optimiser_of_each_replica_watches_its_own_loss(name):
         assert np.ravel(run(np.ones(2, "float32"), np.float32([0.5, 0]))).tolist() == [1, 0.5]
 
 
+def test_a_line_search_on_each_chip_needs_check_vma_off():
+    tx = local_sgd(optax.chain(SGD, optax.scale_by_backtracking_linesearch(3)), "data", 3)
+
+    def step(x):
+        value, gradient = jax.value_and_grad(bowl := lambda p: (p - x) ** 2 / 2)(0 * x)
+        return tx.update(
+            gradient, tx.init(0 * x), 0 * x, value=value, grad=gradient, value_fn=bowl
+        )[0]
+
+    with jax.set_mesh(line := mesh_of(data=2)):
+        with pytest.raises(SchedcError, match="check_vma=False"):
+            on_rows(step, line)(np.float32([1, 5]))
+        assert on_rows(step, line, check_vma=False)(np.float32([1, 5])).tolist() == [1, 5]
+
+
 def test_the_float0_gradient_of_an_integer_counts_as_zero():
     def zeros(*shape):
         return np.zeros(shape, jax.float0)
