@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import PartitionSpec
 
 from schedc.importers.jaxpr import branches, ragged, rows, sparse, versions  # noqa: F401  (Rules.)
@@ -69,6 +71,10 @@ def read(
     For a "collective", the jaxpr is from `trace_per_chip`, and they are one chip's. Otherwise they
     are global arrays, of which `known` has some by their numbers.
     """
+    if any(eqn.primitive.name == "remat_opt" for eqn in within(*jaxpr.eqns)):
+        # It runs another function once `jit` has found that its residuals are not used.
+        pruned, _ = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)
+        jaxpr = ClosedJaxpr(pruned, jaxpr.consts)
     known, mesh = known or {}, mesh_of(jaxpr)
     axes: dict[Any, int] = dict(mesh.shape) if mesh else {}
     on_cores = map(versions.on_cores, within(*jaxpr.eqns))

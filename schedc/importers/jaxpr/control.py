@@ -70,6 +70,7 @@ def _check(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
 @rule("compute_on", "jaxpr compute_type is_async out_memory_spaces compiler_options_json")
 @rule("custom_jvp_call", "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros")
 @rule("custom_vjp_call", "call_jaxpr bwd fwd_jaxpr_thunk num_consts out_trees symbolic_zeros")
+@rule("remat_opt", "fwd_jaxpr fun_jaxpr_thunk num_consts num_res")
 @rule("custom_vmap_call", "call rule in_tree out_tree")
 def _call(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     if equation.params.get("name") in (ENCODE, DECODE) and reader.purpose == "collective":

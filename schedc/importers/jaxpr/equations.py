@@ -335,7 +335,8 @@ def called(eqn: Any) -> Any:
         with eqn.ctx.manager:
             expand = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))
             return expand(*(v.aval for v in eqn.invars))
-    return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
+    keys = "jaxpr", "call_jaxpr", "call", "fwd_jaxpr"
+    return next(eqn.params[key] for key in keys if key in eqn.params)
 
 
 class _Number(NamedTuple):

@@ -123,6 +123,31 @@ def test_an_empty_array_is_not_hidden_by_a_branch_on_data():
     assert schedc.verify_safe(function, X).status == "unknown"
 
 
+@pytest.mark.parametrize("uses_residuals", [True, False])
+def test_a_custom_vjp_that_optimises_remat_runs_the_function_that_jit_keeps(uses_residuals):
+    offsets = np.arange(X.shape[-1], dtype="float32")
+
+    def scaled(factor, x):
+        def kernel(x_ref, y_ref):
+            y_ref[...] = factor * x_ref[...]
+
+        return pl.pallas_call(kernel, X, interpret=True)(x) + offsets
+
+    layer = jax.custom_vjp(partial(scaled, 2))
+    layer.defvjp(lambda x: (scaled(3, x), x * x), lambda kept, _: (kept,), optimize_remat=True)
+
+    def function(x):
+        y, backward = jax.jit(partial(jax.vjp, layer))(x)
+        return y + backward(y)[0] if uses_residuals else y
+
+    def reference(x):
+        return offsets + (3 * x + x * x if uses_residuals else 2 * x)
+
+    ones = np.ones(X.shape, "float32")
+    assert (jax.jit(function)(ones) == reference(ones)).all()
+    assert verify_equivalent(function, reference, X)
+
+
 def test_a_kernel_is_not_hidden_by_a_primitive_that_is_lowered_to_it():
     broken = pl.pallas_call(lambda x_ref, y_ref: None, X)
 
