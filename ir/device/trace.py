@@ -16,9 +16,11 @@ import numpy as np
 LANES, SUBLANES = 128, 8
 """The columns and the rows of a tile of 32-bit words."""
 
-Ragged = tuple[int, int]
+Ragged = tuple[int, ...]
 """The rows and the columns of a block, each 0 unless it is padded to a whole tile."""
 WHOLE_TILES = 0, 0
+PUSHED = (1,)
+"""Is appended for what a SparseCore copies out of its VMEM, whose semaphore it may ignore."""
 
 PerChip = Any
 """An integer that all chips share, or an array with one for each."""

@@ -18,6 +18,9 @@ from schedc.importers.jaxpr.reader import CORE, EQUATIONS, Purpose, Reader
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import Trace
 
+CORES = 8192
+"""The most on all chips together. Each keeps a clock with an entry for every other."""
+
 
 def trace_per_chip(
     function: Callable[..., Any], arguments: tuple[Any, ...], mesh: Any, check_vma: bool
@@ -83,6 +86,8 @@ def read(
     trusts_floats = any(array.dtype.kind not in "iub" for array in known.values())
     trace = Trace(names, cores=cores)
     reader = Reader(trace, axes, check_clock, purpose, codings, trusts_floats, goes_every_way)
+    if trace.chips > CORES:
+        raise reader.unreadable(f"{trace.chips:,} cores are past the limit of {CORES:,}")
     reader.check_limits(least_work(jaxpr.jaxpr) / EQUATIONS)
     arguments: list[Any] = [
         reader.record(steps.Argument(number, purpose != "collective"), (), aval.shape, aval.dtype)

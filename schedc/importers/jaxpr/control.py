@@ -18,7 +18,15 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from schedc.importers.jaxpr import versions
-from schedc.importers.jaxpr.equations import CALLS, Equation, called, has_refs, rule, type_name
+from schedc.importers.jaxpr.equations import (
+    CALLS,
+    Equation,
+    called,
+    expanded,
+    has_refs,
+    rule,
+    type_name,
+)
 from schedc.importers.jaxpr.layout import concatenated, read
 from schedc.importers.jaxpr.reader import CORE, Reader, as_table, is_table, shape_of
 from schedc.ir.device import trace as steps
@@ -92,9 +100,8 @@ def _deferred(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
 
 @rule("call_hi_primitive", "_prim")
 def _of_hijax(reader: Reader, equation: Equation, given: list[Any]) -> list[Any] | None:
-    if equation.parsed is None and equation.is_pure:
-        equation.parsed = reader.body(called(equation.eqn))
-    return equation.parsed and reader.run(equation.parsed, given)
+    equation.parsed = equation.parsed or expanded(equation.eqn)
+    return equation.parsed and reader.run(reader.body(equation.parsed), given)
 
 
 @rule("platform_index", "platforms")

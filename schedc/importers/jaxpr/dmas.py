@@ -21,8 +21,8 @@ from schedc.importers.jaxpr.equations import Equation, rule
 from schedc.importers.jaxpr.layout import read
 from schedc.importers.jaxpr.memory import Ref
 from schedc.importers.jaxpr.reader import CORE, Reader, shape_of
-from schedc.importers.jaxpr.refs import Operand, View, indexed, located, number_of, tree_of
-from schedc.importers.jaxpr.versions import SCALAR, VECTOR
+from schedc.importers.jaxpr.refs import Operand, View, indexed, load, located, number_of, tree_of
+from schedc.importers.jaxpr.versions import SCALAR, TENSOR, VECTOR
 from schedc.ir.device import trace as steps
 from schedc.ir.device.trace import PerChip, Semaphore, Window, on_chip, strides_of
 
@@ -41,6 +41,14 @@ def _listing(reader: Reader, given: list[Any], leaf: Any) -> Any:
     return value if value is not None and shape_of(value) else None
 
 
+def _leaves_vmem(reader: Reader, given: list[Any], ends: list[Any]) -> bool:
+    """Whether it is a vector subcore's plain DMA out of its VMEM."""
+    if reader.kernel.kind != VECTOR or any(_listing(reader, given, x) is not None for x in ends):
+        return False
+    source, target = (located(reader, given, leaf, is_touched=False).ref.buffer for leaf in ends)
+    return source.space == "vmem" != target.space
+
+
 def _each_row(
     reader: Reader, given: list[Any], ends: list[Any], sent: Semaphore | None, received: Semaphore
 ) -> Iterator[list[View]]:
@@ -54,7 +62,7 @@ def _each_row(
     if isinstance(rows, View):
         sink = rows.place._replace(buffer=replace(rows.ref.buffer))
         reader.record(steps.Copy(rows.place, sink, None, sent, received, is_counted=False))
-        rows = rows.ref.load(reader, rows.window, tuple(n for n, _ in rows.dimensions))
+        rows = load(reader, rows, tuple(n for n, _ in rows.dimensions))
     (count, stride), *others = near.dimensions
     *earlier, last = ends[far].transforms
     whole = located(reader, given, ends[far].ref, earlier)
@@ -140,6 +148,9 @@ def _peer(
         for axis in reversed(axes):
             index, point[axis] = divmod(index, lengths[axis])
     peer = copy + copies * sum(map(operator.mul, point.values(), strides_of(shape)))
+    is_dropped = versions.DROPS_CORES and kind == kernel.kind != TENSOR
+    if is_dropped and reader.first_with((peer // copies - own) % kernel.cores) is not None:
+        raise reader.unreadable("this JAX may drop the core or subcore that a device id names")
     if not kernel.communicates:
         kernel.communicates = reader.first_with(peer != np.arange(reader.chips)) is not None
     return peer
@@ -167,6 +178,7 @@ def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
     received = kernel.stream if pushes else _semaphore(reader, given, received)
     if not received.buffer.dtype == (sent or received).buffer.dtype == "dma_sem":
         raise reader.unreadable("a DMA counts on a regular semaphore, in units of the hardware's")
+    may_not_count = device is None and _leaves_vmem(reader, given, ends)
     for source, target in _each_row(reader, given, ends, sent, received):
         if source.dtype != target.dtype:
             raise reader.unreadable("a DMA joins buffers of different types")
@@ -175,6 +187,8 @@ def _dma_start(reader: Reader, equation: Equation, given: list[Any]) -> list[Any
         if pushes:
             place = place._replace(ragged=steps.WHOLE_TILES)
             kernel.pushed = kernel.pushed + place.nbytes * reader.active
+        elif may_not_count:
+            place = place._replace(ragged=place.ragged + steps.PUSHED)
         reader.record(copy := steps.Copy(source.place, place, peer, sent, received))
         target.ref.receive(reader, copy, source.ref)
     return []
@@ -203,12 +217,14 @@ def _check_shapes(reader: Reader, *views: View) -> None:
 def _dma_wait(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]:
     """Only the size of the block counts. To await many DMAs at once, kernels overrun a ref."""
     source, target, semaphore, sent, device = tree_of(equation)
-    if device is None and sent is not None and not equation.params.get("is_wait_send"):
+    is_push = device is None and not equation.params.get("is_wait_send")
+    if (is_push := is_push and _leaves_vmem(reader, given, [source, target])) and sent is not None:
         fence(reader)
         return []
     block = target if _listing(reader, given, target) is None else source
     place = located(reader, given, block, is_touched=False).place
-    reader.record(steps.Wait(_semaphore(reader, given, semaphore), place.nbytes, place.ragged))
+    ragged = place.ragged + steps.PUSHED * is_push
+    reader.record(steps.Wait(_semaphore(reader, given, semaphore), place.nbytes, ragged))
     return []
 
 

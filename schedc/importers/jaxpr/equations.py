@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.dtypes import itemsize_bits
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from schedc.importers.jaxpr import versions
@@ -99,7 +100,7 @@ def _function_of(eqn: Any) -> Function | None:
         truncates = made.kind in "iu" and not whole
         return _truncating(made) if truncates else methodcaller("astype", made, copy=False)
     if name in BITCASTS:
-        return (lambda x: x.view(made)) if given.itemsize == made.itemsize else None
+        return (lambda x: x.view(made)) if itemsize_bits(given) == itemsize_bits(made) else None
     if name == "integer_pow":
         return (lambda x: x ** eqn.params["y"]) if whole and eqn.params["y"] >= 0 else None
     if name == "mul" and given != made:
@@ -162,15 +163,19 @@ def _is_pure(eqn: Any) -> bool:
     varies = any("axis_name" in e.params or e.primitive.name in _VARYING for e in inner)
     varies = varies or any(map(_sees_parts, inner[1:]))
     has_effects = eqn.effects or has_refs(eqn) or any(is_ref(v.aval) for v in eqn.outvars)
-    return not (varies or has_effects or any(map(_may_hide_a_kernel, inner)))
+    of_hijax = (expanded(e) for e in inner if e.primitive.name.startswith(_HIJAX))
+    return not (varies or has_effects or None in of_hijax)
 
 
-def _may_hide_a_kernel(eqn: Any) -> bool:
-    """A primitive of hijax only shows what it does when it is expanded."""
+def expanded(eqn: Any) -> Any:
+    """What a primitive of hijax does, as a jaxpr. None unless that is pure."""
     try:
-        return eqn.primitive.name.startswith(_HIJAX) and not all(map(_is_pure, called(eqn).eqns))
+        with eqn.ctx.manager:
+            expand = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))
+            closed = expand(*(v.aval for v in eqn.invars))
     except Exception:  # It needs the axes or the grid that it stands in.
-        return True
+        return None
+    return closed if all(map(_is_pure, closed.eqns)) else None
 
 
 _MOVES = "reshape squeeze transpose broadcast_in_dim slice split unstack concatenate stack copy"
@@ -330,11 +335,7 @@ def constant(value: Any, aval: Any) -> Any:
 
 
 def called(eqn: Any) -> Any:
-    """The jaxpr that an equation merely calls, or that a primitive of hijax is expanded to."""
-    if eqn.primitive.name.startswith(_HIJAX):
-        with eqn.ctx.manager:
-            expand = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))
-            return expand(*(v.aval for v in eqn.invars))
+    """The jaxpr that an equation merely calls."""
     keys = "jaxpr", "call_jaxpr", "call", "fwd_jaxpr"
     return next(eqn.params[key] for key in keys if key in eqn.params)
 

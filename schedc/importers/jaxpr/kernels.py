@@ -36,10 +36,12 @@ _KERNEL = "compiler_params cost_estimate debug interpret metadata name"
 class _Kernel:
     """It `is_split` if the compiler may share its grid among cores. It `watches_smem` if a DMA or
     a result lies there, so that every access must be recorded. `grid` and `point` lack the axes
-    that `vmap` added. Of its `kinds` of core, it is being read for one `kind`."""
+    that `vmap` added. Of its `kinds` of core, it is being read for one `kind`. It
+    `is_tiled` unless its arrays lie otherwise than a TensorCore's."""
 
     collective_id: int | None
     watches_smem: bool
+    is_tiled: bool
     grid: Sequence[PerChip] = ()
     grid_names: tuple[Any, ...] = ()
     point: list[np.ndarray] = field(default_factory=list)
@@ -85,6 +87,12 @@ def _ref(reader: Reader, aval: Any, name: str, space: Any = None, **fields: Any)
     return Ref(Buffer(name, shape, dtype, itemsize, space, **fields), aval.dtype, kind)
 
 
+def _scratch(reader: Reader, aval: Any, name: str, cores: int, is_sparse: bool) -> Ref:
+    if cores > 1 and _space(aval) == "hbm":
+        raise reader.unreadable(f"{name} is scratch in HBM, which the kernel's cores may share")
+    return _ref(reader, aval, name, copies=0 if is_sparse else 1)
+
+
 def _named(jaxpr: Any) -> list[tuple[Any, str]]:
     """The type and the name of each of a kernel's arguments."""
     variables, names = versions.opened(jaxpr)[2], jaxpr.debug_info.arg_names or ()
@@ -104,7 +112,8 @@ def _entered(reader: Reader, equation: Equation, refs: Sequence[Ref]) -> Iterato
     if equation.parsed is None:
         dmas = (eqn for eqn in within(equation.eqn) if eqn.primitive.name == "dma_start")
         equation.parsed = any(_space(v.aval) == "smem" for eqn in dmas for v in eqn.invars)
-    kernel = _Kernel(getattr(settings, "collective_id", None), equation.parsed)
+    is_tiled = getattr(settings, "use_tc_tiling_on_sc", None) in (None, True)
+    kernel = _Kernel(getattr(settings, "collective_id", None), equation.parsed, is_tiled)
     has_effects = getattr(settings, "has_side_effects", False)
     is_kept = has_effects is True or str(has_effects).endswith(".SIDE_EFFECTING")
     buffers = tuple(dict.fromkeys(ref.buffer for ref in refs))
@@ -307,7 +316,7 @@ def _on_cores(reader: Reader, equation: Equation, given: list[Any]) -> list[Any]
         if not is_ref(aval):
             refs.append(given[number])
         elif number >= arrays or (number < len(given) and _space(aval) == "smem"):
-            refs.append(_ref(reader, aval, name, copies=0 if is_sparse else 1))
+            refs.append(_scratch(reader, aval, name, cores, is_sparse))
         elif _space(aval) == "hbm" or aval.memory_space is None:
             refs.append(_ref(reader, aval, name, "hbm", is_shared=cores > 1))
         else:
@@ -351,12 +360,13 @@ def _running(reader: Reader, kernel: _Kernel) -> np.ndarray:
 
 
 def join_cores(reader: Reader, cores: int) -> None:
-    """Each run of so many cores waits until all of them are here."""
-    if cores > 1:
+    """Each run of so many cores waits until all of them are here. The news goes twice as far in
+    each round."""
+    chips = np.arange(reader.chips)
+    for number in range((cores - 1).bit_length()):
         end = _hidden("the meeting of the cores", "semaphore")
-        for core in range(cores):
-            reader.record(steps.Signal(end, np.arange(reader.chips) // cores * cores + core, 1))
-        reader.record(steps.Wait(end, cores))
+        reader.record(steps.Signal(end, chips // cores * cores + (chips + 2**number) % cores, 1))
+        reader.record(steps.Wait(end, 1))
 
 
 @rule("run_scoped", "jaxpr collective_axes ref_transforms")
@@ -365,8 +375,8 @@ def _run_scoped(reader: Reader, equation: Equation, given: list[Any]) -> list[An
     if reader.kernel is None or equation.params["collective_axes"] or any(transforms):
         return None
     scoped = versions.opened(jaxpr)[2][len(given) :]
-    name, copies = f"the scoped ref of {reader.source}", 0 if reader.kernel.is_sparse else 1
-    refs = [_ref(reader, v.aval, name, copies=copies) for v in scoped]
+    name, kernel = f"the scoped ref of {reader.source}", reader.kernel
+    refs = [_scratch(reader, v.aval, name, kernel.cores, kernel.is_sparse) for v in scoped]
     buffers = tuple(ref.buffer for ref in refs)
     reader.record(steps.Enter(buffers, kernel=False))
     results = reader.run(reader.body(jaxpr, closed=False), [*given, *refs])

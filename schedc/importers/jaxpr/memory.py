@@ -70,12 +70,16 @@ class Ref:
         if self.table is None or not window.size:
             return loaded
         table = np.zeros((reader.chips, window.size), self.dtype)
-        is_known = np.ones(table.shape, bool)
+        is_known = np.zeros(table.shape, bool)
         for chip in np.flatnonzero(reader.active).tolist():
             found, states = self._known(reader, chip, window.on(chip))
             if self.dtype != np.int32 and np.any(states != _KNOWN):
                 return loaded
-            table[chip], is_known[chip] = 0 if found is None else found, states == _KNOWN
+            if found is not None:
+                table[chip], is_known[chip] = found, states == _KNOWN
+        if not is_known.any():
+            return loaded
+        is_known[~reader.active] = True
         if is_known.all():
             return joined_rows(table).reshape(-1, *shape)
         guesses = (np.where(is_known, table, n).reshape(-1, *shape) for n in (0, 1))

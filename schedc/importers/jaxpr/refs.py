@@ -117,7 +117,7 @@ def located(
             case "ReshapeTransform":
                 seen = _reshaped(view, transform.shape)
             case "BitcastTransform":
-                seen = _bitcast(view, np.dtype(transform.dtype))
+                seen = _bitcast(view, np.dtype(transform.dtype), reader.kernel.is_tiled)
         if seen is None:
             raise reader.unreadable(f"{ref.buffer.name} is seen through such a {kind}")
         view = seen
@@ -177,11 +177,12 @@ def _reshaped(view: View, shape: Sequence[int]) -> View | None:
     return view._replace(dimensions=dimensions[::-1])
 
 
-def _bitcast(view: View, dtype: np.dtype) -> View | None:
+def _bitcast(view: View, dtype: np.dtype, is_tiled: bool) -> View | None:
+    """Only in a TensorCore's tiles does a word hold the same column of neighbouring rows."""
     bits, own, (old, gap) = itemsize_bits(dtype), itemsize_bits(view.ref.dtype), view.packed
     if bits == itemsize_bits(view.dtype):
         return view._replace(dtype=dtype)
-    if view.parts > 1 or len(view.dimensions) < 2:
+    if view.parts > 1 or len(view.dimensions) < 2 or not is_tiled:
         return None
     (*outer, (rows, stride), last), count, parts = view.dimensions, bits // own, own // bits
     if not count:

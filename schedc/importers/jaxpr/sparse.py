@@ -54,8 +54,8 @@ def _accesses(reader: Reader, ends: list[int]) -> dict[Buffer, list[_Access]]:
     found: dict[Buffer, list[_Access]] = defaultdict(list)
     for number, (start, stop) in enumerate(itertools.pairwise(ends)):
         for at, step in enumerate(reader.trace.steps[start:stop], start):
-            if isinstance(step, steps.Signal | steps.Wait):
-                raise reader.unreadable("the passes of a `parallel_loop` wait or signal")
+            if isinstance(step, steps.Signal | steps.Wait | steps.Enter):
+                raise reader.unreadable("the passes of a `parallel_loop` wait, signal or allocate")
             if isinstance(step, steps.Load | steps.Store):
                 found[step.buffer].append((number, at, step.window, type(step) is steps.Store))
             elif isinstance(step, steps.Copy):

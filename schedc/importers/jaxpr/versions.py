@@ -73,6 +73,8 @@ def is_transformed(mapping: Any) -> bool:
 TENSOR, VECTOR, SCALAR = "tc", "sc_vector_subcore", "sc_scalar_subcore"
 """The kinds of core, as memory spaces name them."""
 _KINDS = {"TensorCoreMesh": TENSOR, "VectorSubcoreMesh": VECTOR, "ScalarSubcoreMesh": SCALAR}
+DROPS_CORES = jax.__version_info__ < (0, 12, 2)
+"""JAX 0.10 ignores the core axes of a device id, between subcores of one kind. 0.12.2 does not."""
 
 
 class OnCores(NamedTuple):

@@ -57,7 +57,8 @@ def prove_arrays(
         claim = "the function gives what the reference does, over the reals"
 
     def compare(number: int, expansion: Expansion) -> None:
-        distinct = [_distinct(arrays, side[number]) for side in held]
+        pairs = zip(held, sides, strict=True)
+        distinct = [_distinct(arrays, side[number], x.trace.cores) for side, x in pairs]
         for runs in product(*distinct):
             if runs[0].size and (references or may_be_blank(runs[0])):
                 comparison = Comparison(expansion, arguments, results[number], runs)
@@ -95,12 +96,12 @@ def _prove_alike(first: Runs, others: list[Runs], source: str, expansion: Expans
         )
 
 
-def _distinct(arrays: Arrays, held: list[Runs]) -> dict[Runs, int]:
-    """Each array that some chip holds, and the first that does."""
+def _distinct(arrays: Arrays, held: list[Runs], cores: int = 1) -> dict[Runs, int]:
+    """Each array that some chip holds, and the first that does. A chip's cores hold the same."""
     first: dict[Runs, int] = {}
-    for chip, runs in enumerate(held):
-        if not chip or runs is not held[chip - 1]:
-            first.setdefault(arrays.shared(runs), chip)
+    for chip in range(0, len(held), cores):
+        if not chip or held[chip] is not held[chip - cores]:
+            first.setdefault(arrays.shared(held[chip]), chip)
     return first
 
 

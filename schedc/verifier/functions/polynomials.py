@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from itertools import islice, pairwise, product
+from itertools import islice, pairwise, permutations, product
 from typing import Any, NamedTuple
 
 from schedc.verifier.functions import poles, terms
@@ -213,7 +213,11 @@ class Expansion:
         if is_whole(term.dtype):
             return self._op(name, given, rank, is_finite=True)
         if term.detail == terms.SELECT and all(case == given[-1] for case in given[1:]):
-            return given[-1]
+            cases = [Contents({}, set(), set()) for _ in given[1:]]
+            for (part, shift), case in zip(term.parts[1:], cases, strict=True):
+                self._operand(part, at + shift, case)
+            if not any(uncovered(a.roundings, b.roundings) for a, b in permutations(cases, 2)):
+                return given[-1]
         if getattr(term.detail, "name", None) in poles.EXPONENTIALS:
             return self._exponential(name, given[0], rank)
         has_pole = self._signs.may_meet_a_pole(term, is_positive)

@@ -64,7 +64,7 @@ class _Table(NamedTuple):
     def meetings(self, other: _Table) -> Iterator[tuple[_Access, _Access]]:
         """Pairs whose hulls meet and of which one writes. Within one table, only those that meet in
         time too, of which the first is a DMA's."""
-        if other is self and not self._may_meet():
+        if other is self and not self.may_meet():
             return
         for first, stop in enumerate(np.searchsorted(self.begin, self.end).tolist()):
             them = slice(first + 1, stop) if other is self else slice(0, len(other.low))
@@ -73,7 +73,7 @@ class _Table(NamedTuple):
                 for n in np.flatnonzero(meets & (other.writes[them] | self.writes[first])).tolist():
                     yield self.access(first), other.access(them.start + n)
 
-    def _may_meet(self) -> bool:
+    def may_meet(self) -> bool:
         """A quick way to see that there are no meetings. The buffer is cut wherever a hull ends,
         and in each piece every access is held against the latest end of those before it."""
         cuts = np.unique(np.append(self.low, self.high))
@@ -90,6 +90,14 @@ class _Table(NamedTuple):
         touched = np.maximum.accumulate(end)[:-1]
         written = np.maximum.accumulate(np.where(writes, end, -1))[:-1]
         return bool((begin[1:] < np.where(writes[1:], touched, written)).any())
+
+
+def _cores_may_meet(tables: list[_Table]) -> bool:
+    """Whether one core may write what another touches, at any time. For the sweep, each core's
+    accesses take no time, and lie before those of the cores that are listed ahead of it."""
+    time = np.arange(len(tables))[::-1].repeat([len(table.low) for table in tables])
+    low, high, writes = (np.concatenate([table[n] for table in tables]) for n in (2, 3, 4))
+    return bool(writes.any()) and _Table(time, time, low, high, writes, tables[0].access).may_meet()
 
 
 class _Accesses:
@@ -171,7 +179,8 @@ def _ordered(ordering: Ordering) -> Ordering:
     if wait := ordering.ambiguous:
         raise UndecidedError(
             f"at {events.trace.sources[wait.at]}, a DMA is awaited as a block of another shape, "
-            "and semaphores may count the padding of tiles"
+            "and semaphores may count the padding of tiles; or as one of another direction on the "
+            "SparseCore, which may ignore the semaphore of what leaves its VMEM"
         )
     return ordering
 
@@ -212,10 +221,12 @@ def _races(events: Events, accesses: _Accesses, in_order: bool) -> Iterator[_Rac
     for first_core in range(0, events.trace.chips, events.trace.cores):
         cores = range(first_core, first_core + events.trace.cores)
         tables = {core: accesses.tables(core, events.posts_to[core]) for core in cores}
+        shared = {buffer for core in cores for buffer in tables[core] if buffer.is_shared}
+        shared = {b for b in shared if _cores_may_meet([t[b] for t in tables.values() if b in t])}
         for owner, other in combinations_with_replacement(cores, 2):
             for buffer, table in tables[owner].items():
                 events.check_clock()
-                if owner != other and not (buffer.is_shared and buffer in tables[other]):
+                if owner != other and not (buffer in shared and buffer in tables[other]):
                     continue
                 for a, b in table.meetings(tables[other][buffer]):
                     events.check_clock()

@@ -105,6 +105,8 @@ def test_what_differs_from_the_reference_is_named(function, words):
         (jax.nn.sigmoid, lambda x: 1 / (1 + jnp.exp(-x))),
         (jnp.sort, lambda x: jnp.sort(-x)),
         (lambda x: x, bf16),
+        (lambda x: jnp.where(x > 0, bf16(x), x), bf16),
+        (lambda x: jnp.where(x * x < 0, bf16(x), x), lambda x: x),
         (lambda x: x - bf16(x), lambda x: bf16(x) - x),
         (lambda x: lax.dynamic_slice(x, (jnp.int32(3), 0), x.shape), lambda x: x),
         (lambda x: jax.new_ref(x).bitcast("int32")[...].astype("float32"), lambda x: x),
@@ -114,6 +116,13 @@ def test_what_differs_from_the_reference_is_named(function, words):
 )
 def test_what_only_looks_different_or_alike_is_unknown(function, reference):
     assert verify_equivalent(function, reference, X).status == "unknown"
+
+
+def test_known_numbers_of_half_a_byte_are_not_bitcast_one_to_a_byte():
+    def function(x):
+        return x + lax.bitcast_convert_type(jnp.ones((4, 2), jnp.float4_e2m1fn), jnp.uint8)
+
+    assert not verify_equivalent(function, lambda x: x + 2, jax.ShapeDtypeStruct((4,), "uint8"))
 
 
 def test_an_empty_array_is_not_hidden_by_a_branch_on_data():

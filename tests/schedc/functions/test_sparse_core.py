@@ -14,6 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 from schedc import verify_equivalent, verify_safe
+from schedc.importers.jaxpr import versions
 
 DMA, LANES, CORES, SUBCORES = pltpu.SemaphoreType.DMA, 8, 2, 4
 ROWS = CORES * SUBCORES * LANES
@@ -28,8 +29,8 @@ def subcores():
     )
 
 
-def on_subcores(kernel, *arrays, results=TABLE, scratch=SCRATCH):
-    return pl.kernel(kernel, out_type=results, mesh=subcores(), scratch_types=scratch)(*arrays)
+def on_subcores(kernel, *arrays, results=TABLE, scratch=SCRATCH, **options):
+    return pl.kernel(kernel, results, mesh=subcores(), scratch_types=scratch, **options)(*arrays)
 
 
 def share(axes=("core", "subcore")):
@@ -246,3 +247,76 @@ def test_a_push_has_landed_only_after_a_fence_or_the_kernel(write, read_back):
 
     assert verdict(reads=False)
     assert outcome(verdict(reads=True)) == read_back
+
+
+def _awaited_as_a_read(x_ref, y_ref, listed, held, semaphore):
+    pltpu.sync_copy(x_ref.at[share()], held)
+    pltpu.async_copy(held, y_ref.at[share()], semaphore)
+    pltpu.make_async_copy(x_ref.at[share()], held, semaphore).wait()
+
+
+def _through_hbm(x_ref, y_ref, *_):
+    @partial(pl.run_scoped, between=pltpu.HBM((LANES, 16), "float32"))
+    def _(between):
+        pltpu.sync_copy(x_ref.at[share()], between)
+        pltpu.sync_copy(between, y_ref.at[share()])
+
+
+def _scoped_in_each_pass(x_ref, y_ref, listed, held, semaphore):
+    def copy(row, between):
+        between[...] = held[row]
+        held[row] = between[...]
+
+    pltpu.sync_copy(x_ref.at[share()], held)
+    scoped = pltpu.VMEM((16,), "float32")
+    plsc.parallel_loop(0, LANES)(lambda row: pl.run_scoped(partial(copy, row), scoped))
+    pltpu.sync_copy(held, y_ref.at[share()])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (_awaited_as_a_read, "may ignore the semaphore"),
+        (_through_hbm, "cores may share"),
+        (_scoped_in_each_pass, "signal or allocate"),
+    ],
+)
+def test_what_hangs_on_the_compiler_is_unknown(kernel, words):
+    verdict = verify_safe(partial(on_subcores, kernel), TABLE)
+    assert verdict.status == "unknown" and words in str(verdict)
+
+
+@pytest.mark.parametrize(("is_tiled", "status"), [(None, "proved"), (False, "unknown")])
+def test_only_a_tensor_core_s_tiles_pack_rows_into_words(is_tiled, status):
+    def kernel(x_ref, y_ref):
+        pltpu.sync_copy(*(ref.bitcast(jnp.int32).at[share()] for ref in (x_ref, y_ref)))
+
+    x = jax.ShapeDtypeStruct((2 * ROWS, 16), "bfloat16")
+    settings = pltpu.CompilerParams(use_tc_tiling_on_sc=is_tiled)
+    function = partial(on_subcores, kernel, results=x, scratch=[], compiler_params=settings)
+    assert verify_equivalent(function, lambda x: x, x).status == status
+
+
+@pytest.mark.parametrize(("drops", "status"), [(False, "proved"), (True, "unknown")])
+def test_a_subcore_signals_its_like_only_if_jax_passes_its_name_on(drops, status, monkeypatch):
+    def kernel(x_ref, y_ref, semaphore):
+        pl.semaphore_signal(semaphore, device_id={"subcore": lax.axis_index("subcore") ^ 1})
+        pl.semaphore_wait(semaphore)
+        pltpu.sync_copy(x_ref.at[share()], y_ref.at[share()])
+
+    monkeypatch.setattr(versions, "DROPS_CORES", drops)
+    function = partial(on_subcores, kernel, scratch=[pltpu.SemaphoreType.REGULAR])
+    assert verify_safe(function, TABLE).status == status
+
+
+def test_cores_count_toward_a_limit():
+    mesh = jax.sharding.AbstractMesh((512,), ("x",))
+    every = partial(plsc.VectorSubcoreMesh, core_axis_name="core", subcore_axis_name="subcore")
+
+    def function(x):
+        return pl.kernel(lambda x_ref, y_ref: None, TABLE, mesh=every())(x)
+
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+    )
+    assert "cores are past the limit of 8,192" in str(verify_safe(mapped, TABLE))
