@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -82,29 +83,37 @@ def _solved(
 
     kind, link = np.nonzero(options)
     columns, ones = np.arange(len(kind)), np.ones(len(kind))
-    choice, when, port = columns, rounds[kind], link
+    covers = coo_matrix((ones, (kind, columns)))
+
+    def uses(choice: np.ndarray, when: np.ndarray, port: np.ndarray, rate: np.ndarray) -> Any:
+        """For each port in each round, the choices that load it and the length that bounds it."""
+        used, row = np.unique(when * len(rate) + port, return_inverse=True)
+        lengths = coo_matrix((-rate[used % len(rate)], (np.arange(len(used)), used // len(rate))))
+        return coo_matrix((ones[choice], (row, choice))), lengths
+
+    def relaxed(loads: Any, lengths: Any, weights: np.ndarray) -> list[np.ndarray]:
+        """The shares of the choices, and the lengths, whose weighted sum is least."""
+        objective, within = np.append(0 * ones, weights), hstack([loads, lengths])
+        covered = hstack([covers, coo_matrix((len(totals), len(weights)))])
+        zeros = np.zeros(loads.shape[0])
+        found = linprog(objective, within, zeros, covered, totals, method="highs-ds")
+        return np.split(found.x, [len(kind)])
+
     if wires:
         # A choice counts in every round up to its own, and in round 0 for its wire.
         when, choice = np.nonzero(np.arange(rounds.max() + 1)[:, None] <= rounds[kind])
         port = np.where(when, link[choice], len(rates) + np.array(wires)[link[choice]])
-        rates = np.append(rates, np.bincount(wires, rates))
-    uses, row = np.unique(when * len(rates) + port, return_inverse=True)
-    when, rate = uses // len(rates), rates[uses % len(rates)]
-    covers, loads = coo_matrix((ones, (kind, columns))), coo_matrix((ones[choice], (row, choice)))
-    lengths = coo_matrix((-rate, (np.arange(len(uses)), when)))
-    weights = np.ones(lengths.shape[1])
-    if wires:
+        loads, lengths = uses(choice, when, port, np.append(rates, np.bincount(wires, rates)))
         # The wires come first, and the least load of each round is raised too.
-        weights = np.concatenate([[10 * len(weights)], weights[1:], [0], -weights[1:]])
+        later = np.ones(rounds.max())
+        weights = np.concatenate([[10 * (len(later) + 1)], later, [0], -later])
         loads, lengths = vstack([loads, -loads]), block_diag([lengths, -lengths])
-    objective, within = np.append(0 * ones, weights), hstack([loads, lengths])
-    covered = hstack([covers, coo_matrix((len(totals), len(weights)))])
-    zeros = np.zeros(loads.shape[0])
-    relaxed = linprog(objective, within, zeros, covered, totals, method="highs-ds")
-    shares, spans = np.split(relaxed.x, [len(kind)])
-    limits = np.ceil((loads.tocsr() @ shares if wires else -lengths.tocsr() @ spans) - 1e-6)
+        limits = loads.tocsr() @ relaxed(loads, lengths, weights)[0]
+    else:
+        loads, lengths = uses(columns, rounds[kind], link, rates)
+        limits = -lengths.tocsr() @ relaxed(loads, lengths, np.ones(rounds.max() + 1))[1]
     # Where limits were rounded up, the slack goes to the slow links.
-    whole = linprog(1 / rates[link], loads, limits, covers, totals, method="highs-ds")
+    whole = linprog(1 / rates[link], loads, np.ceil(limits - 1e-6), covers, totals, method="highs-ds")
     amounts = np.zeros_like(options)
     amounts[kind, link] = np.rint(whole.x)
     return amounts
