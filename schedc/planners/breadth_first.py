@@ -113,7 +113,9 @@ def _solved(
         loads, lengths = uses(columns, rounds[kind], link, rates)
         limits = -lengths.tocsr() @ relaxed(loads, lengths, np.ones(rounds.max() + 1))[1]
     # Where limits were rounded up, the slack goes to the slow links.
-    whole = linprog(1 / rates[link], loads, np.ceil(limits - 1e-6), covers, totals, method="highs-ds")
+    whole = linprog(
+        1 / rates[link], loads, np.ceil(limits - 1e-6), covers, totals, method="highs-ds"
+    )
     amounts = np.zeros_like(options)
     amounts[kind, link] = np.rint(whole.x)
     return amounts

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schedc.cost.cores import core_of
 from schedc.ir import ops
 from schedc.ir.program import ADD, DST, ROUND, SRC, START, TO, WRITE, Program
 from schedc.planners import chains, packed
@@ -39,6 +40,9 @@ in, so one table may have twice as many."""
 PORT_SECONDS, STEP_SECONDS, FULL_SECONDS = 1.25e-8, 1.8e-7, 3e-7
 """About what the core takes: for a slot on each of its links, for a step, and for a step in which
 all links are busy, as they are with over 16 slots."""
+HIDING_HOPS, HIDING_CYCLES = 1.5, 4200
+"""On a large torus, shortest paths to each chip win once a link has bytes for this long for each
+hop: they must outlast the latency, and the core's work on so many small cells."""
 BEAT = 4
 SET_ASIDE, SEND, ADD_FIRST, ADD_OTHERS = range(1, BEAT + 1)
 """The rounds of a table within each hop."""
@@ -76,9 +80,9 @@ def algorithms(request: Request, registers: int, nbytes: int, slots: int) -> lis
     seconds, latency = nbytes / links.bandwidth.max(), links.latency.max()
     fewest, most = min(hubs.by_hops), min(slots, MOST_CELLS * (1 if torus else 2) // network.size)
     wanted = _wanted_slots(links, nbytes, fewest)
-    # On a large torus, shortest paths to each chip hide their hops behind so many bytes.
-    is_long = 2 * network.size * seconds / len(links) > 1.5 * fewest * latency
-    if wanted >= 2 * most or (torus and is_long and network.size > 16):
+    hiding = fewest * max(HIDING_HOPS * latency, HIDING_CYCLES / core_of(topology).clock)
+    is_long = 2 * network.size * seconds / len(links) > hiding
+    if wanted >= 2 * slots or (is_long if torus and network.size > 16 else wanted >= 2 * most):
         return []
     size = max(round(registers / wanted), -(-registers // most))
     cells, found = -(-registers // size) * network.size, list[list[np.ndarray]]()

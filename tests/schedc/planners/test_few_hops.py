@@ -62,6 +62,21 @@ def test_most_hops_of_a_few_megabytes_hide_behind_their_bytes(dims, wrap):
     assert schedc.verify(schedule).identical
 
 
+@pytest.mark.slow
+def test_a_slow_core_keeps_few_hops_for_longer_messages():
+    torus, spec = Topology.tpu("v4:4x4x4"), AllReduce((2**19,))
+    seconds = schedc.compile(spec, torus, backend="pallas").estimate().seconds
+    sending = 2 * 63 * spec.nbytes / torus.links.bandwidth.sum()
+    assert seconds - torus.fixed_costs.collective < 1.15 * (sending + 7e-6)
+
+
+def test_a_sum_that_is_kept_and_one_that_is_only_sent_share_their_formula():
+    tuning, grid = Tuning(8, 4, 2, 0, 0, 1, unrolled=1), Topology.tpu("v5e:2x4")
+    kernel = only_kernel(tuned(AllReduce((2**16,)), grid, tuning, pattern=0, short=True))[1]
+    firsts = [formula for formula in kernel.formulas if "input" in formula.reads]
+    assert len(firsts) == len(set(firsts)) > 1
+
+
 def test_the_forests_of_a_grid_are_low_and_leave_no_link_with_every_slot():
     grid = Topology.torus((6, 6), wrap=False, bandwidth=9e10)
     request = Request(grid, ops.AllReduce(axes=grid.names), 2**18, 4)
