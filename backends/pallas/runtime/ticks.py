@@ -172,7 +172,7 @@ class Core:
         if isinstance(stage, int):
             function, reads, writes = self.kernel.formulas[stage]
             return len(reads + writes), existing, partial(self.compute, function, reads, writes)
-        kind, lags, arguments = {
+        kinds: dict[str, Any] = {
             "loaded": ("wait", always, ["input", "loaded"]),
             "stored": ("wait", always, ["output", "stored"]),
             "sent": ("wait", always, ["outbox", "sent"]),
@@ -184,7 +184,8 @@ class Core:
             "ragged_stores": ("copy", existing, ["output", True]),
             "loads": ("copy", existing, ["input", False]),
             "ragged_loads": ("copy", existing, ["input", True]),
-        }[stage]
+        }
+        kind, lags, arguments = kinds[stage]
         names = self.kernel.fields[kind]
 
         def action(at: Any) -> None:
