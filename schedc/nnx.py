@@ -35,7 +35,8 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """`flax.nnx.value_and_grad(fun)`, with gradients that cross `axis_name` through schedc.
 
-    The `Rngs` and batch statistics of all arguments advance. `argnums` names one argument, or with
+    The `Rngs` and batch statistics of all arguments advance, but what `fun` does to other
+    attributes, as by `model.train()`, stays within it. `argnums` names one argument, or with
     `nnx.DiffState` some of its variables; for several models, make that argument a tuple.
     `param_specs` is a tree like `nnx.state(model, nnx.Param)`, or what `nnx.get_partition_spec`
     gives for the whole state. The other arguments are those of `schedc.jax.value_and_grad`.

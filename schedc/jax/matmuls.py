@@ -140,7 +140,7 @@ def _placed(call: _Call, mesh: Mesh | None, x: Any, w: Any) -> Any:
         function = _compiled(call.exchange, placement, spec)
         if function and placement.doubt:
             warn(placement.doubt)
-        return (function or call.unfused)(x, w)
+        return (schedules.typable(call.exchange, function) if function else call.unfused)(x, w)
 
     def batched(size: int, has_batch: Any, operands: Any) -> tuple[Any, bool]:
         """Dense examples that share weights share a kernel. Compressed ones keep their scales."""
@@ -214,7 +214,7 @@ def _cotangent_of_w(cotangent: Any, x: Any, w: Any, *, call: _Call) -> Any:
 
 
 def _tangent_batch(args: Any, dims: Any, *, call: _Call) -> tuple[Any, int]:
-    if dims[1] is None and args[0].size:
+    if dims[1] is None and args[0].size and not any(axes.typed_spec(args[0])):
         xs = jnp.moveaxis(args[0], dims[0], 0)
         return _as_tokens(functools.partial(_tangent.bind, call=call), xs, args[1]), 0
     return jax.vmap(call.by_xla, tuple(dims))(*args), 0

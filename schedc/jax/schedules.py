@@ -302,7 +302,7 @@ def _with_devices(exchange: Exchange, function: axes.Placed, model: Any, xs: Any
 
 def _on_shards(exchange: Exchange, function: Callable[..., Any], xs: Sequence[Any]) -> list[Any]:
     """Flattening cannot cross an Explicit axis that shards an array, so each shard goes alone."""
-    layout = list(map(axes.typed_spec, xs))
+    layout = own = list(map(axes.typed_spec, xs))
     if not any(map(any, layout)):
         return function(*xs)
     if exchange.kind not in REDUCTIONS:
@@ -314,13 +314,14 @@ def _on_shards(exchange: Exchange, function: Callable[..., Any], xs: Sequence[An
             "off a TPU a kernel runs in JAX's interpreter, which before JAX 0.12 needs all axes "
             "manual; add the Explicit ones to the axis_names of your shard_map"
         )
-    return jax.shard_map(
+    ys = jax.shard_map(
         function,
         in_specs=tuple(layout),
         out_specs=layout,
         axis_names=set(mesh.explicit_axes),
         check_vma=bool(axes.checked(exchange.along)),
     )(*map(jax.sharding.reshard, xs, layout))
+    return list(map(jax.sharding.reshard, ys, own))
 
 
 def placement_of(exchange: Exchange, mesh: Mesh | None) -> Placement:
@@ -354,7 +355,15 @@ def _function(exchange: Exchange, mesh: Mesh | None, types: Any, *, optional: bo
     advice = None if exchange.minor else advice or (loss if axes.on_tpu() else None)
     for message in filter(None, (placement.doubt, advice)):
         warn(message)
-    return function
+    return typable(exchange, function)
+
+
+def typable(exchange: Exchange, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Emitted code, for whole arrays. Beside Explicit axes, only `check_vma` types its buffers."""
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    if not explicit or exchange.backend == "pallas" or axes.checked(exchange.along):
+        return function
+    return jax.sharding.auto_axes(function, axes=explicit, out_sharding=jax.P())
 
 
 @functools.lru_cache(CACHED_SCHEDULES)

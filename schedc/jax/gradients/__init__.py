@@ -131,7 +131,7 @@ def replica_value_and_grad(
             _refuse_rows_without_gradients(model, params)
 
         def loss(arrays: Any, *args: Any, **kwargs: Any) -> Any:
-            return fun(_filled(model, arrays), *args, **kwargs)
+            return jax.tree.map(_Static.boxed, fun(_filled(model, arrays), *args, **kwargs))
 
         matched = replicas.parameters_of_rows if param_rows else replicas.parameters
         own = [leaf.spec for leaf in matched(params, param_specs)]
@@ -144,7 +144,8 @@ def replica_value_and_grad(
         # Without these pins XLA may gather a table across the replicas to look rows up in it.
         given = jax.tree.map(pinned if param_rows else replicas.spread, params, specs)
         outputs, gradients = batches.on_each_replica(call, given)
-        return jax.tree.map(replicas.pinned_rows, outputs), jax.tree.map(pinned, gradients, specs)
+        outputs = _Static.unboxed(jax.tree.map(replicas.pinned_rows, outputs))
+        return outputs, jax.tree.map(pinned, gradients, specs)
 
     return rows
 

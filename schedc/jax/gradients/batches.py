@@ -18,7 +18,7 @@ from schedc.jax.axes import splits, typed_spec
 from schedc.jax.gradients.cotangents import starts_from_share
 from schedc.jax.gradients.means import shares_of, widened
 from schedc.jax.gradients.outputs import joined
-from schedc.jax.gradients.parts import Alone, Numbered, as_auto, on_auto_axes, refusal
+from schedc.jax.gradients.parts import Alone, Numbered, as_auto, on_this_mesh, refusal
 from schedc.jax.gradients.programs import Program, Step, Value, user_line
 from schedc.jax.gradients.replicas import Replicas, without
 from schedc.support.errors import SchedcError, warn
@@ -110,10 +110,12 @@ class _Part:
         except (TypeError, ValueError) as error:
             self._suspect_further_arguments(error)
             raise
+        self.draws = self._own_draws()
 
     def results(self, number: Any, *arguments: Any, replay: Any = Numbered) -> Any:
-        draws = self._own_draws()
-        return jax.jit(lambda n, *own: replay(self.program, draws, n)(*own))(number, *arguments)
+        return jax.jit(lambda n, *own: replay(self.program, self.draws, n)(*own))(
+            number, *arguments
+        )
 
     @cached_property
     def on_whole_batch(self) -> Program:
@@ -161,6 +163,7 @@ class _Part:
                 ) from error
 
 
+@jax.numpy_dtype_promotion("standard")
 def accumulated(call: Call, params: Any) -> Any:
     """The weighted mean of the micro-batches' values and gradients.
 
@@ -228,30 +231,13 @@ def _warn_of_own_counts(program: Program, summed: set[Value]) -> None:
 
 def on_each_replica(call: Call, rows: Any) -> Any:
     """Rows of outputs and gradients, each for a replica's own examples and row of parameters."""
-    replicas, mesh = call.replicas, call.replicas.mesh.abstract_mesh
-    function = Call.value_and_grad if call.micro == 1 else accumulated
-    types: list[Value] = []
+    replicas, mesh, part = call.replicas, call.replicas.mesh.abstract_mesh, _for_replica(call, rows)
+    is_blind = any(step.params.get("check_vma") is False for step in part.program.steps)
 
-    def row_type(x: Any) -> jax.ShapeDtypeStruct:
-        own = {"sharding": replicas.typed(P(*typed_spec(x)[1:])), "weak_type": x.weak_type}
-        return jax.ShapeDtypeStruct(x.shape[1:], x.dtype, **own)
-
-    def traced(dropped: Sequence[str]) -> _Part:
-        examples = call.part_types(replicas.count, dropped)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return _Part(function, call, jax.tree.map(row_type, rows), examples)
-
-    # Traced under the vmap, the derivative of a shard_map knows not to sum over the replicas.
     def one(*given: Any) -> Any:
-        try:
-            part = traced(replicas.along)
-        except Exception:
-            if not mesh.explicit_axes:
-                raise
-            # On Explicit axes, types must agree with a model that names the replicas' axis.
-            part = traced(())
-        types.extend(part.program.body.outputs)
-        return part.results(*given, replay=partial(Alone, replicas.along))
+        # Without check_vma, a derivative must be traced here to know not to sum over the replicas.
+        own = _for_replica(call, rows) if is_blind else part
+        return own.results(*given, replay=partial(Alone, replicas.along))
 
     def typed(x: Any, like: Value) -> Any:
         spec = replicas.rows(without(splits(like.sharding), replicas.along))
@@ -263,23 +249,48 @@ def on_each_replica(call: Call, rows: Any) -> Any:
     parts = [replicas.pinned_rows(replicas.cut(jnp.asarray(x), 0)) for x in call.examples]
     try:
         with jax.sharding.use_abstract_mesh(as_auto(mesh)):
-            given = jax.tree.map(on_auto_axes, (numbers, rows, parts))
-            found = jax.vmap(one, spmd_axis_name=major_first)(*given)
+            given = jax.tree.map(on_this_mesh, (numbers, rows, parts))
+            found, structure = jax.tree.flatten(jax.vmap(one, spmd_axis_name=major_first)(*given))
+    except SchedcError:
+        raise
+    except Exception as error:
+        raise SchedcError(
+            "each replica's loss runs under jax.vmap, which cannot batch this one; use "
+            f"schedc.jax.value_and_grad, or mend what JAX says: {_said(error)}"
+        ) from error
+    return jax.tree.unflatten(structure, map(typed, found, part.program.body.outputs))
+
+
+def _for_replica(call: Call, rows: Any) -> _Part:
+    replicas, function = call.replicas, Call.value_and_grad if call.micro == 1 else accumulated
+
+    def row_type(x: Any) -> jax.ShapeDtypeStruct:
+        own = {"sharding": replicas.typed(P(*typed_spec(x)[1:])), "weak_type": x.weak_type}
+        return jax.ShapeDtypeStruct(x.shape[1:], x.dtype, **own)
+
+    def traced(dropped: Sequence[str]) -> _Part:
+        examples = call.part_types(replicas.count, dropped)
+        with jax.sharding.use_abstract_mesh(replicas.mesh.abstract_mesh):
+            return _Part(function, call, jax.tree.map(row_type, rows), examples)
+
+    try:
+        if replicas.mesh.explicit_axes:
+            with contextlib.suppress(Exception):
+                return traced(replicas.along)
+        # On Explicit axes, types must agree with a model that names the replicas' axis.
+        return traced(())
     except SchedcError:
         raise
     except Exception as error:
         frames = reversed(traceback.extract_tb(error.__traceback__))
         line = user_line((frame.filename, frame.lineno or 0) for frame in frames)
-        said = " ".join(str(error).split())[:300] or repr(error)
-        if types:
-            raise SchedcError(
-                "each replica's loss runs under jax.vmap, which cannot batch this one; use "
-                f"schedc.jax.value_and_grad, or mend what JAX says: {said}"
-            ) from error
+        said = _said(error)
         is_named = any(f"'{axis}'" in said or f"@{axis}" in said for axis in replicas.along)
         if not (line and is_named and ("shard" in said.lower() or "spec" in said.lower())):
             raise
         why = f"JAX refuses that for one replica's part: {said}"
         raise refusal(replicas.along, line, why) from error
-    leaves, structure = jax.tree.flatten(found)
-    return jax.tree.unflatten(structure, map(typed, leaves, types))
+
+
+def _said(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or repr(error)

@@ -9,7 +9,14 @@ from typing import Any
 import jax
 from jax import P, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, get_abstract_mesh
+from jax.sharding import (
+    AbstractMesh,
+    AxisType,
+    ManualAxisType,
+    Mesh,
+    NamedSharding,
+    get_abstract_mesh,
+)
 
 from schedc.jax.axes import all_named, splits
 from schedc.jax.gradients.programs import Program, Replay, Step, Value
@@ -22,12 +29,11 @@ def as_auto(mesh: Any) -> Any:
     return mesh.update(axis_types=tuple(types))
 
 
-def on_auto_axes(x: Any) -> Any:
-    """The array, sharded as before, with a type that does not say how."""
-    aval = jax.typeof(x)
-    if not isinstance(aval, jax.core.ShapedArray) or not aval.sharding.mesh.explicit_axes:
-        return x
-    return jax.sharding.reshard(x, NamedSharding(as_auto(aval.sharding.mesh), P()))
+def on_this_mesh(x: Any) -> Any:
+    """The array, typed for the current mesh, whose axes may be of other types than its own."""
+    aval, mesh = jax.typeof(x), get_abstract_mesh()
+    own = aval.sharding.mesh if isinstance(aval, jax.core.ShapedArray) else mesh
+    return jax.sharding.reshard(x, P()) if own != mesh and own.shape == mesh.shape else x
 
 
 class Numbered(Replay):
@@ -67,6 +73,8 @@ class Alone(Numbered):
             raise refusal(self.along, step.line(), "the specs of its shard_map fix its shapes")
         with step.equation.ctx.manager:
             is_other = self._mesh(step) != get_abstract_mesh()
+        if step.maps and step.maps[0].params["check_vma"]:
+            return True
         is_named = any(all_named(x).intersection(self.along) for x in step.params.values())
         return is_other or is_named or _is_gathered(step) or _picks_for_examples(step)
 
@@ -76,25 +84,32 @@ class Alone(Numbered):
 
     def take(self, step: Step, args: list[Any]) -> Sequence[Any]:
         with jax.sharding.use_abstract_mesh(self._mesh(step)):
-            return super().take(step, args)
+            return super().take(step, list(map(on_this_mesh, args)))
 
     def constant(self, value: Value) -> Any:
-        return on_auto_axes(value.constant)
+        return value.constant if get_abstract_mesh().explicit_axes else on_this_mesh(value.constant)
 
     def place(self, step: Step) -> dict[str, Any]:
-        """`vmap` needs the replicas' axes to be among the manual ones."""
+        """`vmap` needs the replicas' axes to be manual too, and gets `check_vma`'s types wrong."""
         manual = step.params["newly_manual_axes"].union(() if step.maps else self.along)
         mesh = get_abstract_mesh() if step.maps else as_auto(step.params["mesh"])
-        return {"mesh": mesh, "axis_names": manual}
+        return {"mesh": mesh, "axis_names": manual, "check_vma": False}
 
     def change(self, step: Step, args: list[Any]) -> Sequence[Any]:
         if _picks_for_examples(step) and not step.inputs[1].sharding.mesh.explicit_axes:
             # If operand and indices are sharded differently, XLA moves the operand across replicas.
             args[1] = lax.with_sharding_constraint(args[1], P())
-        if step.name != "reshard" and not (step.maps and step.name == "sharding_constraint"):
-            own = partial(self.untyped, step, **jax.tree.map(self._parameter, dict(step.params)))
+        params = step.params
+        if step.name == "psum_invariant":
+            return lax.psum(args, params["axes"])
+        if step.name == "all_gather_invariant":
+            how = {"axis": params["all_gather_dimension"], "tiled": params["tiled"]}
+            return lax.all_gather(args, params["axis_name"], **how)
+        is_hint = step.name == "sharding_constraint" and step.maps
+        if step.name not in ("reshard", "pvary") and not is_hint:
+            own = partial(self.untyped, step, **jax.tree.map(self._parameter, dict(params)))
             args = (self._kept_apart(step, own) if _is_gathered(step) else own)(*args)
-        return list(map(self._constrained, map(on_auto_axes, args), step.outputs))
+        return list(map(self._constrained, map(on_this_mesh, args), step.outputs))
 
     def _kept_apart(self, step: Step, op: Any) -> Any:
         """XLA gets some sharded convolutions wrong, so there each chip takes whole examples."""
@@ -131,7 +146,8 @@ class Alone(Numbered):
             case NamedSharding():
                 return x.update(mesh=as_auto(x.mesh), spec=without(splits(x), self.along))
             case jax.core.ShapedArray():
-                return x.update(sharding=NamedSharding(as_auto(x.sharding.mesh), P()))
+                whole = NamedSharding(get_abstract_mesh(), P())
+                return x.update(sharding=whole, manual_axis_type=ManualAxisType())
             case ClosedJaxpr() if all(isinstance(y, jax.core.ShapedArray) for y in x.in_avals):
                 # As a linear solve has, whose meaning is more than a call's.
                 inner = Alone(self.along, Program(jaxpr_as_fun(x), *x.in_avals), (), self.number)

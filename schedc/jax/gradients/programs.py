@@ -239,8 +239,9 @@ class Replay:
         return spec
 
     def place(self, step: Step) -> dict[str, Any]:
-        """Where a `shard_map` runs."""
-        return {"mesh": step.params["mesh"], "axis_names": step.params["newly_manual_axes"]}
+        """Where and how a `shard_map` runs."""
+        how = {key: step.params[key] for key in ("mesh", "check_vma")}
+        return how | {"axis_names": step.params["newly_manual_axes"]}
 
     def constant(self, value: Value) -> Any:
         return value.constant
@@ -328,7 +329,6 @@ class Replay:
             lambda *shards: self._call(step, body, list(shards)),
             in_specs=tuple(map(spec, params["in_specs"], body.inputs)),
             out_specs=list(map(spec, params["out_specs"], body.outputs)),
-            check_vma=params["check_vma"],
             **self.place(step),
         )
         return mapped(*args)

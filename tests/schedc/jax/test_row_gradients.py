@@ -384,6 +384,16 @@ def test_a_line_that_cannot_be_mended_is_shown(mesh):
         replica_value_and_grad(resharded, "data")(PARAMS, BATCH)
 
 
+def test_replicas_share_a_draw_that_is_not_for_examples_on_explicit_axes():
+    def noisy(w, x):
+        return (w * x).sum(), (jax.random.uniform(jax.random.key(6)), "a name")
+
+    with jax.set_mesh(mesh := mesh_of((EXPLICIT,), data=2)):
+        ours = replica_value_and_grad(noisy, "data", has_aux=True)
+        draws, name = ours(1.0, placed(BATCH["x"], P("data"), mesh))[0][1]
+    assert (draws.tolist(), name) == ([jax.random.uniform(jax.random.key(6))] * 2, "a name")
+
+
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_random_numbers_differ_by_replica_and_micro_batch(mesh, make_key):
     def noisy(params, batch, key):
@@ -453,16 +463,33 @@ def test_a_replica_runs_what_vmap_cannot_type_on_explicit_axes(name, types):
     assert crossing(rows, mesh).get("f32", 0) < (w.nbytes if AUTO in types else 1)
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
-def test_a_replica_s_shard_map_may_leave_axes_to_xla(kind):
-    def own(w, x):
-        half = {"in_specs": P("fsdp"), "out_specs": P("fsdp"), "axis_names": {"fsdp"}}
-        return jax.shard_map(jnp.tanh, **half)(x * w).mean()
+@sweep("check_vma", [True, False])
+@sweep("manual", [{"fsdp"}, {"data", "fsdp"}], quick=2)
+@sweep("kind", [EXPLICIT, AUTO], ids=str)
+def test_a_replica_s_shard_map_may_loop_and_leave_axes_to_xla(kind, manual, check_vma):
+    def ring(x, w):
+        def turn(_, y):
+            return lax.ppermute(
+                lax.cond(y.sum() > 0, jnp.sin, jnp.tanh, y * w), "fsdp", [(0, 1), (1, 0)]
+            )
 
+        return lax.fori_loop(0, 2, turn, x)
+
+    def own(w, x):
+        how = {"axis_names": manual, "check_vma": check_vma}
+        return jax.shard_map(ring, in_specs=(P("fsdp"), P()), out_specs=P("fsdp"), **how)(
+            x, w
+        ).sum()
+
+    def on_chip(w, y):
+        for _ in range(2):
+            y = lax.cond(y.sum() > 0, jnp.sin, jnp.tanh, y * w)
+        return y.sum()
+
+    exact = jax.jit(jax.vmap(jax.grad(on_chip), (None, 0)))(0.5, BATCH["x"].reshape(8, -1))
     with jax.set_mesh(mesh := mesh_of((kind,) * 2, data=4, fsdp=2)):
-        rows = jax.jit(replica_value_and_grad(own, "data"))(1.0, placed(BATCH["x"], EXAMPLES, mesh))
-    parts = BATCH["x"].reshape(4, -1)
-    assert_close(np.asarray(rows[1]), (parts / np.cosh(parts) ** 2).mean(1))
+        rows = jax.jit(replica_value_and_grad(own, "data"))(0.5, placed(BATCH["x"], EXAMPLES, mesh))
+    assert_close(np.asarray(rows[1]), np.reshape(exact, (4, 2)).sum(1))
 
 
 def convolved(w, x, groups):

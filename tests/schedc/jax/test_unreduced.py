@@ -159,6 +159,23 @@ def test_an_array_may_be_reduced_along_an_axis_that_is_not_manual():
         np.testing.assert_allclose(summed(x)[0], normal(4, 1024).sum(0), atol=0.1)
 
 
+@pytest.mark.parametrize("spec", [P("data"), P(("data", "fsdp"))], ids=str)
+def test_a_shard_map_without_check_vma_may_leave_an_axis_explicit(spec):
+    def both(ops, **options):
+        @jax.shard_map(
+            in_specs=P("data"), out_specs=P("data"), axis_names={"data"}, check_vma=False
+        )
+        def mixed(x):
+            swapped = ops.all_to_all(x, "data", 0, 0, tiled=True, **options)
+            return x * ops.psum(swapped, "data", **options)
+
+        return jax.jit(jax.value_and_grad(lambda x: jnp.sin(mixed(x)).sum()))(x)
+
+    x = jax.device_put(normal(32, 8), spec)
+    for found, exact in zip(both(schedc.jax, backend="ppermute"), both(lax), strict=True):
+        np.testing.assert_allclose(found, exact, atol=1e-4)
+
+
 def test_parts_of_a_sum_cannot_be_added_in_groups():
     @jax.shard_map(in_specs=P("data"), out_specs=P("data"))
     def in_groups(x):
