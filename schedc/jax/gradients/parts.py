@@ -18,7 +18,7 @@ from jax.sharding import (
     get_abstract_mesh,
 )
 
-from schedc.jax.axes import all_named, splits
+from schedc.jax.axes import all_named, crossed, splits
 from schedc.jax.gradients.programs import Program, Replay, Step, Value
 from schedc.jax.gradients.replicas import Replicas, without
 from schedc.support.errors import SchedcError
@@ -47,7 +47,9 @@ class Numbered(Replay):
 
     def take(self, step: Step, args: list[Any]) -> Sequence[Any]:
         def folded(key: Any) -> Any:
-            return jax.vmap(folded)(key) if key.ndim else jax.random.fold_in(key, self.number)
+            if key.ndim:
+                return jax.vmap(folded)(key)
+            return jax.random.fold_in(key, on_this_mesh(self.number))
 
         return super().take(step, [folded(args[0]), *args[1:]] if step in self.draws else args)
 
@@ -71,12 +73,13 @@ class Alone(Numbered):
         specs = *step.params.get("in_specs", ()), *step.params.get("out_specs", ())
         if any(all_named(spec).intersection(self.along) for spec in specs):
             raise refusal(self.along, step.line(), "the specs of its shard_map fix its shapes")
+        if crossed([step.equation]).intersection(self.along):
+            raise refusal(self.along, step.line(), "its collective would mix the replicas")
         with step.equation.ctx.manager:
-            is_other = self._mesh(step) != get_abstract_mesh()
-        if step.maps and step.maps[0].params["check_vma"]:
-            return True
+            is_typed = self._mesh(step) != get_abstract_mesh()
+        is_typed |= any(outer.params["check_vma"] for outer in step.maps)
         is_named = any(all_named(x).intersection(self.along) for x in step.params.values())
-        return is_other or is_named or _is_gathered(step) or _picks_for_examples(step)
+        return is_typed or is_named or _is_gathered(step) or _picks_for_examples(step)
 
     def _mesh(self, step: Step) -> AbstractMesh:
         manual = dict.fromkeys(self.along if step.maps else (), AxisType.Manual)
@@ -100,6 +103,7 @@ class Alone(Numbered):
             # If operand and indices are sharded differently, XLA moves the operand across replicas.
             args[1] = lax.with_sharding_constraint(args[1], P())
         params = step.params
+        # Before JAX 0.12 these two, and `pvary`, work only under `check_vma`.
         if step.name == "psum_invariant":
             return lax.psum(args, params["axes"])
         if step.name == "all_gather_invariant":

@@ -319,6 +319,17 @@ def test_gamma_variates_differ_between_micro_batches(mesh):
     assert len(np.unique(ours(1.0, BATCH["mask"], jax.random.key(0))[0][1])) == 16
 
 
+def test_micro_batches_draw_sharded_numbers_under_strict_promotion():
+    def noisy(w, x, key):
+        noise = jax.random.normal(key, x.shape, out_sharding=P("data"))
+        return (w * x).sum().astype("bfloat16"), noise
+
+    with jax.set_mesh(mesh := mesh_of((EXPLICIT,), data=2)), jax.numpy_dtype_promotion("strict"):
+        ours = jax.jit(value_and_grad(noisy, "data", has_aux=True, micro_batches=2))
+        (_, noise), found = ours(1.0, placed(BATCH["mask"], P("data"), mesh), jax.random.key(0))
+    assert (len(np.unique(noise)), found) == (16, MASK.sum() / 2)
+
+
 def test_leaves_that_get_no_gradient_may_have_specs(mesh):
     def picked(model, x):
         return model["act"](x[:, model["order"]] @ model["w"]).mean()
@@ -518,6 +529,16 @@ def test_replicas_convolve_and_transform_without_traffic(op):
         rows = jax.jit(replica_value_and_grad(own, "data", spec)).lower(*args).compile()
         assert_close(jax.device_get(rows(*args)), exact)
     assert not crossing(rows, mesh)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_collective_along_the_replicas_is_refused(mesh, check_vma):
+    @jax.shard_map(in_specs=(P(), P("fsdp")), out_specs=P(), check_vma=check_vma)
+    def shared(w, x):
+        return lax.pmean(lax.pcast((w * x).mean(), "data", to="varying"), mesh.axis_names)
+
+    with pytest.raises(SchedcError, match=r"(?s)would mix the replicas.*lax\.pmean"):
+        replica_value_and_grad(shared, "data")(1.0, BATCH["x"])
 
 
 def test_an_op_that_vmap_refuses_is_a_clear_error(mesh):
