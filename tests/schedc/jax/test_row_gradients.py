@@ -531,6 +531,20 @@ def test_replicas_convolve_and_transform_without_traffic(op):
     assert not crossing(rows, mesh)
 
 
+@sweep("groups", [16, 2, 1])
+def test_a_replica_s_convolution_counts_once_beside_an_idle_axis(groups):
+    def own(w, x, **typed):
+        how = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": groups}
+        return jnp.sin(lax.conv_general_dilated(x, w, (1,), "SAME", **how, **typed)).mean()
+
+    w, x = normal(3, 16 // groups, 16) / 4, normal(32, 4, 16, seed=1)
+    exact = jax.jit(jax.grad(own))(w, x)
+    with jax.set_mesh(mesh_of((EXPLICIT,) * 3, data=2, fsdp=2, model=2)):
+        ours = jax.jit(replica_value_and_grad(partial(own, out_sharding=EXAMPLES), "data"))
+        _, rows = ours(*jax.device_put((w, x), (P(), EXAMPLES)))
+    assert_close(np.asarray(rows).mean(0), exact)
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_collective_along_the_replicas_is_refused(mesh, check_vma):
     @jax.shard_map(in_specs=(P(), P("fsdp")), out_specs=P(), check_vma=check_vma)
