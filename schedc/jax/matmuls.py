@@ -140,7 +140,7 @@ def _placed(call: _Call, mesh: Mesh | None, x: Any, w: Any) -> Any:
         function = _compiled(call.exchange, placement, spec)
         if function and placement.doubt:
             warn(placement.doubt)
-        return (schedules.typable(call.exchange, function) if function else call.unfused)(x, w)
+        return (function or call.unfused)(x, w)
 
     def batched(size: int, has_batch: Any, operands: Any) -> tuple[Any, bool]:
         """Dense examples that share weights share a kernel. Compressed ones keep their scales."""

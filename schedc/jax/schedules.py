@@ -355,15 +355,7 @@ def _function(exchange: Exchange, mesh: Mesh | None, types: Any, *, optional: bo
     advice = None if exchange.minor else advice or (loss if axes.on_tpu() else None)
     for message in filter(None, (placement.doubt, advice)):
         warn(message)
-    return typable(exchange, function)
-
-
-def typable(exchange: Exchange, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Emitted code, for whole arrays. Beside Explicit axes, only `check_vma` types its buffers."""
-    explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    if not explicit or exchange.backend == "pallas" or axes.checked(exchange.along):
-        return function
-    return jax.sharding.auto_axes(function, axes=explicit, out_sharding=jax.P())
+    return function
 
 
 @functools.lru_cache(CACHED_SCHEDULES)

@@ -172,7 +172,10 @@ def put(array: Any, start: Any, rows: Any) -> Any:
 def blank(size: int, like: Any) -> Any:
     """Memory that will be written before it is read, and so need not be cleared."""
     # `vmap` would batch a bare `lax.empty`, and with it results that `jacfwd` needs unbatched.
-    empty = jax.custom_batching.sequential_vmap(lambda: lax.empty((size,), like.dtype))
+    whole = jax.P() if jax.sharding.get_abstract_mesh().explicit_axes else None
+    empty = jax.custom_batching.sequential_vmap(
+        lambda: lax.empty((size,), like.dtype, out_sharding=whole)
+    )
     return varying(empty(), like)
 
 
