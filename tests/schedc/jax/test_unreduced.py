@@ -162,18 +162,18 @@ def test_an_array_may_be_reduced_along_an_axis_that_is_not_manual():
 @pytest.mark.parametrize("spec", [P("data"), P(("data", "fsdp"))], ids=str)
 def test_a_shard_map_without_check_vma_may_leave_an_axis_explicit(spec):
     def both(ops, **options):
-        def gathered(x):
+        def first_product(x):
             x, w = jax.sharding.reshard(x, P()), jnp.eye(8)[::-1]
-            if ops is lax:
-                return lax.all_gather(x, "data", tiled=True) @ w
-            return ops.all_gather_matmul(x, w, "data", **options)
+            if ops is lax:  # JAX 0.11 cannot transpose its own `all_gather` here.
+                return lax.psum(x * (lax.axis_index("data") == 0), "data") @ w
+            return ops.all_gather_matmul(x, w, "data", **options)[: len(x)]
 
         @jax.shard_map(
             in_specs=P("data"), out_specs=P("data"), axis_names={"data"}, check_vma=False
         )
         def mixed(x):
             swapped = ops.all_to_all(x, "data", 0, 0, tiled=True, **options)
-            return x * ops.psum(swapped, "data", **options) + gathered(x)[: len(x)]
+            return x * ops.psum(swapped, "data", **options) + first_product(x)
 
         return jax.jit(jax.value_and_grad(lambda x: jnp.sin(mixed(x)).sum()))(x)
 
